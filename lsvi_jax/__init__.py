@@ -1,0 +1,40 @@
+"""LSVI-UCB on linear MDPs in JAX: batched over seeds, instances and hyperparameters."""
+
+import importlib.metadata
+
+from lsvi_jax import envs, reference
+from lsvi_jax.agents.base import Agent
+from lsvi_jax.agents.explorers import LSVIPHE, LSVIUCB, RLSVI, EpsilonGreedy, LinUCB
+from lsvi_jax.envs.finite import LinearMDP, from_tables
+from lsvi_jax.envs.gym import from_gymnasium
+from lsvi_jax.envs.simulator import Simulator
+from lsvi_jax.envs.values import optimal_value, policy_value
+from lsvi_jax.kernels import backward_value_iteration, elliptical_bonus, ridge_regression
+from lsvi_jax.results.directory import load
+from lsvi_jax.sweeps.sweep import sweep
+from lsvi_jax.task import Trajectory
+
+__version__ = importlib.metadata.version("lsvi-jax")
+
+__all__ = [
+    "LSVIPHE",
+    "LSVIUCB",
+    "RLSVI",
+    "Agent",
+    "EpsilonGreedy",
+    "LinUCB",
+    "LinearMDP",
+    "Simulator",
+    "Trajectory",
+    "backward_value_iteration",
+    "elliptical_bonus",
+    "envs",
+    "from_gymnasium",
+    "from_tables",
+    "load",
+    "optimal_value",
+    "policy_value",
+    "reference",
+    "ridge_regression",
+    "sweep",
+]

@@ -1,0 +1,1 @@
+"""Agents: they see features and data, never the true model."""

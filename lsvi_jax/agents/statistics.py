@@ -1,0 +1,240 @@
+"""What an agent remembers, in three forms that answer the same questions of the backward pass.
+
+- `regress(h, V)`: the ridge weights for the targets r + V(s').
+- `perturbation(h, key)`: a draw from N(0, Σ_h⁻¹).
+- `evaluate(task, h, q_of)`: V_h wherever the previous step's regression needs it, and Q if finite.
+- `observe(task, trajectory)`: add an episode; also returns each step's ‖φ‖² in the old Σ⁻¹ norm.
+
+Sums and anything that can cancel are float64. Tables that are made afresh for each plan are
+float32. Pooled statistics have a single step, which answers for all.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from lsvi_jax.agents.points import FeaturePoints, OneHotPoints, Points
+from lsvi_jax.kernels.arrays import add, combine, expected, largest, put, take, total
+from lsvi_jax.kernels.ridge import solve, update_root
+from lsvi_jax.task import Task, Trajectory, pytree
+
+QFunction = Callable[[Points], Array]
+
+
+def _steps(task: Task) -> Array:
+    return jnp.arange(task.horizon, dtype=jnp.int32)
+
+
+def _with_values(q: Array) -> tuple[Array, Array]:
+    # Without the barriers XLA computes Q again for each of its readers.
+    q = lax.optimization_barrier(q)
+    return lax.optimization_barrier(largest(q)), q
+
+
+@pytree
+class OneHotStatistics:
+    """Counts. Σ is diagonal, and each action lists only the next states that it has seen."""
+
+    ridge: Float[Array, ""]
+    visits: Int[Array, "steps actions states"]
+    reward_sums: Float[Array, "steps actions states"]
+    counts: Int[Array, "steps slots actions states"]
+    successors: Int[Array, "steps slots actions states"] | None  # None: slot b is state b
+
+    @classmethod
+    def empty(cls, task: Task, steps: int, ridge: Array) -> Self:
+        assert task.states is not None
+        table = (task.actions, task.states)
+        counts = jnp.zeros((steps, task.branching or task.states, *table), jnp.int32)
+        visits = jnp.zeros((steps, *table), jnp.int32)
+        successors = None if task.branching is None else counts
+        return cls(ridge, visits, visits.astype(jnp.float64), counts, successors)
+
+    def terminal_values(self) -> Array:
+        return jnp.zeros(self.visits.shape[-1], jnp.float32)
+
+    def points(self, task: Task | None, h: Array) -> OneHotPoints:
+        visits = take(self.visits, h).astype(jnp.float32)
+        return OneHotPoints(1 / (visits + self.ridge.astype(jnp.float32)))
+
+    def regress(self, h: Array, next_values: Array) -> Array:
+        successors = None if self.successors is None else take(self.successors, h)
+        later = expected(take(self.counts, h), successors, next_values)
+        sums = take(self.reward_sums, h).astype(jnp.float32) + later
+        return sums * self.points(None, h).diagonal
+
+    def perturbation(self, h: Array, key: PRNGKeyArray) -> Array:
+        variances = self.points(None, h).diagonal
+        return jnp.sqrt(variances) * jax.random.normal(key, variances.shape, jnp.float32)
+
+    def evaluate(self, task: Task, h: Array, q_of: QFunction) -> tuple[Array, Array | None]:
+        return _with_values(q_of(self.points(task, h)))
+
+    def observe(self, task: Task, trajectory: Trajectory) -> tuple[Self, Array]:
+        def one(old: Self, inputs: Any) -> tuple[Self, Array]:
+            h, (s, a, r, s_next) = inputs
+            slot, successors = s_next, None
+            if old.successors is not None:
+                # Slots fill from the front, so count the used ones before the first match.
+                used = take(old.counts, h, None, a, s) > 0
+                other = take(old.successors, h, None, a, s) != s_next
+                slots = jnp.arange(len(used), dtype=jnp.int32)
+                slot = jnp.min(jnp.where(used & other, len(used) - 1, slots))
+                successors = put(old.successors, s_next, h, slot, a, s)
+            visits = add(old.visits, 1, h, a, s)
+            sums, counts = add(old.reward_sums, r, h, a, s), add(old.counts, 1, h, slot, a, s)
+            new = type(self)(old.ridge, visits, sums, counts, successors)
+            return new, 1 / (old.ridge + (take(visits, h, a, s) - 1).astype(jnp.float64))
+
+        return lax.scan(one, self, (_steps(task), trajectory))
+
+
+@pytree
+class _Regression:
+    roots: Float[Array, "steps dim dim"]  # rootᵀ·root = Σ⁻¹
+    reward_sums: Float[Array, "steps dim"]  # Σ φ·r
+
+    def _weights(self, h: Array, later: Array) -> Array:
+        return solve(take(self.roots, h), take(self.reward_sums, h) + later)
+
+    def perturbation(self, h: Array, key: PRNGKeyArray) -> Array:
+        noise = jax.random.normal(key, self.reward_sums.shape[1:], jnp.float32)
+        return combine(noise, take(self.roots, h))
+
+    def _observe(self, h: Array, phi: Array, reward: Array) -> tuple[Self, Array, Array]:
+        root, gain, leverage = update_root(take(self.roots, h), phi)
+        sums = add(self.reward_sums, phi * reward, h)
+        new = dataclasses.replace(self, roots=put(self.roots, root, h), reward_sums=sums)
+        return new, gain, leverage
+
+
+def _prior(steps: int, dim: int, ridge: Array) -> tuple[Array, Array]:
+    root = jnp.eye(dim, dtype=jnp.float64) / jnp.sqrt(ridge)
+    return jnp.broadcast_to(root, (steps, dim, dim)), jnp.zeros((steps, dim), jnp.float64)
+
+
+@pytree
+class DenseStatistics(_Regression):
+    """Sums over a finite model with general features."""
+
+    next_sums: Float[Array, "steps states dim"]  # Σ onehot(s')·φᵀ
+    # ‖φ‖² in the Σ⁻¹ norm, kept current; None where it is cheaper to rebuild it for each plan.
+    variances: Float[Array, "steps actions states"] | None
+
+    @classmethod
+    def empty(cls, task: Task, steps: int, ridge: Array, track: bool) -> Self:
+        assert task.features is not None
+        table = total(task.features.columns**2) / ridge
+        variances = jnp.broadcast_to(table, (steps, *table.shape)) if track else None
+        next_sums = jnp.zeros((steps, table.shape[1], task.dim), jnp.float64)
+        return cls(*_prior(steps, task.dim, ridge), next_sums, variances)
+
+    def terminal_values(self) -> Array:
+        return jnp.zeros(self.next_sums.shape[1], jnp.float32)
+
+    def points(self, task: Task, h: Array) -> FeaturePoints:
+        assert task.features is not None
+        known = None if self.variances is None else take(self.variances, h)
+        return FeaturePoints(task.features.narrow_columns, take(self.roots, h), known)
+
+    def regress(self, h: Array, next_values: Array) -> Array:
+        return self._weights(h, combine(next_values, take(self.next_sums, h)))
+
+    def evaluate(self, task: Task, h: Array, q_of: QFunction) -> tuple[Array, Array | None]:
+        return _with_values(q_of(self.points(task, h)))
+
+    def observe(self, task: Task, trajectory: Trajectory) -> tuple[Self, Array]:
+        features = task.features
+        assert features is not None
+
+        def one(old: Self, inputs: Any) -> tuple[Self, Array]:
+            h, (s, a, r, s_next) = inputs
+            phi = take(features.rows, a, s)
+            new, gain, leverage = old._observe(h, phi, r)
+            variances = old.variances
+            if variances is not None:
+                variances = add(variances, -(combine(gain, features.columns) ** 2), h)
+            next_sums = add(old.next_sums, phi, h, s_next)
+            return dataclasses.replace(new, next_sums=next_sums, variances=variances), leverage
+
+        return lax.scan(one, self, (_steps(task), trajectory))
+
+
+BLOCK = 32  # episodes in a block of history; only blocks that hold data are visited
+
+
+@pytree
+class HistoryStatistics(_Regression):
+    """The features of every state met in a simulator, in blocks of episodes."""
+
+    episodes: Int[Array, ""]
+    # φ of the action taken, or zero if no state followed it, so that V(s') drops out.
+    taken: Float[Array, "steps blocks BLOCK dim"]
+    seen: Float[Array, "steps blocks dim actions BLOCK"]
+    variances: Float[Array, "steps blocks actions BLOCK"] | None
+
+    @classmethod
+    def empty(cls, task: Task, ridge: Array, track: bool, capacity: int) -> Self:
+        lead = (task.horizon, -(-capacity // BLOCK))
+        return cls(
+            *_prior(task.horizon, task.dim, ridge),
+            jnp.int32(0),
+            jnp.zeros((*lead, BLOCK, task.dim), jnp.float32),
+            jnp.zeros((*lead, task.dim, task.actions, BLOCK), jnp.float32),
+            jnp.zeros((*lead, task.actions, BLOCK), jnp.float64) if track else None,
+        )
+
+    def _over_blocks(self, body: Callable[[Array, Any], Any], start: Any, skip: Any = False) -> Any:
+        used = jnp.where(skip, 0, (self.episodes + BLOCK - 1) // BLOCK)
+        return lax.fori_loop(jnp.int32(0), used, body, start)
+
+    def terminal_values(self) -> Array:
+        return jnp.zeros(self.taken.shape[1:3], jnp.float32)
+
+    def regress(self, h: Array, next_values: Array) -> Array:
+        def accumulate(b: Array, sofar: Array) -> Array:
+            return sofar + combine(take(next_values, b), take(self.taken, h, b).astype(sofar.dtype))
+
+        return self._weights(h, self._over_blocks(accumulate, jnp.zeros_like(self.reward_sums[0])))
+
+    def evaluate(self, task: Task, h: Array, q_of: QFunction) -> tuple[Array, Array | None]:
+        root = take(self.roots, h)
+
+        def fill(b: Array, values: Array) -> Array:
+            known = None if self.variances is None else take(self.variances, h, b)
+            return put(values, largest(q_of(FeaturePoints(take(self.seen, h, b), root, known))), b)
+
+        # No regression needs V at the first step.
+        return self._over_blocks(fill, self.terminal_values(), skip=h == 0), None
+
+    def observe(self, task: Task, trajectory: Trajectory) -> tuple[Self, Array]:
+        block, slot = jnp.divmod(self.episodes, BLOCK)
+
+        def one(old: Self, inputs: Any) -> tuple[Self, Array]:
+            h, (phis, a, r, phis_next) = inputs
+            phi = take(phis, a)
+            new, gain, leverage = old._observe(h, phi.astype(jnp.float64), r)
+            taken = put(old.taken, jnp.where(phis_next.any(), phi, 0), h, block, slot)
+            seen = put(old.seen, phis.T, h, block, None, None, slot)
+            variances = old.variances
+            if variances is not None:
+
+                def shrink(b: Array, table: Array) -> Array:
+                    columns = take(seen, h, b).astype(jnp.float64)
+                    return add(table, -(combine(gain, columns) ** 2), h, b)
+
+                variances = old._over_blocks(shrink, variances, skip=h == 0)
+                whitened = jnp.matmul(take(new.roots, h), phis.T.astype(jnp.float64))
+                variances = put(variances, jnp.sum(whitened**2, axis=0), h, block, None, slot)
+            return dataclasses.replace(new, taken=taken, seen=seen, variances=variances), leverage
+
+        new, leverages = lax.scan(one, self, (_steps(task), trajectory))
+        return dataclasses.replace(new, episodes=self.episodes + 1), leverages
+
+
+Statistics = OneHotStatistics | DenseStatistics | HistoryStatistics

@@ -1,0 +1,122 @@
+"""An agent in the caller's own loop, as accurate as in a sweep, with or without their float64.
+
+A float64 array would drop to float32 in the caller's code, so the state crosses it as raw bits.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Int, PRNGKeyArray, UInt32
+
+from lsvi_jax.agents import learning
+from lsvi_jax.agents.statistics import HistoryStatistics
+from lsvi_jax.kernels.compilation import in_float64
+from lsvi_jax.task import Task, Trajectory, pytree
+
+
+@pytree
+class _Bits:
+    halves: UInt32[Array, "... 2"]
+
+
+@pytree
+class State:
+    """An agent's memory between episodes. Only `episodes` is meant to be read."""
+
+    episodes: Int[Array, ""]
+    packed: Any
+
+
+def _pack(episodes: Array, state: learning.AgentState) -> State:
+    def pack(x: Array) -> Any:
+        return _Bits(lax.bitcast_convert_type(x, jnp.uint32)) if x.dtype == jnp.float64 else x
+
+    return State(episodes, jax.tree.map(pack, state))
+
+
+def _unpack(state: State) -> learning.AgentState:
+    def unpack(x: Any) -> Array:
+        return lax.bitcast_convert_type(x.halves, jnp.float64) if isinstance(x, _Bits) else x
+
+    return jax.tree.map(unpack, state.packed, is_leaf=lambda x: isinstance(x, _Bits))
+
+
+def _method(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile `function(agent, task, ...)` to run in float64, and refuse its derivative."""
+
+    def widened(agent: Any, task: Task, *arguments: Any) -> Any:
+        agent, wide = jax.tree.map(lambda x: jnp.asarray(x, jnp.float64), (agent, task))
+        if wide.features is not None:
+            narrow = wide.features.narrow_columns.astype(jnp.float32)
+            features = type(wide.features)(wide.features.rows, wide.features.columns, narrow)
+            wide = Task(**{**vars(wide), "features": features})
+        return function(agent, wide, *arguments)
+
+    guarded = jax.custom_jvp(in_float64(widened))
+
+    @guarded.defjvp
+    def _(primals: Any, tangents: Any) -> Any:
+        raise TypeError(
+            "an agent's steps have no derivative. Differentiate backward_value_iteration on fixed "
+            "data, or expected_regret"
+        )
+
+    return jax.jit(guarded)
+
+
+@functools.cache
+def _initialiser(capacity: int) -> Callable[..., Any]:
+    return _method(lambda agent, task: _pack(jnp.int32(0), learning.init(agent, task, capacity)))
+
+
+def init(agent: Any, task: Task, capacity: int) -> State:
+    return _initialiser(capacity)(agent, task)
+
+
+@_method
+def plan(agent: Any, task: Task, state: State, key: PRNGKeyArray) -> learning.Plan:
+    return learning.plan(agent, task, _unpack(state), state.episodes, key)
+
+
+@_method
+def update(agent: Any, task: Task, state: State, trajectory: Trajectory) -> State:
+    old, rewards = _unpack(state), trajectory.rewards.astype(jnp.float64)
+    new = learning.update(task, old, trajectory._replace(rewards=rewards))
+    # Nothing can be raised under jit, so data that does not fit poisons the state instead.
+    sums = new.statistics.reward_sums
+    sums = jnp.where(_fits(task, new.statistics, trajectory), sums, jnp.nan)
+    statistics = type(new.statistics)(**{**vars(new.statistics), "reward_sums": sums})
+    return _pack(state.episodes + 1, learning.AgentState(statistics, new.log_det))
+
+
+def _fits(task: Task, statistics: Any, trajectory: Trajectory) -> Array:
+    def within(index: Array, size: int) -> Array:
+        return ((index >= 0) & (index < size)).all()
+
+    fits = within(trajectory.actions, task.actions)
+    if isinstance(statistics, HistoryStatistics):
+        return fits & (statistics.episodes <= statistics.terminal_values().size)
+    assert task.states is not None
+    return fits & within(jnp.stack([trajectory.states, trajectory.next_states]), task.states)
+
+
+def checked(task: Task, trajectory: Trajectory) -> Trajectory:
+    """Return a trajectory's fields as arrays of the right shapes and types."""
+    steps = (task.horizon,)
+    state = (steps, jnp.int32) if task.states else ((*steps, task.actions, task.dim), jnp.float32)
+    fields = []
+    for name, value, (shape, dtype) in zip(
+        Trajectory._fields,
+        trajectory,
+        (state, (steps, jnp.int32), (steps, float), state),
+        strict=True,
+    ):
+        fields.append(jnp.asarray(value, dtype))
+        if np.shape(fields[-1]) != shape:
+            raise ValueError(f"the trajectory's {name} need shape {shape}, not {fields[-1].shape}")
+    return Trajectory(*fields)

@@ -1,0 +1,80 @@
+"""Argument checks whose messages name the argument and the cause."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+
+def whole_number(name: str, value: Any, low: int = 1, high: int = 2**31 - 1) -> int:
+    """Return `value` as an int in [low, high]. A float such as 1e5 counts if it is whole."""
+    if getattr(value, "shape", None) == ():
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    if not isinstance(value, numbers.Integral) and not float(value).is_integer():
+        raise ValueError(f"{name} must be a whole number, not {value!r}")
+    number = int(value)  # pyright: ignore[reportArgumentType]
+    if not low <= number <= high:
+        raise ValueError(f"{name} must be between {low:,} and {high:,}, not {number:,}")
+    return number
+
+
+def real_array(name: str, value: Any, *, infinite: bool = False) -> np.ndarray:
+    """Return a read-only float64 copy of `value`, which must be real and, by default, finite."""
+    try:
+        array = np.array(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is ragged: its rows must all have the same length") from error
+    except TypeError as error:
+        raise TypeError(
+            f"{name} must hold concrete numbers. A model cannot be built under jit, vmap or grad, "
+            "and there is no gradient with respect to it"
+        ) from error
+    if not np.can_cast(array.dtype, np.float64, "same_kind"):
+        raise TypeError(f"{name} must hold real numbers, not {value!r:.60}")
+    array = array.astype(np.float64, copy=False)
+    bad = np.isnan(array) if infinite else ~np.isfinite(array)
+    if bad.any():
+        where = f" at index {np.argwhere(bad)[0].tolist()}" if array.ndim else ""
+        raise ValueError(f"{name} must not be NaN or infinite, but is {array[bad][0]}{where}")
+    array.flags.writeable = False
+    return array
+
+
+def real_number(name: str, value: Any, low: float = -np.inf, high: float = np.inf) -> float:
+    """Return `value` as a finite float in [low, high]."""
+    array = real_array(name, value)
+    if array.ndim:
+        raise ValueError(f"{name} must be one number, not an array of shape {array.shape}")
+    if not low <= array <= high:
+        raise ValueError(f"{name} must be between {low:g} and {high:g}, not {array:g}")
+    return float(array)
+
+
+def whole_numbers(name: str, values: Any, low: int, high: int) -> np.ndarray:
+    """Return a non-empty sequence of distinct whole numbers in [low, high] as int64."""
+    array = np.atleast_1d(real_array(name, values))
+    if array.ndim != 1 or not array.size:
+        raise ValueError(f"{name} must be a flat, non-empty sequence, not of shape {array.shape}")
+    bad = (array != np.floor(array)) | (array < low) | (array > high)
+    if bad.any():
+        raise ValueError(
+            f"{name} must be whole numbers between {low:,} and {high:,}, not {array[bad][0]:.15g}"
+        )
+    require_distinct(name, array)
+    return array.astype(np.int64)
+
+
+def require_distinct(name: str, values: np.ndarray) -> None:
+    unique, counts = np.unique(values, return_counts=True)
+    if (counts > 1).any():
+        raise ValueError(f"{name} repeats {unique[counts > 1][0]:.15g}; list each value once")
+
+
+def probability_level(name: str, value: Any) -> float:
+    """Return a probability strictly between 0 and 1."""
+    level = real_number(name, value)
+    if not 0 < level < 1:
+        raise ValueError(f"{name} must lie strictly between 0 and 1, not {level:g}")
+    return level

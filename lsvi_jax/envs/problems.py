@@ -1,0 +1,93 @@
+"""The bundled finite problems."""
+
+import numpy as np
+
+from lsvi_jax.checks import whole_number
+from lsvi_jax.envs.finite import LinearMDP, from_successors, require_size
+from lsvi_jax.envs.source import named_by_call
+from lsvi_jax.envs.transitions import Successors
+
+
+def _generator(seed: int) -> np.random.Generator:
+    return np.random.default_rng(whole_number("seed", seed, 0, 2**32 - 1))
+
+
+def _sizes(horizon: int, states: int, actions: int) -> tuple[int, int, int]:
+    horizon, states = whole_number("horizon", horizon), whole_number("states", states)
+    actions = whole_number("actions", actions)
+    require_size(horizon, states, actions)
+    return horizon, states, actions
+
+
+@named_by_call
+def random_linear(
+    states: int = 12,
+    actions: int = 4,
+    dim: int = 8,
+    horizon: int = 10,
+    *,
+    seed: int = 0,
+    reward_noise: float = 0.0,
+) -> LinearMDP:
+    """A random linear MDP with features on the simplex, one for each seed."""
+    horizon, states, actions = _sizes(horizon, states, actions)
+    dim, rng = whole_number("dim", dim), _generator(seed)
+    features = rng.dirichlet(np.full(dim, 0.2), (states, actions))
+    factors = rng.dirichlet(np.full(states, 0.1), (horizon, dim))
+    return LinearMDP(features, factors, rng.random((horizon, dim)), reward_noise=reward_noise)
+
+
+@named_by_call
+def river_swim(states: int = 6, horizon: int = 20, *, reward_noise: float = 0.0) -> LinearMDP:
+    """RiverSwim: a small sure reward on the left, a large one upstream on the right."""
+    horizon, states, _ = _sizes(horizon, whole_number("states", states, low=2), 2)
+    left, right = 0, 1
+    moves = np.arange(states)[:, None, None] + np.array([-1, 0, 1])
+    successors = np.broadcast_to(np.clip(moves, 0, states - 1), (states, 2, 3))
+    probabilities = np.zeros((states, 2, 3))
+    probabilities[:, left] = 1, 0, 0
+    probabilities[:, right] = 0.05, 0.6, 0.35
+    probabilities[0, right] = 0, 0.4, 0.6
+    probabilities[-1, right] = 0.4, 0.6, 0
+    rewards = np.zeros((1, states, 2))
+    rewards[0, 0, left], rewards[0, -1, right] = 0.005, 1
+    transitions = Successors(successors[None], probabilities[None])
+    return from_successors(transitions, rewards, horizon, reward_noise=reward_noise)
+
+
+@named_by_call
+def deep_sea(size: int | None = None, *, horizon: int | None = None, seed: int = 0) -> LinearMDP:
+    """DeepSea from bsuite: only going right at every step pays, and each such move costs.
+
+    The row is the step and the column the state, so `size` (10 by default) is also the horizon.
+    `seed` fixes which action means right in each cell.
+    """
+    if size is not None and horizon is not None and size != horizon:
+        raise ValueError(f"DeepSea's size is its horizon, but they are {size} and {horizon}")
+    chosen = next(n for n in (size, horizon, 10) if n is not None)
+    n = whole_number("size", chosen, low=2)
+    require_size(n, n, 2)
+    rng = _generator(seed)
+    right = rng.integers(2, size=(n, n))
+    while np.ptp(right.diagonal()) == 0:  # or one constant action would solve it
+        right = rng.integers(2, size=(n, n))
+    goes_right = right[:, :, None] == np.arange(2)
+    column = np.arange(n)[:, None]
+    successors = np.clip(column + np.where(goes_right, 1, -1), 0, n - 1)[..., None]
+    rewards = goes_right * ((column == n - 1) - 0.01 / n)
+    return from_successors(Successors(successors, np.ones(successors.shape)), rewards, n)
+
+
+@named_by_call
+def combination_lock(horizon: int = 10, actions: int = 4, *, seed: int = 0) -> LinearMDP:
+    """A combination lock: one secret action at each step, and a reward of 1 for all of them.
+
+    State 0 is on track. Any other action leads to state 1, from which there is no return.
+    """
+    horizon, _, actions = _sizes(horizon, 2, actions)
+    secret = _generator(seed).integers(actions, size=horizon)
+    successors = np.ones((horizon, 2, actions, 1), int)
+    successors[np.arange(horizon), 0, secret] = 0
+    rewards = np.zeros((horizon, 2, actions))
+    rewards[-1, 0, secret[-1]] = 1
+    return from_successors(Successors(successors, np.ones(successors.shape)), rewards, horizon)

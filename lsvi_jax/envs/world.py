@@ -1,0 +1,94 @@
+"""A finite model as the compiled loop sees it: it plays episodes and scores policies exactly."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from lsvi_jax.kernels.arrays import combine, expected, matvec, take
+from lsvi_jax.kernels.backup import backward_pass
+from lsvi_jax.kernels.sampling import draw, invert_cdf, open_uniform
+from lsvi_jax.task import FeatureTable, Task, Trajectory, pytree
+
+# (step, what the agent sees of the state, a uniform draw) -> action
+Actor = Callable[[Array, Array, Array], Array]
+
+
+@pytree
+class FactoredDynamics:
+    """P_h(s'|s,a) = φ(s,a)·Ψ_h(s'). A stationary model has one step."""
+
+    factors: Float[Array, "steps states dim"]  # float32
+    cdfs: Float[Array, "steps states dim"]  # Ψ summed over the states so far
+
+    def expect(self, features: FeatureTable | None, h: Array, values: Array) -> Array:
+        assert features is not None
+        return combine(combine(values, take(self.factors, h)), features.narrow_columns)
+
+    def sample(self, features: FeatureTable | None, h: Array, s: Array, a: Array, u: Array) -> Any:
+        assert features is not None
+        phi = take(features.rows, a, s)
+        return invert_cdf(lambda i: matvec(take(self.cdfs, h, i), phi), self.cdfs.shape[1], u)
+
+
+@pytree
+class TabularDynamics:
+    """A list of next states for each action. Without `successors`, slot b is state b."""
+
+    successors: Int[Array, "steps slots actions states"] | None
+    probabilities: Float[Array, "steps slots actions states"]  # float32
+    cdfs: Float[Array, "steps actions states slots"]
+
+    def expect(self, features: FeatureTable | None, h: Array, values: Array) -> Array:
+        successors = None if self.successors is None else take(self.successors, h)
+        return expected(take(self.probabilities, h), successors, values)
+
+    def sample(self, features: FeatureTable | None, h: Array, s: Array, a: Array, u: Array) -> Any:
+        slot = invert_cdf(lambda i: take(self.cdfs, h, a, s, i), self.cdfs.shape[-1], u)
+        return slot if self.successors is None else take(self.successors, h, slot, a, s)
+
+
+@pytree
+class FiniteWorld:
+    task: Task
+    dynamics: FactoredDynamics | TabularDynamics
+    rewards: Float[Array, "steps actions states"]
+    gaps: Float[Array, "steps actions states"]  # V* − Q*, float32
+    initial: Float[Array, " states"]  # float32
+    initial_cdf: Float[Array, " states"]
+    noise: Float[Array, ""] | None
+
+    def play(self, act: Actor, key: PRNGKeyArray) -> tuple[Trajectory, tuple[Any, Any]]:
+        """Play one episode. Return what the agent saw, and the true states and next states."""
+        horizon = self.task.horizon
+        u = open_uniform(key, (horizon + 1, 2))
+
+        def step(s: Array, h: Array) -> tuple[Array, Trajectory]:
+            a = act(h, s, take(u, h, 0))
+            s_next = self.dynamics.sample(self.task.features, h, s, a, take(u, h, 1))
+            return s_next, Trajectory(s, a, take(self.rewards, h, a, s), s_next)
+
+        start = draw(self.initial_cdf, u[horizon, 0])
+        _, seen = lax.scan(step, start, jnp.arange(horizon, dtype=jnp.int32))
+        if self.noise is not None:
+            # The counter is past those of the uniform draws, so the streams do not overlap.
+            noise = jax.random.normal(jax.random.fold_in(key, 2**32 - 1), (horizon,), jnp.float32)
+            seen = seen._replace(rewards=seen.rewards + self.noise * noise.astype(jnp.float64))
+        return seen, (seen.states, seen.next_states)
+
+    def regret(self, average: Callable[[Array, Array], Array]) -> Float[Array, ""]:
+        """Return V* − V^π, where `average(h, table)` is the policy's mean in each state.
+
+        Summing gaps avoids subtracting two values of size H: float32 keeps its relative accuracy
+        however small the regret, and an optimal policy scores exactly zero.
+        """
+
+        def backup(later: Array, h: Array) -> tuple[Array, None]:
+            loss = take(self.gaps, h) + self.dynamics.expect(self.task.features, h, later)
+            return average(h, loss), None
+
+        loss, _ = backward_pass(backup, jnp.zeros_like(self.initial), self.task.horizon)
+        return matvec(self.initial, loss)

@@ -1,0 +1,60 @@
+"""Ridge regression, from all the data at once or one observation at a time.
+
+Σ⁻¹ is always held as a square root, Σ⁻¹ = rootᵀ·root, which halves the digits that a small ridge
+costs.
+"""
+
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+from lsvi_jax.kernels.arrays import combine, matvec
+
+
+class RidgeFit(NamedTuple):
+    weights: Float[Array, " dim"]
+    root: Float[Array, "dim dim"]  # rootᵀ·root = Σ⁻¹
+
+
+def ridge_regression(
+    features: Float[ArrayLike, "samples dim"],
+    targets: Float[ArrayLike, " samples"],
+    ridge: ArrayLike,
+) -> RidgeFit:
+    """Return w = Σ⁻¹ Σ_i φ_i y_i and a square root of Σ⁻¹, for Σ = ridge·I + Σ_i φ_i φ_iᵀ.
+
+    An all-zero row has no effect, so zeros can pad a history to a fixed length.
+    """
+    dtype = jnp.result_type(jnp.asarray(features), jnp.asarray(targets), float)
+    features, targets = jnp.asarray(features, dtype), jnp.asarray(targets, dtype)
+    chex.assert_rank([features, targets, jnp.asarray(ridge)], [2, 1, 0])
+    chex.assert_equal_shape_prefix([features, targets], 1)
+    identity = jnp.eye(features.shape[1], dtype=dtype)
+    prior = jnp.sqrt(jnp.asarray(ridge, dtype)) * identity
+    with jax.default_matmul_precision("highest"):
+        basis, triangle = jnp.linalg.qr(jnp.concatenate([features, prior]))
+    root = jax.scipy.linalg.solve_triangular(triangle, identity).T
+    return RidgeFit(combine(combine(targets, basis[: len(features)]), root), root)
+
+
+def solve(root: Float[Array, "dim dim"], vector: Float[Array, " dim"]) -> Float[Array, " dim"]:
+    """Return Σ⁻¹·vector."""
+    return combine(matvec(root, vector), root)
+
+
+class RootUpdate(NamedTuple):
+    root: Float[Array, "dim dim"]
+    gain: Float[Array, " dim"]  # Σ⁻¹ fell by gain·gainᵀ
+    leverage: Float[Array, ""]  # ‖φ‖² in the old Σ⁻¹ norm; det Σ grew by 1 + leverage
+
+
+def update_root(root: Float[Array, "dim dim"], feature: Float[Array, " dim"]) -> RootUpdate:
+    """Add φφᵀ to Σ, by Potter's square-root form of the Sherman–Morrison formula."""
+    whitened = matvec(root, feature)
+    leverage = matvec(whitened, whitened)
+    length = jnp.sqrt(1 + leverage)
+    gain = combine(whitened / length, root)
+    return RootUpdate(root - jnp.outer(whitened / (1 + length), gain), gain, leverage)

@@ -1,0 +1,102 @@
+"""The paper's algorithm in plain float64 NumPy, refitting from the raw history for every plan.
+
+It is slow on purpose and shares no code with the library, which is tested against it. A model is
+anything with `features` [S,A,d], `rewards` [H,S,A], `initial` [S], `reward_noise` and
+`backup(step, values)`, as `LinearMDP` has.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+__all__ = ["History", "greedy_policy", "q_values", "regret", "run"]
+
+
+class History(NamedTuple):
+    """Finished episodes; each field is [episodes, H]."""
+
+    states: np.ndarray
+    actions: np.ndarray
+    rewards: np.ndarray
+    next_states: np.ndarray
+
+
+def q_values(
+    features: Any,
+    history: History,
+    *,
+    bonus_scale: Any,
+    ridge: float,
+    cap: Any = None,
+    pooled: bool = False,
+    perturbations: Any = None,
+) -> np.ndarray:
+    """Return the plan Q, [H,S,A].
+
+    `bonus_scale` and `cap` (by default H) may have a value for each step. `pooled` fits each step
+    on the data of all. `perturbations` [H,M,d] are added to the weights, and Q takes the best.
+    """
+    features = np.asarray(features, np.float64)
+    states, actions, rewards, next_states = map(np.asarray, history)
+    (S, A, d), H = features.shape, states.shape[1]
+    scales, caps = np.broadcast_to(bonus_scale, H), np.broadcast_to(H if cap is None else cap, H)
+    table = features.reshape(S * A, d)
+    q, values = np.zeros((H, S, A)), np.zeros(S)
+    for h in reversed(range(H)):
+        steps = slice(None) if pooled else h
+        phi = features[states[:, steps].ravel(), actions[:, steps].ravel()]
+        targets = rewards[:, steps].ravel() + values[next_states[:, steps].ravel()]
+        sigma = ridge * np.eye(d) + phi.T @ phi
+        w = np.linalg.solve(sigma, phi.T @ targets)
+        variances = np.sum(table * np.linalg.solve(sigma, table.T).T, axis=1)
+        draws = w[None] if perturbations is None else w + perturbations[h]
+        optimistic = (draws @ table.T).max(axis=0) + scales[h] * np.sqrt(np.maximum(variances, 0))
+        q[h] = np.minimum(caps[h], optimistic).reshape(S, A)
+        values = q[h].max(axis=1)
+    return q
+
+
+def greedy_policy(q: np.ndarray, *, reward_size: float = 1.0, epsilon: float = 0.0) -> np.ndarray:
+    """Return action probabilities [H,S,A]: uniform within 1e-6·H·reward_size of the best Q."""
+    best = q >= q.max(axis=2, keepdims=True) - 1e-6 * len(q) * reward_size
+    return (1 - epsilon) * best / best.sum(axis=2, keepdims=True) + epsilon / q.shape[2]
+
+
+def regret(model: Any, policy: np.ndarray) -> float:
+    """Return V* − V^π under the start distribution."""
+    best = followed = np.zeros(len(model.initial))
+    for h in reversed(range(len(policy))):
+        best = model.backup(h, best).max(axis=1)
+        followed = (policy[h] * model.backup(h, followed)).sum(axis=1)
+    return float(model.initial @ (best - followed))
+
+
+def run(
+    model: Any, *, episodes: int, bonus_scale: float, ridge: float, seed: int = 0
+) -> tuple[np.ndarray, History]:
+    """Run LSVI-UCB once. Return the cumulative regret after each episode, and the history.
+
+    The model must have `transition_factors` [H,d,S]. The draws are NumPy's, so a run matches the
+    library's in distribution only.
+    """
+    rng = np.random.default_rng(seed)
+    features, factors, means = model.features, model.transition_factors, model.rewards
+    H, S, A = means.shape
+    cap, size = H * max(1.0, means.max()), max(1.0, np.abs(means).max())
+    data = History(*(np.zeros((episodes, H), kind) for kind in (int, int, float, int)))
+    losses = np.zeros(episodes)
+    for k in range(episodes):
+        past = History(*(field[:k] for field in data))
+        q = q_values(features, past, bonus_scale=bonus_scale, ridge=ridge, cap=cap)
+        policy = greedy_policy(q, reward_size=size)
+        losses[k] = regret(model, policy)
+        s = rng.choice(S, p=model.initial)
+        for h in range(H):
+            a = rng.choice(A, p=policy[h, s])
+            p = np.maximum(features[s, a] @ factors[h], 0)
+            s_next = rng.choice(S, p=p / p.sum())
+            r = means[h, s, a] + model.reward_noise * rng.normal()
+            for field, value in zip(data, (s, a, r, s_next), strict=True):
+                field[k, h] = value
+            s = s_next
+    return losses.cumsum(), data

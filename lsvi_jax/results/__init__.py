@@ -1,0 +1,1 @@
+"""The dataset of a sweep, its files, statistics and plots. Nothing here needs JAX."""

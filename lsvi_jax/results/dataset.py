@@ -1,0 +1,158 @@
+"""Assemble finished pieces into the sweep's dataset, in memory or in a NetCDF file."""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import h5netcdf
+import numpy as np
+import xarray as xr
+
+from lsvi_jax.results.config import FORMAT_VERSION, Config, require_known_format
+from lsvi_jax.results.pieces import Piece
+
+_TABLE = ("step", "state", "action")
+# The dimensions that follow a run's own. A simulator's states get numbered ones after these.
+_DIMENSIONS = {
+    "failed": (),
+    "regret": ("episode",),
+    "cumulative_reward": ("episode",),
+    "switches": ("episode",),
+    "q_snapshots": ("episode", *_TABLE),
+    "bonus_snapshots": ("episode", *_TABLE),
+    "q_values": _TABLE,
+    "weights": ("step", "feature"),
+    "inverse_root": ("step", "row", "feature"),
+}
+# Larger files stay on disk and are read as they are indexed.
+EAGER_BYTES = 2**27
+
+
+def _skeleton(config: Config) -> xr.Dataset:
+    coords: dict[str, Any] = {
+        "agent": np.array(list(config.agents), object),
+        "instance": np.arange(len(config.models)),
+        "seed": config.seed_values,
+    }
+    for name, values in config.grid.items():
+        coords[name] = np.array(values) if np.ndim(values) == 1 else np.arange(len(values))
+    dataset = xr.Dataset(
+        coords={name: coords[name] for name in config.sizes} | {"episode": config.recorded},
+        attrs={
+            "format_version": FORMAT_VERSION,
+            "config": config.to_json(),
+            "versions": json.dumps(config.versions),
+        },
+    )
+    if (values := config.optimal_values) is not None:
+        dataset["optimal_value"] = ("instance", values) if config.family else values[0]
+    return dataset
+
+
+def _variables(config: Config, piece: Piece) -> dict[str, np.ndarray]:
+    variables = piece.records | piece.finals
+    reward = variables["cumulative_reward"]
+    if not config.exact_regret and config.optimal_values is not None:
+        best = np.array(config.optimal_values)[config.position(piece.runs, "instance")]
+        variables["regret"] = best[:, None] * config.recorded - reward
+    return variables | {"failed": np.isnan(reward[:, -1])}
+
+
+def _attributes(config: Config, name: str) -> dict[str, str]:
+    if name != "regret":
+        return {}
+    if config.exact_regret:
+        return {"long_name": "cumulative regret", "method": "exact"}
+    return {"long_name": "cumulative regret (estimated from rewards)", "method": "estimated"}
+
+
+def _layout(config: Config, name: str, rows: np.ndarray) -> dict[str, int]:
+    known = _DIMENSIONS.get(name, ("episode", "step"))
+    stem = name.removeprefix("next_")
+    extra = (f"{stem}_axis_{i}" for i in range(rows.ndim - 1 - len(known)))
+    return config.sizes | dict(zip((*known, *extra), rows.shape[1:], strict=True))
+
+
+def _stretches(config: Config, runs: np.ndarray) -> Iterator[tuple[tuple[Any, ...], slice]]:
+    """Split runs into stretches of neighbouring seeds: (index in the dataset, rows)."""
+    breaks = np.flatnonzero((np.diff(runs) != 1) | (runs[1:] % config.sizes["seed"] == 0)) + 1
+    for first, end in itertools.pairwise([0, *breaks.tolist(), len(runs)]):
+        *cell, seed = map(int, np.unravel_index(runs[first], tuple(config.sizes.values())))
+        yield (*cell, slice(seed, seed + end - first)), slice(first, end)
+
+
+class Collector:
+    """Gathers finished pieces in memory."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.arrays: dict[str, np.ndarray] = {}
+
+    def accept(self, piece: Piece) -> None:
+        if piece.done < self.config.episodes:
+            return
+        for name, rows in _variables(self.config, piece).items():
+            if name not in self.arrays:
+                self.arrays[name] = np.empty((self.config.runs, *rows.shape[1:]), rows.dtype)
+            self.arrays[name][piece.runs] = rows
+
+    def dataset(self) -> xr.Dataset:
+        dataset = _skeleton(self.config)
+        for name, rows in sorted(self.arrays.items()):
+            layout = _layout(self.config, name, rows)
+            values = rows.reshape(tuple(layout.values()))
+            dataset[name] = (tuple(layout), values, _attributes(self.config, name))
+        return dataset
+
+
+def _create(file: h5netcdf.File, config: Config, name: str, rows: np.ndarray) -> None:
+    layout = _layout(config, name, rows)
+    for dimension in layout.keys() - file.dimensions.keys():
+        file.dimensions[dimension] = layout[dimension]
+    # Blocks of seeds and episodes, so that one curve and one episode are both quick to read.
+    chunks = dict.fromkeys(config.sizes, 1) | {"seed": 256, "episode": 128}
+    chunks = {dim: min(size, chunks.get(dim, size)) for dim, size in layout.items()}
+    for dim in ("seed", "episode", "step"):
+        while chunks.get(dim, 1) > 1 and np.prod(list(chunks.values())) > 2**15:
+            chunks[dim] //= 2
+    is_bool = rows.dtype == bool
+    variable = file.create_variable(
+        name,
+        tuple(layout),
+        np.int8 if is_bool else rows.dtype,
+        chunks=tuple(chunks.values()),
+        fletcher32=True,
+    )
+    variable.attrs.update(_attributes(config, name) | ({"dtype": "bool"} if is_bool else {}))
+
+
+def write_netcdf(path: Path, config: Config, pieces: Iterable[Piece]) -> None:
+    """Write the dataset with one piece in memory at a time."""
+    _skeleton(config).to_netcdf(path, engine="h5netcdf")
+    with h5netcdf.File(path, "a") as file:
+        for piece in pieces:
+            stretches = list(_stretches(config, piece.runs))
+            for name, rows in sorted(_variables(config, piece).items()):
+                if name not in file.variables:
+                    _create(file, config, name, rows)
+                variable = file.variables[name]
+                for index, stretch in stretches:
+                    variable[index] = np.asarray(rows[stretch], variable.dtype)
+
+
+def open_netcdf(path: Path) -> xr.Dataset:
+    try:
+        dataset = xr.open_dataset(path, engine="h5netcdf", cache=False)
+        if dataset.nbytes <= EAGER_BYTES:
+            with dataset:
+                dataset.load()
+    except PermissionError:
+        raise
+    except (OSError, KeyError, RuntimeError, ValueError) as error:
+        raise ValueError(
+            f"{path} is damaged or is not NetCDF ({error}). Running its sweep again rebuilds it"
+        ) from error
+    require_known_format(dataset.attrs.get("format_version"), path)
+    return dataset

@@ -1,0 +1,227 @@
+"""A sweep's directory: its configuration, its pieces, and the dataset joined from them.
+
+Files appear only by renaming, and a piece never changes, so a crash or a second process can cost
+work but cannot corrupt anything.
+"""
+
+import contextlib
+import os
+import uuid
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import xarray as xr
+from filelock import FileLock, Timeout
+
+from lsvi_jax.results import pieces
+from lsvi_jax.results.config import Config
+from lsvi_jax.results.dataset import open_netcdf, write_netcdf
+from lsvi_jax.results.pieces import DamagedPieceError, Piece
+
+RESULTS = "results.nc"
+_OUTPUTS = (RESULTS, "summary.csv", "regret.png", "pieces")
+
+
+class IncompleteSweepError(ValueError):
+    """Some runs of a stored sweep are not finished."""
+
+
+@contextlib.contextmanager
+def atomic(path: Path, owner: str = "") -> Iterator[Path]:
+    """Yield a temporary path that replaces `path` once it is safely on disk."""
+    temporary = path.with_name(f".{owner}-{uuid.uuid4().hex}.part")
+    try:
+        yield temporary
+        with temporary.open("rb+") as file:
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def shard_runs(runs: int, index: int, count: int) -> range:
+    return range(runs * index // count, runs * (index + 1) // count)
+
+
+class Survey(NamedTuple):
+    """For each run, the stored piece that has got furthest."""
+
+    files: list[Path]
+    source: np.ndarray  # an index into `files`, or −1
+    done: np.ndarray
+    spare: list[Path]  # pieces whose every run is in this sweep, and further along elsewhere
+
+    def pieces(self, config: Config, wanted: np.ndarray, *, state: bool) -> Iterator[Piece]:
+        """Yield the stored progress of the runs marked in `wanted`, each exactly once."""
+        for i in np.unique(self.source[wanted & (self.source >= 0)]):
+            piece = pieces.read(self.files[i], config, state=state)
+            assert piece is not None
+            runs = piece.runs
+            rows = np.flatnonzero((runs >= 0) & wanted[runs] & (self.source[runs] == i))
+            yield piece.rows(rows[np.argsort(runs[rows])])
+
+
+class Directory:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self.manifest, self.results = self.path / "sweep.json", self.path / RESULTS
+        self.pieces = self.path / "pieces"
+
+    def _lock(self, name: str) -> FileLock:
+        return FileLock(self.pieces / f".{name}.lock")
+
+    def requested(self) -> Config | None:
+        """Return the configuration of the latest sweep begun here."""
+        if not self.manifest.exists():
+            return None
+        return Config.from_json(self.manifest.read_text("utf-8", "replace"), self.manifest)
+
+    def finished(self) -> Config | None:
+        """Return the configuration of the joined dataset, if that is there and readable."""
+        try:
+            with open_netcdf(self.results) as dataset:
+                return Config.from_json(dataset.attrs["config"], self.results)
+        except (ValueError, KeyError):
+            return None
+
+    def _admit(self, config: Config) -> None:
+        finished = self.finished()
+        try:
+            stored = self.requested() or finished
+        except ValueError:
+            if (stored := finished) is None:
+                raise
+        if stored is None:
+            for name in _OUTPUTS:
+                path = self.path / name
+                if path.is_file() or any(path.glob("*.npz")):
+                    raise ValueError(
+                        f"{path} is in the way and is not from a sweep that lsvi_jax can "
+                        "identify. Choose another directory"
+                    )
+        elif found := config.differences(stored):
+            more = f"; and {len(found) - 5} more" if len(found) > 5 else ""
+            raise ValueError(
+                f"{self.path} holds a different experiment: {'; '.join(found[:5])}{more}. "
+                "Choose another directory"
+            )
+        if finished is not None and (lost := config.losses(finished)):
+            raise ValueError(
+                f"{self.path} holds a larger sweep, and this one would drop {' and '.join(lost)}. "
+                "Load it and select from it, or choose another directory"
+            )
+
+    @contextlib.contextmanager
+    def claimed(self, config: Config, owner: str) -> Iterator[None]:
+        """Register `config` here, and hold the lock of the share called `owner`."""
+        if self.path.exists() and not self.path.is_dir():
+            raise ValueError(f"{self.path} is a file; the output must be a directory")
+        self._admit(config)  # before anything is created in what may be a stranger's directory
+        self.pieces.mkdir(parents=True, exist_ok=True)
+        try:
+            share = self._lock(owner).acquire(blocking=False)
+        except Timeout:
+            raise ValueError(
+                f"another process is already running this sweep in {self.path}. Wait for it, or "
+                "give each process its own shard"
+            ) from None
+        with share:
+            with self._lock("directory"):
+                self._admit(config)
+                for leftover in (*self.path.glob(".join-*.part"), *self.pieces.glob(f".{owner}-*")):
+                    leftover.unlink()
+                with atomic(self.manifest, "join") as temporary:
+                    temporary.write_text(config.to_json(), "utf-8")
+            yield
+
+    def save(self, piece: Piece, config: Config, owner: str) -> Path:
+        path = self.pieces / f"{owner}-{uuid.uuid4().hex[:16]}.npz"
+        with atomic(path, owner) as temporary, temporary.open("wb") as file:
+            pieces.write(file, piece, config)
+        return path
+
+    def survey(self, config: Config) -> Survey:
+        """Read and verify every piece."""
+        files = sorted(self.pieces.glob("*.npz"))
+        source, rank = np.full(config.runs, -1, np.int32), np.zeros(config.runs, np.int64)
+        disposable = []
+        for i, path in enumerate(files):
+            try:
+                piece = pieces.read(path, config)
+            except DamagedPieceError as error:
+                if path.exists():  # or else another shard has just replaced its checkpoint
+                    warnings.warn(f"{error}. Its runs count as not done", stacklevel=2)
+                    disposable.append(i)
+                continue
+            if piece is None:
+                continue
+            if (piece.runs >= 0).all():
+                disposable.append(i)
+            if piece.state or (piece.done == config.episodes and "state" not in config.keep):
+                # Furthest first; then one that can be continued.
+                runs, merit = piece.runs[piece.runs >= 0], 2 * piece.done + bool(piece.state)
+                runs = runs[rank[runs] < merit]
+                source[runs], rank[runs] = i, merit
+        used = set(np.unique(source).tolist())
+        return Survey(files, source, rank // 2, [files[i] for i in disposable if i not in used])
+
+    def join(self, config: Config) -> None:
+        """Write results.nc from the pieces, or say which runs are missing."""
+        with self._lock("directory"):
+            self._admit(config)
+            survey = self.survey(config)
+            if (survey.done < config.episodes).any():
+                raise IncompleteSweepError(self._missing(config, survey))
+            with atomic(self.results, "join") as temporary:
+                everything = np.ones(config.runs, bool)
+                write_netcdf(temporary, config, survey.pieces(config, everything, state=False))
+            for path in survey.spare:
+                path.unlink(missing_ok=True)
+
+    def _missing(self, config: Config, survey: Survey) -> str:
+        missing = survey.done < config.episodes
+        runs = np.flatnonzero(missing)
+        seeds = np.unique(config.names_of(runs)[1])
+        text = (
+            f"the sweep in {self.path} is incomplete: {len(runs):,} of {config.runs:,} runs are "
+            f"missing, among seeds {_spans(seeds)}"
+        )
+        locks = sorted(self.pieces.glob(".shard*of*.lock"), key=lambda path: path.stat().st_mtime)
+        stored = [path.name.partition("-")[0] for path in survey.files]
+        owners = [name for name in stored if name.startswith("shard")] + [p.stem for p in locks]
+        if owners:
+            count = int(owners[-1].rpartition("of")[2])
+            shares = (shard_runs(config.runs, i, count) for i in range(count))
+            late = [f"{i}/{count}" for i, s in enumerate(shares) if missing[s.start : s.stop].any()]
+            text += f"; unfinished shards: {', '.join(late[:20])}{' …' * (len(late) > 20)}"
+        earlier = f". {self.results} holds the earlier results" if self.results.exists() else ""
+        return f"{text}. Run the same sweep again to finish it{earlier}"
+
+
+def _spans(values: np.ndarray) -> str:
+    spans = np.split(values, np.flatnonzero(np.diff(values) != 1)[:8] + 1)
+    words = [f"{span[0]}–{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans[:8]]
+    return ", ".join(words) + " …" * (len(spans) > 8)
+
+
+def load(directory: str | os.PathLike[str]) -> xr.Dataset:
+    """Open the results that `sweep(out=directory)` stored, or a results.nc itself.
+
+    Shards are joined, and an incomplete sweep raises a ValueError that says what is missing. A
+    large dataset stays on disk and is read as it is indexed.
+    """
+    folder = Directory(directory)
+    if folder.path.is_file():
+        return open_netcdf(folder.path)
+    requested = folder.requested()
+    if requested is None and not folder.results.exists():
+        raise FileNotFoundError(f"{folder.path} holds no sweep: it has no sweep.json or {RESULTS}")
+    if requested is not None:
+        finished = folder.finished()
+        outdated = finished is None or bool(finished.losses(requested))
+        if outdated and (folder.pieces.is_dir() or not folder.results.exists()):
+            folder.join(requested)
+    return open_netcdf(folder.results)

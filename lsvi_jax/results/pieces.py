@@ -1,0 +1,99 @@
+"""A piece: some runs of a sweep, all at the same episode. It is the unit of work and of storage."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from lsvi_jax.results.config import FORMAT_VERSION, Config, require_known_format
+
+Arrays = dict[str, Any]
+_GROUPS = ("records", "finals", "state")
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """Every array has the runs on its first axis."""
+
+    runs: np.ndarray
+    done: int = 0  # episodes played
+    records: Arrays = dataclasses.field(default_factory=dict)  # at the recorded episodes so far
+    finals: Arrays = dataclasses.field(default_factory=dict)  # only once finished
+    # Enough to carry on. It may still be on a device, padded with further rows.
+    state: Arrays = dataclasses.field(default_factory=dict)
+
+    def rows(self, rows: np.ndarray | slice) -> "Piece":
+        groups = [{k: np.asarray(x)[rows] for k, x in getattr(self, g).items()} for g in _GROUPS]
+        return Piece(self.runs[rows], self.done, *groups)
+
+    def on_host(self) -> "Piece":
+        return self.rows(slice(len(self.runs)))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for group in _GROUPS for x in getattr(self, group).values())
+
+    @property
+    def kind(self) -> tuple[Any, ...]:
+        """Pieces of one kind can be joined."""
+        shapes = ((k, x.shape[1:]) for g in _GROUPS for k, x in getattr(self, g).items())
+        return self.done, *shapes
+
+
+def join(pieces: Sequence[Piece]) -> Piece:
+    if len(pieces) == 1:
+        return pieces[0]
+    pieces = [piece.on_host() for piece in pieces]
+    groups = [
+        {k: np.concatenate([getattr(p, g)[k] for p in pieces]) for k in getattr(pieces[0], g)}
+        for g in _GROUPS
+    ]
+    return Piece(np.concatenate([piece.runs for piece in pieces]), pieces[0].done, *groups)
+
+
+def write(file: IO[bytes], piece: Piece, config: Config) -> None:
+    piece = piece.on_host()
+    cells, seeds = config.names_of(piece.runs)
+    arrays: Arrays = {
+        "format_version": FORMAT_VERSION,
+        "cells": cells,
+        "seeds": seeds,
+        "done": piece.done,
+        "recorded": config.recorded[config.recorded <= piece.done],
+    }
+    arrays |= {f"{g}/{k}": x for g in _GROUPS for k, x in getattr(piece, g).items()}
+    np.savez(file, **arrays)
+
+
+class DamagedPieceError(ValueError):
+    """A stored piece cannot be read, or fails its checksums."""
+
+
+def read(path: Path, config: Config, *, state: bool = True) -> Piece | None:
+    """Return a stored piece with the records that `config` wants, or None if it lacks some.
+
+    Runs that are not in `config` are numbered −1.
+    """
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+            arrays = {k: archive[k] for k in archive if state or not k.startswith("state/")}
+        version, done = int(arrays["format_version"]), int(arrays["done"])
+        cells, seeds, recorded = arrays["cells"], arrays["seeds"], arrays["recorded"]
+    except (PermissionError, MemoryError):
+        raise
+    except Exception as error:  # a flipped bit in a zip's headers can raise almost anything
+        raise DamagedPieceError(f"{path} is damaged: {error}") from error
+    require_known_format(version, path)
+    wanted = config.recorded[config.recorded <= done]
+    if done > config.episodes or not np.isin(wanted, recorded).all():
+        return None
+    records, finals, kept = (
+        {k.partition("/")[2]: x for k, x in arrays.items() if k.startswith(f"{group}/")}
+        for group in _GROUPS
+    )
+    if len(wanted) < len(recorded):
+        records = {k: x[:, np.searchsorted(recorded, wanted)] for k, x in records.items()}
+    finals = finals if done == config.episodes else {}
+    return Piece(config.runs_named(cells, seeds), done, records, finals, kept)

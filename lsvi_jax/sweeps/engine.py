@@ -1,0 +1,182 @@
+"""Compile a tile of runs, and carry a piece forward through it."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from lsvi_jax import rollout
+from lsvi_jax.envs.world import FiniteWorld
+from lsvi_jax.kernels.compilation import float64_scope, single_kernel
+from lsvi_jax.results.pieces import Arrays, Piece, join
+from lsvi_jax.rollout import Run, RunState
+from lsvi_jax.sweeps.layout import Layout, history_capacity, signature
+from lsvi_jax.sweeps.request import Request
+
+_CPU_OPTIONS = {
+    "xla_cpu_prefer_vector_width": 512,
+    # Every core already has its own chunk; splitting operations further only adds waiting.
+    "xla_cpu_multi_thread_eigen": False,
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+}
+_compiling = threading.Lock()
+
+
+def over_runs(function: Callable[..., Any], kind: str, shared: bool) -> Callable[..., Any]:
+    """Turn `function(run, own, common)` of one run into a function of a stack of runs."""
+    if kind != "serial":
+        axes: Any = Run(None if shared else 0, 0, 0)  # pyright: ignore[reportArgumentType]
+        return jax.vmap(function, (axes, 0, None))
+
+    def serial(runs: Run, own: Any, common: Any) -> Any:
+        def one(row: Any) -> Any:
+            return function(row[0]._replace(world=runs.world) if shared else row[0], row[1], common)
+
+        return jax.lax.map(one, (runs._replace(world=None) if shared else runs, own))
+
+    return serial
+
+
+class _Program:
+    """The compiled functions for tiles of one shape."""
+
+    def __init__(
+        self, kind: str, shared: bool, devices: int, keep: frozenset[str], capacity: int
+    ) -> None:
+        self.kind, self.shared, self.keep, self.capacity = kind, shared, keep, capacity
+        self.mesh = jax.make_mesh(
+            (devices,), ("runs",), (AxisType.Auto,), devices=jax.local_devices()[:devices]
+        )
+        self.split, whole = PartitionSpec("runs"), PartitionSpec()
+        runs: Any = Run(whole if shared else self.split, self.split, self.split)  # pyright: ignore[reportArgumentType]
+        self.specs = (runs, self.split, whole)
+        self._compiled: dict[str, Any] = {}
+
+    def place(self, tree: Any, specs: Any) -> Any:
+        return jax.device_put(tree, jax.tree.map(lambda s: NamedSharding(self.mesh, s), specs))
+
+    def __call__(self, name: str, *arguments: Any) -> Any:
+        arguments = self.place(arguments, self.specs)
+        with _compiling:
+            if name not in self._compiled:
+                function = over_runs(getattr(self, name), self.kind, self.shared)
+                if self.mesh.size > 1:
+                    function = jax.shard_map(
+                        function,
+                        mesh=self.mesh,
+                        in_specs=self.specs,
+                        out_specs=self.split,
+                        check_vma=False,
+                    )
+                options = _CPU_OPTIONS if jax.default_backend() == "cpu" else None
+                jitted = jax.jit(
+                    function,
+                    out_shardings=NamedSharding(self.mesh, self.split),
+                    compiler_options=options,
+                )
+                self._compiled[name] = jitted.lower(*arguments).compile()
+        return self._compiled[name](*arguments)
+
+    def start(self, run: Run, own: None, common: None) -> RunState:
+        return rollout.start(run, self.capacity)
+
+    def advance(self, run: Run, own: tuple[RunState, Any], common: tuple[Any, Any]) -> Any:
+        (state, real), (edges, stops) = own, common
+
+        def loop(stops: jax.Array, run: Run, state: RunState, edges: jax.Array) -> Any:
+            return rollout.advance(run, state, edges, stops, self.keep)
+
+        if self.kind != "serial":
+            return loop(stops, run, state, edges)
+        native = is_native(run.world)
+        # One at a time, padding can simply be skipped.
+        return (single_kernel(loop) if native else loop)(jnp.where(real, stops, 0), run, state, edges)
+
+    def finish(self, run: Run, state: RunState, done: jax.Array) -> Any:
+        return rollout.final_records(run, state, done, self.keep)
+
+
+def is_native(world: rollout.World) -> bool:
+    """Say whether a run can be one kernel. A simulator's code may use any operation at all."""
+    return isinstance(world, FiniteWorld) and jax.default_backend() == "cpu"
+
+
+@functools.lru_cache(maxsize=128)
+def _program(shapes: Any, stops: int, *settings: Any) -> _Program:
+    return _Program(*settings)
+
+
+def _named(state: RunState) -> Arrays:
+    leaves = jax.tree.leaves_with_path(state)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
+
+
+def _fit(array: Any, shape: tuple[int, ...]) -> Any:
+    """Pad or cut a stored array: a tile may be wider, and a longer simulation has more history."""
+    if array.shape == shape:
+        return array
+    fitted = np.zeros(shape, array.dtype)
+    common = tuple(slice(min(sizes)) for sizes in zip(array.shape, shape, strict=True))
+    fitted[common] = np.asarray(array)[common]
+    return fitted
+
+
+@functools.lru_cache(maxsize=128)
+def _state_shapes(program: _Program, shapes: Any) -> Any:
+    structure, leaves = shapes
+    inputs = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*leaf) for leaf in leaves])
+    return jax.eval_shape(over_runs(program.start, "wide", program.shared), inputs, None, None)
+
+
+def _advance_tile(request: Request, layout: Layout, piece: Piece, until: int) -> Piece:
+    config, count = request.config, len(piece.runs)
+    keep = frozenset(config.keep) - {"state"}
+    runs = np.pad(piece.runs, (0, layout.width - count), mode="edge")
+    inputs = request.inputs(runs, shared=layout.shared)
+    shapes, settings = signature(inputs), (layout.kind, layout.shared, layout.devices, keep)
+    with _compiling:
+        program = _program(shapes, layout.stops, *settings, history_capacity(request))
+    inputs = program.place(inputs, program.specs[0])
+    if piece.done:
+        template = _state_shapes(program, shapes)
+        leaves = [_fit(piece.state[name], x.shape) for name, x in _named(template).items()]
+        state = jax.tree.unflatten(jax.tree.structure(template), leaves)
+    else:
+        state = program("start", inputs, None, None)
+
+    first, last = np.searchsorted(config.recorded, [piece.done, until], side="right")
+    edges = np.unique([piece.done, *config.recorded[first:last], until]).astype(np.int32)
+    real, parts = np.arange(layout.width) < count, []
+    for at in range(0, len(edges) - 1, layout.stops):
+        some = edges[at : at + layout.stops + 1]
+        padded = np.pad(some, (0, layout.stops + 1 - len(some)), mode="edge")
+        state, part = program("advance", inputs, (state, real), (padded, np.int32(len(some) - 1)))
+        parts.append(part)
+    # The slice drops padding, and the stop at `until` if that is not a recorded episode.
+    records = {
+        name: np.concatenate([np.asarray(p[name])[:count] for p in parts], axis=1)[:, : last - first]
+        for name in parts[0]
+    }
+    records = {name: x.copy() for name, x in records.items()}
+    if until < config.episodes:
+        return Piece(piece.runs, until, records, state=_named(state))
+    finals = {}
+    if keep & {"q_values", "weights"}:
+        finals = program("finish", inputs, state, np.int32(until))
+    kept = _named(state) if "state" in config.keep else {}
+    return Piece(piece.runs, until, records, finals, kept).on_host()
+
+
+def advance(request: Request, layout: Layout, piece: Piece, until: int) -> Piece:
+    """Return `piece` at episode `until`, with only the records made on the way there."""
+    tiles = [piece]
+    if len(piece.runs) > layout.width:
+        piece, starts = piece.on_host(), range(0, len(piece.runs), layout.width)
+        tiles = [piece.rows(slice(at, at + layout.width)) for at in starts]
+    with float64_scope():
+        return join([_advance_tile(request, layout, tile, until) for tile in tiles])

@@ -1,0 +1,202 @@
+"""Check a sweep's arguments, and turn run numbers into the inputs of those runs."""
+
+import dataclasses
+import importlib.metadata
+import platform
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from lsvi_jax.agents.base import Agent
+from lsvi_jax.agents.fields import checked, traced_fields
+from lsvi_jax.checks import real_array, require_distinct, whole_number, whole_numbers
+from lsvi_jax.envs.finite import LinearMDP
+from lsvi_jax.envs.simulator import Simulator
+from lsvi_jax.envs.values import optimal_value
+from lsvi_jax.results.config import Config, vars_of
+from lsvi_jax.rollout import Run
+
+Model = LinearMDP | Simulator
+KEEP = ("trajectories", "q_values", "snapshots", "weights", "switches", "state")
+MAX_RUNS = 10**8
+_RECORDS = 1000
+
+
+def default_record_at(episodes: int) -> np.ndarray:
+    """Return about 1,000 round episode numbers, spaced roughly evenly on a log axis.
+
+    A longer sweep's choice among the same episodes is a subset, so that runs can be continued.
+    """
+    if episodes <= _RECORDS:
+        return np.arange(1, episodes + 1)
+    gaps = [step * 10**power for power in range(10) for step in (1, 5)]
+
+    def chosen(density: int) -> np.ndarray:
+        """Take every multiple of each gap until the next gap is 1/density of the episode."""
+        ends = [min(episodes, density * wider) for wider in gaps[1:]]
+        multiples = [np.arange(gap, end + 1, gap) for gap, end in zip(gaps, ends, strict=False)]
+        return np.unique(np.concatenate(multiples))
+
+    low, high = 1, _RECORDS
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if len(chosen(middle)) <= _RECORDS else (low, middle - 1)
+    return np.union1d(chosen(low), [episodes])
+
+
+def models_of(env: Any) -> list[Model]:
+    """Return one model or a family of equally shaped ones as a list."""
+    single = isinstance(env, Model | str) or not isinstance(env, Iterable)
+    models = [env] if single else list(env)
+    if not models:
+        raise ValueError("env is an empty sequence; give at least one model")
+    shapes = []
+    for model in models:
+        if not isinstance(model, Model):
+            raise TypeError(
+                f"env must be a LinearMDP, a Simulator or a sequence of them, not {model!r:.60}"
+            )
+        task = model.task
+        shapes.append({k: getattr(task, k) for k in ("states", "actions", "dim", "horizon")})
+        if shapes[-1] != shapes[0]:
+            raise ValueError(
+                f"instances must have equal shapes, but instance 0 has {shapes[0]} and instance "
+                f"{len(shapes) - 1} has {shapes[-1]}. Sweep them separately"
+            )
+    return models
+
+
+def check_agent(agent: Any, models: Sequence[Model]) -> None:
+    if not isinstance(agent, Agent):
+        raise TypeError(f"agent must be an agent such as LSVIUCB(), not {agent!r:.60}")
+    agent._check(models[0].task)
+    if agent.pooled and not all(isinstance(m, LinearMDP) and m.stationary for m in models):
+        raise ValueError("pooled=True needs a model that is the same at every step")
+
+
+def _agents_of(agent: Any, models: list[Model]) -> dict[str, Agent]:
+    agents = dict(agent) if isinstance(agent, Mapping) else {"": agent}
+    if not agents:
+        raise ValueError("agent is an empty mapping; give at least one agent")
+    for name, one in agents.items():
+        if not isinstance(name, str):
+            raise TypeError(f"agents must be named by strings, not {name!r}")
+        check_agent(one, models)
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(one)):
+            raise TypeError("sweep cannot run under jit, vmap or grad; expected_regret can")
+    # Building them anew checks values that arrived by tree arithmetic.
+    return {name: one.replace() for name, one in agents.items()}
+
+
+def _grid_of(grid: Any, agents: dict[str, Agent], models: list[Model]) -> dict[str, np.ndarray]:
+    if not isinstance(grid, Mapping | None):
+        raise TypeError(f"grid must map field names to values, not {grid!r:.60}")
+    axes = {}
+    for name, given in (grid or {}).items():
+        for label, agent in agents.items():
+            fields, who = traced_fields(agent), f"agent {label!r}" if label else type(agent).__name__
+            if name not in fields:
+                hint = ". Pass named agents to compare its values" if name in vars(agent) else ""
+                raise ValueError(
+                    f"the grid cannot vary {name!r}: the traced fields of {who} are "
+                    f"{', '.join(fields)}{hint}"
+                )
+            values = np.atleast_1d(real_array(f"the grid of {name}", given, infinite=True))
+            per_step = fields[name].metadata["per_step"]
+            if values.ndim != 1 + per_step or not values.size:
+                each = "lists with a number for each step" if per_step else "numbers"
+                raise ValueError(f"the grid of {name} must be a non-empty list of {each}")
+            if not per_step:
+                require_distinct(f"the grid of {name}", values)
+            axes[name] = checked(fields[name], values)
+            check_agent(agent.replace(**{name: values[0]}), models)
+    return axes
+
+
+def _keep_of(keep: Any, models: list[Model]) -> list[str]:
+    names = sorted({keep} if isinstance(keep, str) else set(keep or ()), key=str)
+    for name in names:
+        if name not in KEEP:
+            raise ValueError(f"keep has no {name!r}; choose from {', '.join(KEEP)}")
+        if name in ("q_values", "snapshots") and isinstance(models[0], Simulator):
+            raise ValueError(f"a simulator has no table for keep={name!r}; keep 'weights' instead")
+        if name == "weights" and any(m.task.states and m.task.features is None for m in models):
+            raise ValueError("one-hot features have no d×d statistics; keep 'q_values' instead")
+    return names
+
+
+def _describe(agent: Agent, grid: Mapping[str, Any]) -> dict[str, Any]:
+    fields = {k: np.asarray(v).tolist() for k, v in vars_of(agent).items() if k not in grid}
+    return {"type": type(agent).__name__, **fields}
+
+
+def library_versions() -> dict[str, str]:
+    names = ("lsvi-jax", "jax", "jaxlib", "numpy", "xarray")
+    return {"python": platform.python_version()} | {n: importlib.metadata.version(n) for n in names}
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    models: list[Model]
+    agents: list[Agent]
+    config: Config
+
+    def inputs(self, runs: np.ndarray, *, shared: bool) -> Run:
+        """Return the inputs of runs of one agent, stacked on a first axis.
+
+        With `shared` they are all of one instance, whose world is not stacked.
+        """
+        config = self.config
+        instances = config.position(runs, "instance")
+        worlds = [self.models[i]._world for i in instances[: 1 if shared else None]]
+        world = worlds[0] if shared else jax.tree.map(lambda *rows: np.stack(rows), *worlds)
+        agent = self.agents[config.position(runs[:1], "agent")[0]]
+        agent = jax.tree.map(lambda x: np.broadcast_to(x, (len(runs), *np.shape(x))), agent)
+        varied = {k: np.array(v)[config.position(runs, k)] for k, v in config.grid.items()}
+        stream = np.stack([instances, config.names_of(runs)[1]], axis=1).astype(np.uint32)
+        return Run(world, agent.replace(**varied), stream)
+
+
+def make_request(
+    env: Any, agent: Any, episodes: Any, seeds: Any, grid: Any, record_at: Any, keep: Any
+) -> Request:
+    episodes = whole_number("episodes", episodes)
+    if isinstance(seeds, range) and len(seeds) > MAX_RUNS:
+        seeds = len(seeds)  # refused below, before it is listed
+    if isinstance(seeds, Iterable) and getattr(seeds, "ndim", 1) and not isinstance(seeds, str):
+        seeds = whole_numbers("seeds", seeds if np.ndim(seeds) else list(seeds), 0, 2**32 - 1)
+        seeds = seeds.tolist()
+    else:
+        seeds = whole_number("seeds", seeds, high=2**32)
+    models = models_of(env)
+    agents = _agents_of(agent, models)
+    axes, keep = _grid_of(grid, agents, models), _keep_of(keep, models)
+    if record_at is None:
+        recorded = default_record_at(episodes)
+    else:
+        recorded = np.union1d(whole_numbers("record_at", record_at, 1, episodes), [episodes])
+    values = [m.optimal_value if isinstance(m, Simulator) else optimal_value(m) for m in models]
+    known = [value for value in values if value is not None]
+    config = Config(
+        models=[model._identity for model in models],
+        model_names=[repr(model) for model in models],
+        optimal_values=known if len(known) == len(values) else None,
+        exact_regret=isinstance(models[0], LinearMDP),
+        family=not isinstance(env, Model),
+        agents={name: _describe(one, axes) for name, one in agents.items()},
+        named_agents=isinstance(agent, Mapping),
+        grid={name: values.tolist() for name, values in axes.items()},
+        seeds=seeds,
+        episodes=episodes,
+        record_at=None if "trajectories" in keep else recorded.tolist(),
+        keep=keep,
+        versions=library_versions(),
+    )
+    if config.runs > MAX_RUNS:
+        raise ValueError(
+            f"the output of {config.runs:,} runs cannot fit in memory: a sweep is limited to "
+            f"{MAX_RUNS:,}. Use fewer seeds or a smaller grid"
+        )
+    return Request(models, list(agents.values()), config)

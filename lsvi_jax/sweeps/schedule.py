@@ -1,0 +1,104 @@
+"""Cut a sweep into chunks of runs and blocks of episodes, and keep the workers busy with them."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lsvi_jax.results.pieces import Piece
+from lsvi_jax.sweeps.layout import Layout, choose_layout, signature
+from lsvi_jax.sweeps.request import Request
+from lsvi_jax.sweeps.workers import Workers
+
+
+class Group(NamedTuple):
+    """The runs that share one compilation."""
+
+    members: np.ndarray  # a mask over (agent, instance)
+    layout: Layout
+
+
+def _pairs(request: Request, runs: np.ndarray) -> np.ndarray:
+    """Number each run's (agent, instance)."""
+    return runs // (request.config.runs // (len(request.agents) * len(request.models)))
+
+
+def make_groups(request: Request, workers: Workers, kind: str | None, budget: int) -> list[Group]:
+    alike = defaultdict(list)
+    for i, model in enumerate(request.models):
+        alike[signature(model._world)].append(i)
+    shape = len(request.agents), len(request.models)
+    each, groups = request.config.runs // (shape[0] * shape[1]), []
+    for agent in range(shape[0]):
+        for instances in alike.values():
+            members = np.zeros(shape, bool)
+            members[agent, instances] = True
+            first, count = int(members.argmax()) * each, len(instances) * each
+            layout = choose_layout(
+                request, first, count, workers.machine, kind, budget, workers.task_seconds
+            )
+            groups.append(Group(members.ravel(), layout))
+    return groups
+
+
+def _chunks(
+    request: Request, groups: list[Group], pieces: Iterable[Piece]
+) -> Iterator[tuple[Layout, Piece]]:
+    for piece in pieces:
+        pairs = _pairs(request, piece.runs)
+        for members, layout in groups:
+            rows = np.flatnonzero(members[pairs])
+            breaks = np.flatnonzero(np.diff(pairs[rows])) + 1 if layout.shared else []
+            for part in np.split(rows, breaks):
+                for at in range(0, len(part), layout.chunk):
+                    yield layout, piece.rows(part[at : at + layout.chunk])
+
+
+def run_to_end(
+    request: Request,
+    groups: list[Group],
+    pieces: Iterable[Piece],
+    workers: Workers,
+    accept: Callable[[Piece], None],
+    count: Callable[[int], Any],
+) -> None:
+    """Carry `pieces` to the last episode. Every stage goes to `accept`, its episodes to `count`.
+
+    A run's state is exact between blocks, so where they are cut never changes a result.
+    """
+    episodes, waiting = request.config.episodes, _chunks(request, groups, pieces)
+    busy: dict[Any, tuple[Layout, Piece]] = {}
+    pace = {layout: layout.episode_seconds for _, layout in groups}  # of one run
+
+    def submit(layout: Layout, piece: Piece) -> None:
+        block = max(1, int(workers.task_seconds / (pace[layout] * len(piece.runs))))
+        left = episodes - piece.done
+        until = episodes if left <= 2 * block else piece.done + block
+        busy[workers.submit(layout, dataclasses.replace(piece, records={}), until)] = layout, piece
+
+    try:
+        while True:
+            slots = min(workers.slots(layout) for layout in pace)
+            while len(busy) < slots and (chunk := next(waiting, None)):
+                submit(*chunk)
+            if not busy:
+                return
+            for future in workers.wait(busy):
+                (piece, seconds), (layout, old) = future.result(), busy.pop(future)
+                played = len(piece.runs) * (piece.done - old.done)
+                # A task that had to compile says little about the next one.
+                pace[layout] = min(seconds / played, 2 * pace[layout])
+                piece = _extended(old, piece)
+                if piece.done < episodes:
+                    submit(layout, piece)
+                accept(piece)
+                count(played)
+    finally:
+        workers.close(busy)
+
+
+def _extended(old: Piece, new: Piece) -> Piece:
+    earlier = {k: np.concatenate([x, new.records[k]], axis=1) for k, x in old.records.items()}
+    return dataclasses.replace(new, records=new.records | earlier)

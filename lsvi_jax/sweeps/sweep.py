@@ -1,0 +1,171 @@
+"""`sweep`: instances × grid × seeds, in memory or through a directory."""
+
+import functools
+import os
+import re
+import shutil
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import ArrayLike
+from tqdm import tqdm
+
+from lsvi_jax.agents.base import Agent
+from lsvi_jax.checks import whole_number
+from lsvi_jax.results.config import Config
+from lsvi_jax.results.dataset import Collector, open_netcdf
+from lsvi_jax.results.directory import Directory, IncompleteSweepError, shard_runs
+from lsvi_jax.results.pieces import Piece
+from lsvi_jax.sweeps.checkpoints import Saver
+from lsvi_jax.sweeps.layout import LAYOUTS, footprint, free_memory
+from lsvi_jax.sweeps.request import Model, Request, make_request
+from lsvi_jax.sweeps.schedule import make_groups, run_to_end
+from lsvi_jax.sweeps.workers import Cluster, Threads
+
+
+def sweep(
+    env: Model | Sequence[Model],
+    agent: Agent | Mapping[str, Agent],
+    *,
+    episodes: int,
+    seeds: int | Sequence[int] | np.ndarray,
+    grid: Mapping[str, ArrayLike] | None = None,
+    record_at: ArrayLike | None = None,
+    keep: Sequence[str] = (),
+    out: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+    max_memory: int | None = None,
+    client: Any = None,
+    shard: tuple[int, int] | str | None = None,
+    layout: str | None = None,
+) -> xr.Dataset:
+    """Run every agent on every instance, grid point and seed.
+
+    Args:
+        env: a model, or a sequence of equally shaped ones, which adds the dimension `instance`.
+        agent: an agent, or a mapping from names to agents, which adds the dimension `agent`.
+        episodes: the length of each run.
+        seeds: a count (0 … n−1) or a sequence of integers in [0, 2³²).
+        grid: values for the agent's traced fields; each adds a dimension of that name.
+        record_at: the episodes to record, by default about 1,000. The last is always recorded.
+        keep: any of "trajectories", "q_values", "snapshots", "weights", "switches" and "state".
+        out: a directory for the results. The same call resumes an interrupted sweep there.
+        progress: whether to show a progress bar.
+        max_memory: the bytes that runs in progress may take; by default a share of the device's.
+        client: a `dask.distributed.Client` whose workers do the runs.
+        shard: (I, N) or "I/N" to do one of N shares into `out`. I counts from 0, and N means 0.
+            The result is empty until the last share is done.
+        layout: "serial", "tiled" or "wide", to override the choice made for the backend.
+
+    Returns:
+        `regret` and `cumulative_reward` over (agent?, instance?, *grid, seed, episode),
+        `optimal_value`, `failed`, and whatever was kept.
+    """
+    request = make_request(env, agent, episodes, seeds, grid, record_at, keep)
+    config = request.config
+    if layout not in (None, *LAYOUTS):
+        raise ValueError(f"layout must be one of {', '.join(LAYOUTS)}, not {layout!r}")
+    if max_memory is not None:
+        max_memory = whole_number("max_memory", max_memory, high=2**62)
+    if out is None and (shard is not None or "state" in config.keep):
+        raise ValueError("shard= and keep=['state'] need a directory: pass out=")
+    share, owner = _share(config, shard)
+    directory = None if out is None else Directory(out)
+    _require_room(request, directory)
+    workers = Threads(request) if client is None else Cluster(request, client)
+    budget = max_memory or workers.machine.memory
+    groups = make_groups(request, workers, layout, budget)
+    bar = functools.partial(
+        tqdm, total=len(share) * config.episodes, unit=" episodes", unit_scale=True, disable=not progress
+    )
+
+    if directory is None:
+        collector = Collector(config)
+        with bar() as shown:
+            fresh = [Piece(np.arange(config.runs))]
+            run_to_end(request, groups, fresh, workers, collector.accept, shown.update)
+        return _reported(collector.dataset())
+
+    with directory.claimed(config, owner):
+        survey, wanted = directory.survey(config), np.zeros(config.runs, bool)
+        wanted[share.start : share.stop] = True
+        begun = int(survey.done[wanted].sum())
+        wanted &= survey.done < config.episodes
+
+        def unfinished() -> Iterator[Piece]:
+            yield from survey.pieces(config, wanted, state=True)
+            yield Piece(np.flatnonzero(wanted & (survey.done == 0)))
+
+        saver = Saver(directory, config, owner, budget)
+        try:
+            with bar(initial=begun) as shown:
+                run_to_end(request, groups, unfinished(), workers, saver.accept, shown.update)
+        finally:
+            saver.flush()
+        try:
+            directory.join(config)
+        except IncompleteSweepError as error:
+            if shard is None:
+                raise
+            return xr.Dataset(attrs={"incomplete": str(error)})
+    return _reported(open_netcdf(directory.results))
+
+
+def _share(config: Config, shard: Any) -> tuple[range, str]:
+    """Return the runs to do, and a name for their files."""
+    if shard is None:
+        return range(config.runs), "all"
+    if isinstance(shard, str) and (match := re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", shard)):
+        shard = int(match[1]), int(match[2])
+    if isinstance(shard, str) or np.shape(shard) != (2,):
+        raise ValueError(f"shard must look like 0/4 or (0, 4), not {shard!r}")
+    count = whole_number("the number of shards", shard[1], high=10**5)
+    # Job arrays count from 0 or from 1; this way both cover every share.
+    index = whole_number("the shard's index", shard[0], 0, count) % count
+    return shard_runs(config.runs, index, count), f"shard{index}of{count}"
+
+
+def _require_room(request: Request, directory: Directory | None) -> None:
+    config, size = request.config, footprint(request, 0)
+    needed = config.runs * size.output(config.records)
+    if directory is None:
+        room, place, remedy = free_memory() * 3 // 4, "memory", "Pass out= to use the disk"
+    else:
+        # The pieces are kept beside the joined file.
+        needed = 2 * needed + config.runs * size.state * ("state" in config.keep)
+        path = directory.path.absolute()
+        room = shutil.disk_usage(next(filter(Path.exists, (path, *path.parents)))).free
+        stored = (*directory.pieces.glob("*.npz"), *path.glob("results.nc"))
+        room += sum(map(_file_size, stored))
+        place, remedy = f"space on the disk of {directory.path}", "Free some"
+    if needed > room:
+        raise ValueError(
+            f"the output needs {needed / 2**30:,.2f} GiB and there are {room / 2**30:,.2f} GiB of "
+            f"{place}. {remedy}, record fewer episodes (record_at), keep less or use fewer seeds"
+        )
+
+
+def _file_size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:  # another shard has just replaced its checkpoint
+        return 0
+
+
+def _reported(result: xr.Dataset) -> xr.Dataset:
+    failed = result["failed"].values
+    if failed.any():
+        first = zip(result["failed"].dims, np.argwhere(failed)[0], strict=True)
+        where = ", ".join(f"{dim}={result[dim].values[i]}" for dim, i in first)
+        warnings.warn(
+            f"{failed.sum():,} of {failed.size:,} runs met a NaN or an overflow, the first at "
+            f"{where}. They are flagged in `failed`, and their curves are NaN from there on. "
+            "Look for extreme hyperparameters, rewards or features",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    return result
