@@ -1,12 +1,15 @@
 """What passes between an environment and an agent. The true model is not part of it."""
 
 import dataclasses
-from typing import Any, NamedTuple, TypeVar, dataclass_transform
+import math
+from typing import Any, NamedTuple, Self, TypeVar, dataclass_transform
 
 import jax
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 T = TypeVar("T")
+_BLOCK_BYTES = 20_000
 
 
 def static(**options: Any) -> Any:
@@ -25,8 +28,23 @@ class FeatureTable:
     """The features of a finite model, once in each order and precision that the loops read."""
 
     rows: Float[Array, "actions states dim"]
-    columns: Float[Array, "dim actions states"]
-    narrow_columns: Float[Array, "dim actions states"]  # float32
+    # In these two, action a in state s is pair a·S + s, and zeros pad the pairs to whole vectors.
+    columns: Float[Array, "dim pairs"]  # float32
+    blocks: Float[Array, "blocks dim block"]  # each fits the first-level cache
+
+    @classmethod
+    def of(cls, features: Float[np.ndarray, "states actions dim"]) -> Self:
+        rows: Any = features.swapaxes(0, 1).copy()
+        dim = rows.shape[2]
+        pairs = rows.size // dim
+        block = 16 * math.ceil(pairs / math.ceil(rows.nbytes / _BLOCK_BYTES) / 16)
+        columns: Any = np.pad(rows.reshape(pairs, dim), ((0, -pairs % block), (0, 0))).T.copy()
+        blocks = columns.reshape(dim, -1, block).swapaxes(0, 1).copy()
+        return cls(rows, columns.astype(np.float32), blocks)
+
+    def table(self, pairs: Float[Array, " pairs"]) -> Float[Array, "actions states"]:
+        actions, states, _ = self.rows.shape
+        return pairs[: actions * states].reshape(actions, states)
 
 
 @pytree

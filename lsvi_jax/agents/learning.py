@@ -131,7 +131,9 @@ def bonus(task: Task, state: AgentState, made: Plan) -> Float[Array, "steps acti
     if made.scales is None:
         return jnp.zeros_like(made.table)
     steps = jnp.arange(task.horizon, dtype=jnp.int32)
-    variances = jax.lax.map(lambda h: statistics.points(task, h).variances(), steps)
+    variances = jax.lax.map(
+        lambda h: statistics.evaluate(task, h, lambda p: p.variances())[1], steps
+    )
     return made.scales[:, None, None] * jnp.sqrt(variances)
 
 

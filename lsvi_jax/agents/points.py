@@ -1,4 +1,4 @@
-"""Sets of state-action pairs at which a fitted model is evaluated, actions on the first axis."""
+"""Sets of state-action pairs at which a fitted model is evaluated."""
 
 from typing import NamedTuple
 
@@ -10,9 +10,9 @@ from lsvi_jax.kernels.arrays import combine, take
 
 
 class FeaturePoints(NamedTuple):
-    columns: Float[Array, "dim actions *points"]  # float32
+    columns: Float[Array, "dim *points"]  # float32
     root: Float[Array, "dim dim"]
-    known_variances: Float[Array, "actions *points"] | None = None
+    known_variances: Float[Array, "*points"] | None = None
 
     def predict(self, weights: Array) -> Array:
         return combine(weights, self.columns)

@@ -19,7 +19,8 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from lsvi_jax.agents.points import FeaturePoints, OneHotPoints, Points
-from lsvi_jax.kernels.arrays import add, combine, expected, largest, put, take, total
+from lsvi_jax.kernels.arrays import add, combine, expected, fetch, largest, put, take
+from lsvi_jax.kernels.bonus import shrink_variances
 from lsvi_jax.kernels.ridge import solve, update_root
 from lsvi_jax.task import Task, Trajectory, pytree
 
@@ -30,9 +31,9 @@ def _steps(task: Task) -> Array:
     return jnp.arange(task.horizon, dtype=jnp.int32)
 
 
-def _with_values(q: Array) -> tuple[Array, Array]:
+def _with_values(q: Array, as_table: Callable[[Array], Array] = jnp.asarray) -> tuple[Array, Array]:
     # Without the barriers XLA computes Q again for each of its readers.
-    q = lax.optimization_barrier(q)
+    q = as_table(lax.optimization_barrier(q))
     return lax.optimization_barrier(largest(q)), q
 
 
@@ -100,14 +101,14 @@ class _Regression:
     reward_sums: Float[Array, "steps dim"]  # Σ φ·r
 
     def _weights(self, h: Array, later: Array) -> Array:
-        return solve(take(self.roots, h), take(self.reward_sums, h) + later)
+        return solve(fetch(self.roots, h), take(self.reward_sums, h) + later)
 
     def perturbation(self, h: Array, key: PRNGKeyArray) -> Array:
         noise = jax.random.normal(key, self.reward_sums.shape[1:], jnp.float32)
         return combine(noise, take(self.roots, h))
 
     def _observe(self, h: Array, phi: Array, reward: Array) -> tuple[Self, Array, Array]:
-        root, gain, leverage = update_root(take(self.roots, h), phi)
+        root, gain, leverage = update_root(fetch(self.roots, h), phi)
         sums = add(self.reward_sums, phi * reward, h)
         new = dataclasses.replace(self, roots=put(self.roots, root, h), reward_sums=sums)
         return new, gain, leverage
@@ -124,14 +125,15 @@ class DenseStatistics(_Regression):
 
     next_sums: Float[Array, "steps states dim"]  # Σ onehot(s')·φᵀ
     # ‖φ‖² in the Σ⁻¹ norm, kept current; None where it is cheaper to rebuild it for each plan.
-    variances: Float[Array, "steps actions states"] | None
+    variances: Float[Array, "steps pairs"] | None
 
     @classmethod
     def empty(cls, task: Task, steps: int, ridge: Array, track: bool) -> Self:
         assert task.features is not None
-        table = total(task.features.columns**2) / ridge
-        variances = jnp.broadcast_to(table, (steps, *table.shape)) if track else None
-        next_sums = jnp.zeros((steps, table.shape[1], task.dim), jnp.float64)
+        assert task.states is not None
+        prior = jnp.sum(task.features.blocks**2, axis=1).ravel() / ridge
+        variances = jnp.broadcast_to(prior, (steps, len(prior))) if track else None
+        next_sums = jnp.zeros((steps, task.states, task.dim), jnp.float64)
         return cls(*_prior(steps, task.dim, ridge), next_sums, variances)
 
     def terminal_values(self) -> Array:
@@ -140,29 +142,31 @@ class DenseStatistics(_Regression):
     def points(self, task: Task, h: Array) -> FeaturePoints:
         assert task.features is not None
         known = None if self.variances is None else take(self.variances, h)
-        return FeaturePoints(task.features.narrow_columns, take(self.roots, h), known)
+        return FeaturePoints(task.features.columns, take(self.roots, h), known)
 
     def regress(self, h: Array, next_values: Array) -> Array:
-        return self._weights(h, combine(next_values, take(self.next_sums, h)))
+        return self._weights(h, combine(next_values, fetch(self.next_sums, h)))
 
     def evaluate(self, task: Task, h: Array, q_of: QFunction) -> tuple[Array, Array | None]:
-        return _with_values(q_of(self.points(task, h)))
+        assert task.features is not None
+        return _with_values(q_of(self.points(task, h)), task.features.table)
 
     def observe(self, task: Task, trajectory: Trajectory) -> tuple[Self, Array]:
         features = task.features
         assert features is not None
 
-        def one(old: Self, inputs: Any) -> tuple[Self, Array]:
+        def one(old: Self, inputs: Any) -> tuple[Self, tuple[Array, Array]]:
             h, (s, a, r, s_next) = inputs
             phi = take(features.rows, a, s)
             new, gain, leverage = old._observe(h, phi, r)
-            variances = old.variances
-            if variances is not None:
-                variances = add(variances, -(combine(gain, features.columns) ** 2), h)
             next_sums = add(old.next_sums, phi, h, s_next)
-            return dataclasses.replace(new, next_sums=next_sums, variances=variances), leverage
+            return dataclasses.replace(new, next_sums=next_sums), (gain, leverage)
 
-        return lax.scan(one, self, (_steps(task), trajectory))
+        new, (gains, leverages) = lax.scan(one, self, (_steps(task), trajectory))
+        if self.variances is not None:
+            variances = shrink_variances(self.variances, gains, features.blocks)
+            new = dataclasses.replace(new, variances=variances)
+        return new, leverages
 
 
 BLOCK = 32  # episodes in a block of history; only blocks that hold data are visited

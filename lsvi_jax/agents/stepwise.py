@@ -5,6 +5,7 @@ A float64 array would drop to float32 in the caller's code, so the state crosses
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -52,9 +53,8 @@ def _method(function: Callable[..., Any]) -> Callable[..., Any]:
     def widened(agent: Any, task: Task, *arguments: Any) -> Any:
         agent, wide = jax.tree.map(lambda x: jnp.asarray(x, jnp.float64), (agent, task))
         if wide.features is not None:
-            narrow = wide.features.narrow_columns.astype(jnp.float32)
-            features = type(wide.features)(wide.features.rows, wide.features.columns, narrow)
-            wide = Task(**{**vars(wide), "features": features})
+            features = replace(wide.features, columns=wide.features.columns.astype(jnp.float32))
+            wide = replace(wide, features=features)
         return function(agent, wide, *arguments)
 
     guarded = jax.custom_jvp(in_float64(widened))
@@ -90,7 +90,7 @@ def update(agent: Any, task: Task, state: State, trajectory: Trajectory) -> Stat
     # Nothing can be raised under jit, so data that does not fit poisons the state instead.
     sums = new.statistics.reward_sums
     sums = jnp.where(_fits(task, new.statistics, trajectory), sums, jnp.nan)
-    statistics = type(new.statistics)(**{**vars(new.statistics), "reward_sums": sums})
+    statistics = replace(new.statistics, reward_sums=sums)
     return _pack(state.episodes + 1, learning.AgentState(statistics, new.log_det))
 
 

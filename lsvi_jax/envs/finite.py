@@ -173,9 +173,7 @@ class LinearMDP:
             assert isinstance(self._transitions, Successors)
             branching = self._transitions.branching
         else:
-            phi: Any = self._features
-            columns = phi.transpose(2, 1, 0).copy()
-            features = FeatureTable(phi.swapaxes(0, 1).copy(), columns, columns.astype(np.float32))
+            features = FeatureTable.of(self._features)
         bounds: Any = np.maximum(1.0, [self._rewards.max(), np.abs(self._rewards).max()])
         sizes = self.horizon, self.actions, self.dim, self.states
         return Task(features, bounds[0], bounds[1], *sizes, branching)

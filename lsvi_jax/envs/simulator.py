@@ -14,7 +14,7 @@ from jaxtyping import Array, PRNGKeyArray
 from lsvi_jax.checks import real_number, whole_number
 from lsvi_jax.envs.conformance import probe
 from lsvi_jax.envs.world import Actor
-from lsvi_jax.kernels.sampling import open_uniform
+from lsvi_jax.kernels.sampling import open_uniforms
 from lsvi_jax.task import Task, Trajectory, pytree, static
 
 
@@ -110,7 +110,7 @@ class SimulatedWorld:
         """
         horizon = self.task.horizon
         keys = jax.random.split(key, horizon + 2)
-        u = open_uniform(keys[horizon], (horizon,))
+        u = open_uniforms(keys[horizon], horizon)[0]
 
         def step(carry: Any, inputs: Any) -> tuple[Any, Any]:
             (state, phi, over), (h, key, u) = carry, inputs

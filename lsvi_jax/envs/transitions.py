@@ -72,7 +72,9 @@ class Factors:
 
     def compiled(self) -> FactoredDynamics:
         by_state: Any = self.factors.transpose(0, 2, 1)
-        return FactoredDynamics(by_state.astype(np.float32), by_state.cumsum(axis=1))
+        # Rows too short to fill a float32 vector are quicker in float64.
+        dtype = np.float32 if by_state.shape[2] >= 16 else np.float64
+        return FactoredDynamics(by_state.astype(dtype), by_state.cumsum(axis=1))
 
 
 @dataclass(frozen=True)

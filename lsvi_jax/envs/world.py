@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from lsvi_jax.kernels.arrays import combine, expected, matvec, take
+from lsvi_jax.kernels.arrays import combine, expected, fetch, matvec, take
 from lsvi_jax.kernels.backup import backward_pass
-from lsvi_jax.kernels.sampling import draw, invert_cdf, open_uniform
+from lsvi_jax.kernels.sampling import draw, invert_cdf, open_uniforms
 from lsvi_jax.task import FeatureTable, Task, Trajectory, pytree
 
 # (step, what the agent sees of the state, a uniform draw) -> action
@@ -21,12 +21,12 @@ Actor = Callable[[Array, Array, Array], Array]
 class FactoredDynamics:
     """P_h(s'|s,a) = φ(s,a)·Ψ_h(s'). A stationary model has one step."""
 
-    factors: Float[Array, "steps states dim"]  # float32
+    factors: Float[Array, "steps states dim"]
     cdfs: Float[Array, "steps states dim"]  # Ψ summed over the states so far
 
     def expect(self, features: FeatureTable | None, h: Array, values: Array) -> Array:
         assert features is not None
-        return combine(combine(values, take(self.factors, h)), features.narrow_columns)
+        return features.table(combine(combine(values, fetch(self.factors, h)), features.columns))
 
     def sample(self, features: FeatureTable | None, h: Array, s: Array, a: Array, u: Array) -> Any:
         assert features is not None
@@ -64,14 +64,14 @@ class FiniteWorld:
     def play(self, act: Actor, key: PRNGKeyArray) -> tuple[Trajectory, tuple[Any, Any]]:
         """Play one episode. Return what the agent saw, and the true states and next states."""
         horizon = self.task.horizon
-        u = open_uniform(key, (horizon + 1, 2))
+        u_action, u_state = open_uniforms(key, horizon + 1)
 
         def step(s: Array, h: Array) -> tuple[Array, Trajectory]:
-            a = act(h, s, take(u, h, 0))
-            s_next = self.dynamics.sample(self.task.features, h, s, a, take(u, h, 1))
+            a = act(h, s, take(u_action, h))
+            s_next = self.dynamics.sample(self.task.features, h, s, a, take(u_state, h))
             return s_next, Trajectory(s, a, take(self.rewards, h, a, s), s_next)
 
-        start = draw(self.initial_cdf, u[horizon, 0])
+        start = draw(self.initial_cdf, u_state[horizon])
         _, seen = lax.scan(step, start, jnp.arange(horizon, dtype=jnp.int32))
         if self.noise is not None:
             # The counter is past those of the uniform draws, so the streams do not overlap.

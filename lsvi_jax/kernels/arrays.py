@@ -41,6 +41,17 @@ def take(array: Array, *index: Any) -> Array:
     return lax.dynamic_slice(array, corner, sizes, allow_negative_indices=False).reshape(shape)
 
 
+def fetch(array: Array, step: Array) -> Array:
+    """Return array[step] for use in a product, which needs it copied out.
+
+    Copied flat it moves at full vector width; row by row, a short row is moved number by number.
+    """
+    if len(array) == 1:
+        return array[0]
+    flat = take(array.reshape(len(array), -1), step)
+    return lax.optimization_barrier(flat).reshape(array.shape[1:])
+
+
 def put(array: Array, value: Any, *index: Any) -> Array:
     """Return `array` with array[index] replaced, indexed as in `take`."""
     block = jnp.asarray(value, array.dtype).reshape(_window(array, index)[0])

@@ -1,8 +1,14 @@
 """The exploration bonus."""
 
+from typing import Any
+
 import chex
+import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, ArrayLike, Float
+
+from lsvi_jax.kernels.arrays import add, combine, fetch, take
 
 
 def safe_sqrt(x: Array) -> Array:
@@ -19,3 +25,42 @@ def elliptical_bonus(
     whitened = jnp.matmul(features, root.T, precision="highest")
     width = safe_sqrt(jnp.sum(whitened**2, axis=-1))
     return jnp.asarray(scale, width.dtype) * width
+
+
+@jax.custom_batching.custom_vmap
+def shrink_variances(
+    variances: Float[Array, "steps pairs"],
+    gains: Float[Array, "updates dim"],
+    blocks: Float[Array, "blocks dim block"],
+) -> Float[Array, "steps pairs"]:
+    """Subtract (φ·gains[h])² from variances[h], or all of them from the only step.
+
+    Each block of features serves every step while it is in cache.
+    """
+
+    def one_block(b: Array, table: Array) -> Array:
+        columns = fetch(blocks, b)
+
+        def one_step(h: Array, table: Array) -> Array:
+            return add(table, -(combine(take(gains, h), columns) ** 2), h, b)
+
+        return lax.fori_loop(0, len(gains), one_step, table)
+
+    table = variances.reshape(len(variances), len(blocks), -1)
+    return lax.fori_loop(0, len(blocks), one_block, table).reshape(variances.shape)
+
+
+@shrink_variances.def_vmap
+def _shrink_together(size: int, batched: list[bool], *arguments: Array) -> tuple[Array, bool]:
+    """Across runs, one matrix product for each step does better."""
+
+    def shrink(variances: Array, gains: Array, blocks: Array) -> Array:
+        columns = blocks.swapaxes(0, 1).reshape(blocks.shape[1], -1)
+
+        def one_step(h: Array, table: Array) -> Array:
+            return add(table, -(combine(take(gains, h), columns) ** 2), h)
+
+        return lax.fori_loop(0, len(gains), one_step, variances)
+
+    axes: Any = [0 if flag else None for flag in batched]
+    return jax.vmap(shrink, axes)(*arguments), True

@@ -56,5 +56,6 @@ def update_root(root: Float[Array, "dim dim"], feature: Float[Array, " dim"]) ->
     whitened = matvec(root, feature)
     leverage = matvec(whitened, whitened)
     length = jnp.sqrt(1 + leverage)
-    gain = combine(whitened / length, root)
-    return RootUpdate(root - jnp.outer(whitened / (1 + length), gain), gain, leverage)
+    shrink, step = jax.lax.optimization_barrier((1 / length, 1 / (1 + length)))
+    gain = combine(whitened * shrink, root)
+    return RootUpdate(root - jnp.outer(whitened * step, gain), gain, leverage)

@@ -9,9 +9,16 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from lsvi_jax.kernels.arrays import take
 
 
-def open_uniform(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
-    """Return float64 draws strictly inside (0, 1), from 32 random bits each."""
-    return (jax.random.bits(key, shape, jnp.uint32).astype(jnp.float64) + 0.5) * 2.0**-32
+def open_uniforms(key: PRNGKeyArray, count: int) -> tuple[Array, Array]:
+    """Return two vectors of float64 draws strictly inside (0, 1), from 32 random bits each."""
+    # Whole vectors hash faster than a remainder, and padding does not change the first draws.
+    words = jax.random.bits(key, (-(-count // 16) * 16,), jnp.uint64)
+    high, low = words >> 32, words & (2**32 - 1)
+    return unit_interval(high)[:count], unit_interval(low)[:count]
+
+
+def unit_interval(bits: Array) -> Array:
+    return (bits.astype(jnp.float64) + 0.5) * 2.0**-32
 
 
 def invert_cdf(cdf: Callable[[Array], Array], size: int, u: Array) -> Int[Array, ""]:

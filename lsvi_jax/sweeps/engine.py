@@ -20,10 +20,13 @@ from lsvi_jax.sweeps.request import Request
 
 _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
+    # Higher levels unroll short loops into scalar code before they can be vectorised.
+    "xla_backend_optimization_level": 1,
     # Every core already has its own chunk; splitting operations further only adds waiting.
     "xla_cpu_multi_thread_eigen": False,
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
+_PADDING = 2**32 - 1  # the instance number of the runs that fill up a tile
 _compiling = threading.Lock()
 
 
@@ -77,6 +80,7 @@ class _Program:
                 jitted = jax.jit(
                     function,
                     out_shardings=NamedSharding(self.mesh, self.split),
+                    donate_argnums=1 if name == "advance" else (),
                     compiler_options=options,
                 )
                 self._compiled[name] = jitted.lower(*arguments).compile()
@@ -85,17 +89,17 @@ class _Program:
     def start(self, run: Run, own: None, common: None) -> RunState:
         return rollout.start(run, self.capacity)
 
-    def advance(self, run: Run, own: tuple[RunState, Any], common: tuple[Any, Any]) -> Any:
-        (state, real), (edges, stops) = own, common
+    def advance(self, run: Run, state: RunState, common: tuple[Any, Any]) -> Any:
+        edges, stops = common
 
         def loop(stops: jax.Array, run: Run, state: RunState, edges: jax.Array) -> Any:
             return rollout.advance(run, state, edges, stops, self.keep)
 
         if self.kind != "serial":
             return loop(stops, run, state, edges)
-        native = is_native(run.world)
         # One at a time, padding can simply be skipped.
-        return (single_kernel(loop) if native else loop)(jnp.where(real, stops, 0), run, state, edges)
+        stops = jnp.where(run.stream[0] == np.uint32(_PADDING), 0, stops)
+        return (single_kernel(loop) if is_native(run.world) else loop)(stops, run, state, edges)
 
     def finish(self, run: Run, state: RunState, done: jax.Array) -> Any:
         return rollout.final_records(run, state, done, self.keep)
@@ -138,6 +142,7 @@ def _advance_tile(request: Request, layout: Layout, piece: Piece, until: int) ->
     keep = frozenset(config.keep) - {"state"}
     runs = np.pad(piece.runs, (0, layout.width - count), mode="edge")
     inputs = request.inputs(runs, shared=layout.shared)
+    inputs.stream[count:, 0] = _PADDING
     shapes, settings = signature(inputs), (layout.kind, layout.shared, layout.devices, keep)
     with _compiling:
         program = _program(shapes, layout.stops, *settings, history_capacity(request))
@@ -146,20 +151,24 @@ def _advance_tile(request: Request, layout: Layout, piece: Piece, until: int) ->
         template = _state_shapes(program, shapes)
         leaves = [_fit(piece.state[name], x.shape) for name, x in _named(template).items()]
         state = jax.tree.unflatten(jax.tree.structure(template), leaves)
+        # A copy, since `advance` consumes its state and the original may be on its way to disk.
+        state = jax.device_put(state, NamedSharding(program.mesh, program.split), may_alias=False)
     else:
         state = program("start", inputs, None, None)
 
     first, last = np.searchsorted(config.recorded, [piece.done, until], side="right")
     edges = np.unique([piece.done, *config.recorded[first:last], until]).astype(np.int32)
-    real, parts = np.arange(layout.width) < count, []
+    parts = []
     for at in range(0, len(edges) - 1, layout.stops):
         some = edges[at : at + layout.stops + 1]
         padded = np.pad(some, (0, layout.stops + 1 - len(some)), mode="edge")
-        state, part = program("advance", inputs, (state, real), (padded, np.int32(len(some) - 1)))
+        state, part = program("advance", inputs, state, (padded, np.int32(len(some) - 1)))
         parts.append(part)
     # The slice drops padding, and the stop at `until` if that is not a recorded episode.
     records = {
-        name: np.concatenate([np.asarray(p[name])[:count] for p in parts], axis=1)[:, : last - first]
+        name: np.concatenate([np.asarray(p[name])[:count] for p in parts], axis=1)[
+            :, : last - first
+        ]
         for name in parts[0]
     }
     records = {name: x.copy() for name, x in records.items()}

@@ -142,14 +142,16 @@ def choose_layout(
     shared = not config.family or not config.exact_regret or each >= (4096 if kind == "wide" else 8)
     if kind is None:
         # Judged on the whole sweep, so that a resumed one rounds exactly as it began.
-        large = task.features is not None and task.features.narrow_columns.nbytes > _CACHE_BYTES
+        large = task.features is not None and task.features.columns.nbytes > _CACHE_BYTES
         kind = "tiled" if large and each >= 8 else "serial"
 
     stops = 1 << max(0, (2**13 // size.record).bit_length() - 1)
     if kind == "wide":
         stops = min(stops, _power_of_two_above(config.records))
     # A state exists as a call's input, its working copy, its output and the last checkpoint.
-    working = 4 * size.state + 3 * size.plan + 2 * stops * size.record + 2 * size.world * (not shared)
+    working = (
+        4 * size.state + 3 * size.plan + 2 * stops * size.record + 2 * size.world * (not shared)
+    )
     need = working + 3 * size.output(config.records)
     fixed = 2 * size.world * shared
     if budget < need + fixed:

@@ -96,7 +96,10 @@ def _grid_of(grid: Any, agents: dict[str, Agent], models: list[Model]) -> dict[s
     axes = {}
     for name, given in (grid or {}).items():
         for label, agent in agents.items():
-            fields, who = traced_fields(agent), f"agent {label!r}" if label else type(agent).__name__
+            fields, who = (
+                traced_fields(agent),
+                f"agent {label!r}" if label else type(agent).__name__,
+            )
             if name not in fields:
                 hint = ". Pass named agents to compare its values" if name in vars(agent) else ""
                 raise ValueError(

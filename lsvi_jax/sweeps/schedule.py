@@ -12,6 +12,8 @@ from lsvi_jax.sweeps.layout import Layout, choose_layout, signature
 from lsvi_jax.sweeps.request import Request
 from lsvi_jax.sweeps.workers import Workers
 
+_LONGEST_BLOCK = 4.0  # seconds; the last block of a run may take twice that
+
 
 class Group(NamedTuple):
     """The runs that share one compilation."""
@@ -73,7 +75,9 @@ def run_to_end(
     pace = {layout: layout.episode_seconds for _, layout in groups}  # of one run
 
     def submit(layout: Layout, piece: Piece) -> None:
-        block = max(1, int(workers.task_seconds / (pace[layout] * len(piece.runs))))
+        seconds = pace[layout] * len(piece.runs)
+        # A block begins by copying the state, so a costly one runs longer to make up for it.
+        block = int(max(1, workers.task_seconds / seconds, min(100, _LONGEST_BLOCK / seconds)))
         left = episodes - piece.done
         until = episodes if left <= 2 * block else piece.done + block
         busy[workers.submit(layout, dataclasses.replace(piece, records={}), until)] = layout, piece

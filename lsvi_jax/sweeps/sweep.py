@@ -80,7 +80,11 @@ def sweep(
     budget = max_memory or workers.machine.memory
     groups = make_groups(request, workers, layout, budget)
     bar = functools.partial(
-        tqdm, total=len(share) * config.episodes, unit=" episodes", unit_scale=True, disable=not progress
+        tqdm,
+        total=len(share) * config.episodes,
+        unit=" episodes",
+        unit_scale=True,
+        disable=not progress,
     )
 
     if directory is None:
