@@ -10,19 +10,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from lsvi_jax.agents.history import HistoryStatistics
 from lsvi_jax.agents.points import FeaturePoints, Points
-from lsvi_jax.agents.statistics import (
-    DenseStatistics,
-    HistoryStatistics,
-    OneHotStatistics,
-    Statistics,
-)
+from lsvi_jax.agents.statistics import DenseStatistics, OneHotStatistics
 from lsvi_jax.kernels.arrays import take
 from lsvi_jax.kernels.backup import backward_pass
 from lsvi_jax.kernels.policy import TIE_TOLERANCE, Policy
 from lsvi_jax.task import Task, Trajectory, pytree
 
 Noise = Callable[[PRNGKeyArray], Array]
+Statistics = OneHotStatistics | DenseStatistics | HistoryStatistics
 
 
 @pytree

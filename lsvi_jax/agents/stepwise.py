@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array, Int, PRNGKeyArray, UInt32
 
 from lsvi_jax.agents import learning
-from lsvi_jax.agents.statistics import HistoryStatistics
+from lsvi_jax.agents.history import HistoryStatistics
 from lsvi_jax.kernels.compilation import in_float64
 from lsvi_jax.task import Task, Trajectory, pytree
 
