@@ -11,6 +11,9 @@ from lsvi_jax.envs.simulator import Simulator
 from lsvi_jax.envs.values import optimal_value, policy_value
 from lsvi_jax.kernels import backward_value_iteration, elliptical_bonus, ridge_regression
 from lsvi_jax.results.directory import load
+from lsvi_jax.results.plots import plot_final, plot_regret
+from lsvi_jax.results.statistics import confidence_band
+from lsvi_jax.results.tables import summary
 from lsvi_jax.sweeps.sweep import sweep
 from lsvi_jax.task import Trajectory
 
@@ -27,14 +30,18 @@ __all__ = [
     "Simulator",
     "Trajectory",
     "backward_value_iteration",
+    "confidence_band",
     "elliptical_bonus",
     "envs",
     "from_gymnasium",
     "from_tables",
     "load",
     "optimal_value",
+    "plot_final",
+    "plot_regret",
     "policy_value",
     "reference",
     "ridge_regression",
+    "summary",
     "sweep",
 ]

@@ -11,7 +11,7 @@ from lsvi_jax.envs.source import named_by_call
 from lsvi_jax.envs.transitions import Successors, check_rows
 
 
-def _make(name: str) -> Any:
+def make_gymnasium(name: str, **options: Any) -> Any:
     try:
         import gymnasium
     except ModuleNotFoundError as error:
@@ -19,7 +19,7 @@ def _make(name: str) -> Any:
             "Gymnasium environments need the gymnasium extra: pip install gymnasium"
         ) from error
     try:
-        return gymnasium.make(name)
+        return gymnasium.make(name, **options)
     except gymnasium.error.Error as error:
         raise ValueError(f"Gymnasium cannot make {name!r}: {error}") from error
 
@@ -32,7 +32,7 @@ def from_gymnasium(env_or_id: Any, *, horizon: int) -> LinearMDP:
     reward. Wrappers, time limits among them, are ignored.
     """
     horizon = whole_number("horizon", horizon)
-    env = _make(env_or_id) if isinstance(env_or_id, str) else env_or_id
+    env = make_gymnasium(env_or_id) if isinstance(env_or_id, str) else env_or_id
     env = getattr(env, "unwrapped", env)
     for needed in ("P", "initial_state_distrib"):
         if not hasattr(env, needed):

@@ -1,0 +1,28 @@
+"""`lsvi-jax envs`: the problems that ENV can name."""
+
+import argparse
+import inspect
+from typing import Any
+
+from lsvi_jax.cli.options import bundled
+
+_OTHERS = {
+    "gym:ID": "A Gymnasium toy-text table, such as gym:FrozenLake-v1; needs --horizon.",
+    "FILE.npz": "The arguments of LinearMDP or from_tables, saved under their names.",
+    "module:function": "A function of yours that returns any model.",
+}
+
+
+def add_command(commands: Any) -> None:
+    commands.add_parser("envs", help="list the problems").set_defaults(handler=_list)
+
+
+def _list(_: argparse.Namespace) -> None:
+    for name, make in bundled().items():
+        parameters = inspect.signature(make).parameters.values()
+        defaults = (p.name if p.default is None else f"{p.name}={p.default}" for p in parameters)
+        print(f"{name:20}{(inspect.getdoc(make) or '').splitlines()[0]}")
+        print(f"{'':20}  {' '.join(defaults)}")
+    for name, what in _OTHERS.items():
+        print(f"{name:20}{what}")
+    print("\nSet a problem's arguments with --horizon H and --env-arg NAME=VALUE.")
