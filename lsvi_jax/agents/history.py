@@ -1,9 +1,13 @@
-"""A simulator's statistics: the stored history answers the questions of `statistics`."""
+"""A simulator's statistics: the features of every next state, stored in blocks of episodes.
+
+Only blocks that hold data are visited, so a plan's cost follows the episodes played so far.
+"""
 
 import dataclasses
 from collections.abc import Callable
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -13,75 +17,115 @@ from lsvi_jax.agents.statistics import QFunction, Regression, empty_regression
 from lsvi_jax.kernels.arrays import add, combine, largest, put, take
 from lsvi_jax.task import Task, Trajectory, pytree
 
-BLOCK = 32  # episodes in a block of history; only blocks that hold data are visited
+_BLOCK_NUMBERS = 2**14
+
+
+def _block_length(task: Task) -> int:
+    """Return the episodes in a block: enough to pay for a loop's turn, few enough for the cache.
+
+    The capacity has no say, so that a continued run rounds exactly like a longer one.
+    """
+    return min(256, max(32, _BLOCK_NUMBERS // (task.actions * task.dim) // 16 * 16))
+
+
+@jax.custom_batching.custom_vmap
+def _in_step(episodes: Array) -> Array:
+    """Return the count, as one number for all the runs under a vmap, which play in step.
+
+    With a count for each run, every turn of a loop would copy the whole history.
+    """
+    return episodes
+
+
+@_in_step.def_vmap
+def _(size: int, batched: list[bool], episodes: Array) -> tuple[Array, bool]:
+    return _in_step(episodes.max()), False  # runs that pad a tile may be behind
 
 
 @pytree
 class HistoryStatistics(Regression):
-    """The features of every state met in a simulator, in blocks of episodes."""
+    """Index h holds the moves that led to step h. Nothing leads to step 0, which is never read.
+
+    What the backward pass carries is not V_h itself but Σ_i φ_i V_h(s'_i) over those moves.
+    """
 
     episodes: Int[Array, ""]
-    # φ of the action taken, or zero if no state followed it, so that V(s') drops out.
-    taken: Float[Array, "steps blocks BLOCK dim"]
-    seen: Float[Array, "steps blocks dim actions BLOCK"]
-    variances: Float[Array, "steps blocks actions BLOCK"] | None
+    # φ of the action taken, or zero if the episode ended there, so that V(s') drops out.
+    taken: Float[Array, "steps blocks block dim"]
+    reached: Float[Array, "steps blocks dim actions block"]
+    # ‖φ‖² in the Σ⁻¹ norm, kept current; None where it is cheaper to rebuild it for each plan.
+    variances: Float[Array, "steps blocks actions block"] | None
 
     @classmethod
     def empty(cls, task: Task, ridge: Array, track: bool, capacity: int) -> Self:
-        lead = (task.horizon, -(-capacity // BLOCK))
+        block = _block_length(task)
+        lead = (task.horizon, -(-capacity // block))
         return cls(
             *empty_regression(task.horizon, task.dim, ridge),
             jnp.int32(0),
-            jnp.zeros((*lead, BLOCK, task.dim), jnp.float32),
-            jnp.zeros((*lead, task.dim, task.actions, BLOCK), jnp.float32),
-            jnp.zeros((*lead, task.actions, BLOCK), jnp.float64) if track else None,
+            jnp.zeros((*lead, block, task.dim), jnp.float32),
+            jnp.zeros((*lead, task.dim, task.actions, block), jnp.float32),
+            jnp.zeros((*lead, task.actions, block), jnp.float64) if track else None,
         )
 
-    def _over_blocks(self, body: Callable[[Array, Any], Any], start: Any, skip: Any = False) -> Any:
-        used = jnp.where(skip, 0, (self.episodes + BLOCK - 1) // BLOCK)
-        return lax.fori_loop(jnp.int32(0), used, body, start)
+    @property
+    def capacity(self) -> int:
+        return self.taken.shape[1] * self.taken.shape[2]
+
+    def _over_blocks(self, h: Array, body: Callable[[Array, Any], Any], start: Any) -> Any:
+        block = self.taken.shape[2]
+        used = lax.div(_in_step(self.episodes) + (block - 1), jnp.int32(block))
+        return lax.fori_loop(jnp.int32(0), jnp.where(h == 0, 0, used), body, start)
 
     def terminal_values(self) -> Array:
-        return jnp.zeros(self.taken.shape[1:3], jnp.float32)
+        return jnp.zeros_like(self.reward_sums[0])
 
     def regress(self, h: Array, next_values: Array) -> Array:
-        def accumulate(b: Array, sofar: Array) -> Array:
-            return sofar + combine(take(next_values, b), take(self.taken, h, b).astype(sofar.dtype))
-
-        return self._weights(h, self._over_blocks(accumulate, jnp.zeros_like(self.reward_sums[0])))
+        return self._weights(h, next_values)
 
     def evaluate(self, task: Task, h: Array, q_of: QFunction) -> tuple[Array, Array | None]:
         root = take(self.roots, h)
 
-        def fill(b: Array, values: Array) -> Array:
+        def accumulate(b: Array, sofar: Array) -> Array:
             known = None if self.variances is None else take(self.variances, h, b)
-            return put(values, largest(q_of(FeaturePoints(take(self.seen, h, b), root, known))), b)
+            values = largest(q_of(FeaturePoints(take(self.reached, h, b), root, known)))
+            return sofar + combine(values, take(self.taken, h, b).astype(jnp.float64))
 
-        # No regression needs V at the first step.
-        return self._over_blocks(fill, self.terminal_values(), skip=h == 0), None
+        return self._over_blocks(h, accumulate, self.terminal_values()), None
 
     def observe(self, task: Task, trajectory: Trajectory) -> tuple[Self, Array]:
-        block, slot = jnp.divmod(self.episodes, BLOCK)
+        block, slot = jnp.divmod(_in_step(self.episodes), self.taken.shape[2])
+        steps = jnp.arange(task.horizon, dtype=jnp.int32)
+        phi = trajectory.states[steps, trajectory.actions]
+        goes_on = trajectory.next_states.any(axis=(1, 2))[:, None]
+        taken = jnp.roll(jnp.where(goes_on, phi, 0), 1, axis=0)
+        reached = jnp.roll(trajectory.next_states, 1, axis=0).swapaxes(1, 2)
 
-        def one(old: Self, inputs: Any) -> tuple[Self, Array]:
-            h, (phis, a, r, phis_next) = inputs
-            phi = take(phis, a)
-            new, gain, leverage = old._observe(h, phi.astype(jnp.float64), r)
-            taken = put(old.taken, jnp.where(phis_next.any(), phi, 0), h, block, slot)
-            seen = put(old.seen, phis.T, h, block, None, None, slot)
-            variances = old.variances
-            if variances is not None:
+        def one(old: Self, inputs: Any) -> tuple[Self, tuple[Array, Array]]:
+            new, gain, leverage = old._observe(*inputs)
+            return new, (gain, leverage)
 
-                def shrink(b: Array, table: Array) -> Array:
-                    columns = take(seen, h, b).astype(jnp.float64)
-                    return add(table, -(combine(gain, columns) ** 2), h, b)
-
-                variances = old._over_blocks(shrink, variances, skip=h == 0)
-                whitened = jnp.matmul(take(new.roots, h), phis.T.astype(jnp.float64))
-                variances = put(variances, jnp.sum(whitened**2, axis=0), h, block, None, slot)
-            return dataclasses.replace(new, taken=taken, seen=seen, variances=variances), leverage
-
-        new, leverages = lax.scan(
-            one, self, (jnp.arange(task.horizon, dtype=jnp.int32), trajectory)
+        new, (gains, leverages) = lax.scan(
+            one, self, (steps, phi.astype(jnp.float64), trajectory.rewards)
         )
-        return dataclasses.replace(new, episodes=self.episodes + 1), leverages
+        stored = put(self.reached, reached, None, block, None, None, slot)
+        variances = self.variances
+        if variances is not None:
+
+            def shrink(h: Array, table: Array) -> Array:
+                def one_block(b: Array, table: Array) -> Array:
+                    columns = take(stored, h, b).astype(jnp.float64)
+                    return add(table, -(combine(take(gains, h), columns) ** 2), h, b)
+
+                return self._over_blocks(h, one_block, table)
+
+            variances = lax.fori_loop(jnp.int32(1), jnp.int32(task.horizon), shrink, variances)
+            whitened = jnp.matmul(new.roots, reached.astype(jnp.float64), precision="highest")
+            variances = put(variances, jnp.sum(whitened**2, axis=1), None, block, None, slot)
+        return dataclasses.replace(
+            new,
+            episodes=self.episodes + 1,
+            taken=put(self.taken, taken, None, block, slot),
+            reached=stored,
+            variances=variances,
+        ), leverages

@@ -100,7 +100,7 @@ def _fits(task: Task, statistics: Any, trajectory: Trajectory) -> Array:
 
     fits = within(trajectory.actions, task.actions)
     if isinstance(statistics, HistoryStatistics):
-        return fits & (statistics.episodes <= statistics.terminal_values().size)
+        return fits & (statistics.episodes <= statistics.capacity)
     assert task.states is not None
     return fits & within(jnp.stack([trajectory.states, trajectory.next_states]), task.states)
 

@@ -12,13 +12,18 @@ from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from lsvi_jax.checks import real_number, whole_number
-from lsvi_jax.envs.conformance import probe
+from lsvi_jax.envs.conformance import behaviour, check_episodes, check_functions
 from lsvi_jax.envs.world import Actor
+from lsvi_jax.kernels.compilation import float64_scope
 from lsvi_jax.kernels.sampling import open_uniforms
 from lsvi_jax.task import Task, Trajectory, pytree, static
 
+MAX_STEP_NUMBERS = 2**26  # horizon × dim × (dim + actions): what a run holds before any history
+_SAMPLE_EPISODES = 16
 
-@dataclasses.dataclass(frozen=True)
+
+# Compared by identity: the functions may be unhashable, or read globals that change.
+@dataclasses.dataclass(frozen=True, eq=False)
 class Simulator:
     """An environment made of pure JAX functions over any pytree state.
 
@@ -41,7 +46,7 @@ class Simulator:
     max_reward: float = 1.0
     optimal_value: float | None = None
     _x64: bool = dataclasses.field(
-        init=False, repr=False, default_factory=lambda: jax.config.read("jax_enable_x64")
+        init=False, repr=False, default_factory=lambda: jax.enable_x64.value
     )
 
     def __post_init__(self) -> None:
@@ -55,24 +60,48 @@ class Simulator:
             settle("optimal_value", real_number("optimal_value", self.optimal_value))
 
     @functools.cached_property
-    def _probe(self) -> dict[str, Any]:
-        with jax.enable_x64(self._x64), jax.core.eval_context():
-            return probe(self.reset, self.step, self.features, self.horizon)
+    def _traced(self) -> dict[str, Any]:
+        with jax.core.eval_context(), float64_scope(), jax.enable_x64(self._x64):
+            traced = check_functions(self.reset, self.step, self.features)
+        size = self.horizon * traced["dim"] * (traced["dim"] + traced["actions"])
+        if size > MAX_STEP_NUMBERS:
+            raise ValueError(
+                f"horizon × dim × (dim + actions) is {size:,}, above the limit of "
+                f"{MAX_STEP_NUMBERS:,} for a simulator. Use fewer features or a shorter horizon"
+            )
+        return traced
+
+    @functools.cached_property
+    def _behaviour(self) -> dict[str, list[float]]:
+        world, actions = self._world, self.actions
+
+        def episode(key: PRNGKeyArray) -> Trajectory:
+            return world.play(lambda h, phi, u: (u * actions).astype(jnp.int32), key)[0]
+
+        def episodes() -> Trajectory:
+            root = jax.random.key(0, impl="threefry2x32")
+            return lax.map(episode, jax.random.split(root, _SAMPLE_EPISODES))
+
+        with jax.core.eval_context(), float64_scope():
+            quickly = {"xla_backend_optimization_level": 0}
+            sample = jax.device_get(jax.jit(episodes, compiler_options=quickly)())
+        check_episodes(sample, self.max_reward, self.optimal_value)
+        return behaviour(sample)
 
     def check(self) -> None:
         """Play a few random episodes, and raise an error that explains any fault found.
 
         Sweeps do this first.
         """
-        _ = self._probe
+        _ = self._behaviour
 
     @property
     def actions(self) -> int:
-        return self._probe["actions"]
+        return self._traced["actions"]
 
     @property
     def dim(self) -> int:
-        return self._probe["dim"]
+        return self._traced["dim"]
 
     @functools.cached_property
     def task(self) -> Task:
@@ -82,13 +111,17 @@ class Simulator:
 
     @functools.cached_property
     def _world(self) -> "SimulatedWorld":
-        return SimulatedWorld(self.task, self.reset, self.step, self.features, self._x64)
+        return SimulatedWorld(self.task, self)
 
     @property
     def _identity(self) -> dict[str, Any]:
-        """Sizes, and sample behaviour, since functions cannot be compared."""
+        """Sizes, constants and sample behaviour, since functions cannot be compared."""
         settings = {"max_reward": self.max_reward, "optimal_value": self.optimal_value}
-        return {"horizon": self.horizon, **settings, **self._probe}
+        return {"horizon": self.horizon, **settings, **self._traced, "behaviour": self._behaviour}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The world refers back to this object; a cluster's worker makes its own.
+        return {name: value for name, value in vars(self).items() if name != "_world"}
 
     def __repr__(self) -> str:
         step = getattr(self.step, "__qualname__", type(self.step).__name__)
@@ -98,25 +131,22 @@ class Simulator:
 @pytree
 class SimulatedWorld:
     task: Task
-    reset: Callable[..., Any] = static()
-    step: Callable[..., Any] = static()
-    features: Callable[..., Any] = static()
-    x64: bool = static()
+    simulator: Simulator = static()
 
     def play(self, act: Actor, key: PRNGKeyArray) -> tuple[Trajectory, tuple[Any, Any]]:
         """Play one episode. Return what the agent saw, and the true states and next states.
 
         After the end, features and rewards are zero, which a regression ignores.
         """
-        horizon = self.task.horizon
+        horizon, simulator = self.task.horizon, self.simulator
         keys = jax.random.split(key, horizon + 2)
         u = open_uniforms(keys[horizon], horizon)[0]
 
         def step(carry: Any, inputs: Any) -> tuple[Any, Any]:
             (state, phi, over), (h, key, u) = carry, inputs
             action = act(h, phi, u)
-            with jax.enable_x64(self.x64):
-                moved, reward, done = self.step(key, state, action, h)
+            with jax.enable_x64(simulator._x64):
+                moved, reward, done = simulator.step(key, state, action, h)
                 moved = jax.tree.map(lambda old, new: jnp.where(over, old, new), state, moved)
                 reward = jnp.where(over, 0, jnp.asarray(reward, float))
                 over = over | jnp.asarray(done, bool) | (h == horizon - 1)
@@ -126,10 +156,10 @@ class SimulatedWorld:
             seen = Trajectory(phi, action, reward.astype(jnp.float64), phi_next)
             return (moved, phi_next, over), (seen, (state, moved))
 
-        with jax.enable_x64(self.x64):
-            state = jax.tree.map(jnp.asarray, self.reset(keys[horizon + 1]))
+        with jax.enable_x64(simulator._x64):
+            state = jax.tree.map(jnp.asarray, simulator.reset(keys[horizon + 1]))
             first = (state, self._see(state, jnp.int32(0)), jnp.asarray(False))
         return lax.scan(step, first, (jnp.arange(horizon, dtype=jnp.int32), keys[:horizon], u))[1]
 
     def _see(self, state: Any, h: Array) -> Array:
-        return jnp.asarray(self.features(state, h), jnp.float32)
+        return jnp.asarray(self.simulator.features(state, h), jnp.float32)

@@ -1,0 +1,88 @@
+"""A combination lock that is seen only through noisy images."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from lsvi_jax.checks import real_number, whole_number
+from lsvi_jax.envs.conformance import require_actions
+from lsvi_jax.envs.simulator import Simulator
+from lsvi_jax.envs.source import named_by_call
+from lsvi_jax.features import from_function
+from lsvi_jax.kernels.arrays import take
+
+SIDE, SQUARE = 32, 8
+BAD = 2  # hidden states 0 and 1 are good
+_HALF = SIDE // 2
+
+
+class LockState(NamedTuple):
+    hidden: Int[Array, ""]
+    image: Float[Array, "32 32"]
+
+
+def quadrant_attention(image: Float[Array, "32 32"]) -> Float[Array, " 4"]:
+    """Return a softmax of the quadrants' brightness. It knows nothing of what they stand for."""
+    halves = np.repeat(np.eye(2, dtype=np.float32), _HALF, axis=1)
+    sums = jnp.einsum("ai,ij,bj->ab", halves, image, halves, precision="highest")
+    return jax.nn.softmax(sums.ravel() / 4)
+
+
+@named_by_call
+def image_lock(
+    horizon: int = 10,
+    actions: int = 10,
+    *,
+    seed: int = 0,
+    noise: float = 0.5,
+    features: Callable[[Array, Array], Any] | None = None,
+) -> Simulator:
+    """A combination lock with two good hidden states and one bad, seen as 32×32 images.
+
+    At each step each good state has one secret action, which leads to either good state. Any other
+    leads to the bad state for good. The last secret action pays 1. An image shows a bright square
+    somewhere in a quadrant; which quadrant stands for which state changes with the step.
+
+    Args:
+        seed: fixes the secret actions and the quadrants.
+        noise: each pixel gets uniform noise of up to this size; the square's brightness is 1. Up
+            to 0.5 an image determines the state, so V* = 1. Beyond that V* is not given.
+        features: `features(image, h) -> [A,d]`; by default a softmax over the quadrants.
+    """
+    horizon = whole_number("horizon", horizon, high=10**4)
+    actions, noise = whole_number("actions", actions, 2, 1024), real_number("noise", noise, low=0)
+    rng = np.random.default_rng(whole_number("seed", seed, 0, 2**32 - 1))
+    secrets = np.full((horizon, 3), -1, np.int32)
+    secrets[:, :BAD] = rng.integers(actions, size=(horizon, 2))
+    quadrants = rng.permuted(np.tile(np.arange(4), (horizon + 1, 1)), axis=1)[:, :3]
+    corners = _HALF * np.stack(np.divmod(quadrants, 2), axis=-1).astype(np.int32)
+    see = from_function(quadrant_attention, actions) if features is None else features
+    require_actions(see, jax.ShapeDtypeStruct((SIDE, SIDE), jnp.float32), actions)
+
+    def arrive(key: PRNGKeyArray, on_track: Any, h: Any) -> LockState:
+        # One draw serves the whole step: a byte for each pixel, then a word for each choice.
+        words = jax.random.bits(key, (SIDE**2 // 4 + 16,), jnp.uint32)
+        choices = (words[:3] % np.uint32([2, *[_HALF - SQUARE + 1] * 2])).astype(jnp.int32)
+        hidden = jnp.where(on_track, choices[0], BAD)
+        corner = take(jnp.asarray(corners), h, hidden) + choices[1:]
+        offsets = np.arange(SIDE, dtype=np.int32)[None] - corner[:, None]
+        rows, columns = (offsets >= 0) & (offsets < SQUARE)
+        levels = (words[None, 16:] >> np.uint32([[0], [8], [16], [24]])) & 255
+        speckle = (levels.astype(jnp.float32).reshape(SIDE, SIDE) - 127.5) * (noise / 128)
+        return LockState(hidden, (rows[:, None] & columns[None]).astype(jnp.float32) + speckle)
+
+    def step(key: PRNGKeyArray, state: LockState, action: Array, h: Array) -> Any:
+        on_track = action == take(jnp.asarray(secrets), h, state.hidden)
+        return arrive(key, on_track, h + 1), on_track & (h == horizon - 1), False
+
+    return Simulator(
+        lambda key: arrive(key, True, 0),
+        step,
+        lambda state, h: see(state.image, h),
+        horizon=horizon,
+        optimal_value=1.0 if noise <= 0.5 else None,
+    )
