@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax.extend.random import threefry2x32_p
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from lsvi_jax.kernels.arrays import take
@@ -12,8 +13,9 @@ from lsvi_jax.kernels.arrays import take
 def open_uniforms(key: PRNGKeyArray, count: int) -> tuple[Array, Array]:
     """Return two vectors of float64 draws strictly inside (0, 1), from 32 random bits each."""
     # Whole vectors hash faster than a remainder, and padding does not change the first draws.
-    words = jax.random.bits(key, (-(-count // 16) * 16,), jnp.uint64)
-    high, low = words >> 32, words & (2**32 - 1)
+    counters = jnp.arange(-(-count // 16) * 16, dtype=jnp.uint32)
+    # The halves of random.bits(key, dtype=uint64), which a caller without float64 cannot compile.
+    high, low = threefry2x32_p.bind(*jax.random.key_data(key), jnp.zeros_like(counters), counters)
     return unit_interval(high)[:count], unit_interval(low)[:count]
 
 
