@@ -1,0 +1,120 @@
+"""`lsvi-jax tune`: follow the gradient of expected regret from an agent's settings."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lsvi_jax.checks import real_number
+from lsvi_jax.cli import options
+from lsvi_jax.results.config import vars_of
+from lsvi_jax.results.directory import atomic
+from lsvi_jax.results.tables import write_csv
+from lsvi_jax.tuning.result import Tuning
+from lsvi_jax.tuning.smoothing import DEFAULT_SMOOTHING
+from lsvi_jax.tuning.tune import tune
+
+_FILES = ("tuning.json", "history.csv", "tuning.png")
+
+
+def _bound(text: str) -> tuple[str, tuple[float, float]]:
+    name, _, pair = text.partition("=")
+    try:
+        low, high = map(float, pair.split(":"))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form FIELD=LOW:HIGH") from None
+    return _field(name), (low, high)
+
+
+def _field(text: str) -> str:
+    return text.replace("-", "_")
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser("tune", help="tune an agent by gradient", description=__doc__)
+    parser.set_defaults(handler=_tune)
+    add, count = parser.add_argument, options.count
+    options.add_env_arguments(parser)
+    add("--episodes", type=count, required=True, metavar="N", help="episodes in each run")
+    add("--budget", type=count, required=True, metavar="N", help="the most runs to tune with")
+    add("--out", type=Path, metavar="DIR", help=f"gets {', '.join(_FILES)}")
+    options.add_agent_arguments(parser, several=False)
+    add("--fields", type=_field, nargs="+", metavar="FIELD", help="the fields to tune")
+    add("--bounds", type=_bound, nargs="+", action="extend", metavar="FIELD=LOW:HIGH")
+    add("--optimizer", metavar="NAME", help="an optimiser of optax, such as adam or sgd")
+    add("--learning-rate", type=float, metavar="X", help="a constant one, in log space")
+    add("--smoothing", type=float, default=DEFAULT_SMOOTHING, metavar="X", help="σ in log space")
+    add("--batch", type=count, metavar="N", help="runs in one iteration")
+    add("--held-out", type=count, metavar="N", help="instances that only judge the result")
+    add("--evaluation-runs", type=count, default=64, metavar="N", help="for before and for after")
+    add("--seed", type=count, default=0, metavar="N", help="decides every random number")
+    add("--no-progress", action="store_true", help="show no progress bar")
+
+
+def _optimizer(name: str | None, rate: float | None) -> Any:
+    if name is None and rate is None:
+        return None
+    import optax
+
+    rate = 0.3 if rate is None else real_number("--learning-rate", rate, low=0)
+    try:
+        return getattr(optax, name or "adam")(learning_rate=rate)
+    except (AttributeError, TypeError) as error:
+        raise ValueError(
+            f"optax has no optimiser {name!r} that needs only a learning rate. Try adam, rmsprop "
+            "or sgd"
+        ) from error
+
+
+def _require_unused(directory: Path) -> None:
+    for name in _FILES:
+        if (directory / name).exists():
+            raise ValueError(f"{directory} already holds a {name}. Choose another --out")
+
+
+def _tune(arguments: argparse.Namespace) -> None:
+    env, agent, out = options.env_from(arguments), options.agent_from(arguments), arguments.out
+    optimizer = _optimizer(arguments.optimizer, arguments.learning_rate)
+    if out is not None:
+        out.mkdir(parents=True, exist_ok=True)  # fails before the runs, not after them
+        _require_unused(out)
+    passed = "episodes budget seed fields smoothing batch held_out evaluation_runs".split()  # noqa: SIM905
+    settings = {name: getattr(arguments, name) for name in passed}
+    result = tune(
+        env,
+        agent,
+        **settings,
+        bounds=dict(arguments.bounds or ()),
+        optimizer=optimizer,
+        progress=not arguments.no_progress,
+    )
+    print(result)
+    if out is not None:
+        given = "env", "horizon", "env_arg", "instances", "optimizer", "learning_rate"
+        _save(result, settings | {name: getattr(arguments, name) for name in given}, out)
+        print(f"Wrote {', '.join(_FILES)} in {out}")
+
+
+def _save(result: Tuning, settings: dict[str, Any], directory: Path) -> None:
+    from matplotlib.figure import Figure
+
+    record = {
+        "settings": settings,
+        "type": type(result.agent).__name__,
+        "initial": vars_of(result.initial),
+        "agent": vars_of(result.agent),
+        **{name: getattr(result, name) for name in ("bounds", "runs", "measure", "level")},
+        **{name: getattr(result, name)._asdict() for name in ("before", "after", "change")},
+    }
+    table = result.history.to_dataframe().reset_index()
+    figure = result.plot(figure=Figure(layout="constrained"))  # needs no display
+    _require_unused(directory)  # another command may have finished here meanwhile
+    summary, history, plot = (directory / name for name in _FILES)
+    with atomic(summary) as temporary:
+        temporary.write_text(json.dumps(record, indent=2, default=np.ndarray.tolist) + "\n")
+    with atomic(history) as temporary:
+        write_csv(table, temporary)
+    with atomic(plot) as temporary:
+        figure.savefig(temporary, format="png", dpi=130)

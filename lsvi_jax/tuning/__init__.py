@@ -1,0 +1,1 @@
+"""Gradients of expected regret, and an optax loop that follows them."""

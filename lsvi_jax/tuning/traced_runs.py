@@ -1,0 +1,93 @@
+"""Whole runs inside the caller's traced code."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int, UInt32
+
+from lsvi_jax import rollout
+from lsvi_jax.agents.base import Agent
+from lsvi_jax.envs.simulator import Simulator
+from lsvi_jax.envs.world import FiniteWorld
+from lsvi_jax.kernels.compilation import single_kernel
+from lsvi_jax.sweeps.engine import is_native, over_runs
+from lsvi_jax.sweeps.layout import signature
+from lsvi_jax.sweeps.request import Model
+from lsvi_jax.task import pytree, static
+
+
+@pytree
+class _Bits:
+    """A float64 array that code without float64 cannot round."""
+
+    halves: UInt32[Array, "... 2"]
+
+
+def _stacked(*arrays: np.ndarray) -> Any:
+    stack: Any = np.stack(arrays) if len(arrays) > 1 else np.asarray(arrays[0])[None]
+    return _Bits(stack[..., None].view(np.uint32)) if stack.dtype == np.float64 else stack
+
+
+def _restored(tree: Any) -> Any:
+    def restore(x: Any) -> Array:
+        return lax.bitcast_convert_type(x.halves, jnp.float64) if isinstance(x, _Bits) else x
+
+    return jax.tree.map(restore, tree, is_leaf=lambda x: isinstance(x, _Bits))
+
+
+@pytree
+class Family:
+    """Models as arguments of a compiled function, so that new ones need no new compilation."""
+
+    groups: list[Any]  # (world, a simulator's V*), stacked over models of one structure
+    places: Int[Array, "instances 2"]  # each model's group, and its row there
+    episodes: Int[Array, ""]
+    capacity: int = static()
+
+    @classmethod
+    def of(cls, models: Sequence[Model], episodes: int) -> "Family":
+        alike: dict[Any, list[Any]] = defaultdict(list)
+        places: Any = np.empty((len(models), 2), np.int32)
+        for i, model in enumerate(models):
+            members = alike[structure := signature(model._world)]
+            places[i] = list(alike).index(structure), len(members)
+            best = np.float64(model.optimal_value) if isinstance(model, Simulator) else None
+            members.append((model._world, best))
+        groups = [jax.tree.map(_stacked, *members) for members in alike.values()]
+        length: Any = np.int32(episodes)
+        return cls(groups, places, length, episodes if isinstance(models[0], Simulator) else 0)
+
+
+def _play(episodes: Array, run: rollout.Run, state: rollout.RunState) -> Array:
+    state = rollout.play_until(run, state, jnp.int32(0), episodes)
+    return state.regret if isinstance(run.world, FiniteWorld) else -state.reward
+
+
+def final_regrets(
+    family: Family, instances: Int[Array, " runs"], agents: Agent, streams: UInt32[Array, "runs 2"]
+) -> Float[Array, " runs"]:
+    """Return the regret of each of a stack of agents. Needs float64 enabled."""
+    kind = "serial" if jax.default_backend() == "cpu" else "wide"
+
+    def one(group: int, run: rollout.Run, place: Array, episodes: Array) -> Array:
+        mine = place[0] == group
+        world, best = jax.tree.map(lambda x: x[0] if len(x) == 1 else x[place[1]], run.world)
+        run = run._replace(world=world)
+        if kind == "serial":
+            episodes = jnp.where(mine, episodes, 0)
+        play = single_kernel(_play) if is_native(world) else _play
+        loss = play(episodes, run, rollout.start(run, family.capacity))
+        return jnp.where(mine, loss if best is None else loss + best * episodes, 0)
+
+    regrets = jnp.zeros(len(streams), jnp.float64)
+    for group, worlds in enumerate(family.groups):
+        runs = rollout.Run(_restored(worlds), agents, streams)
+        play = over_runs(functools.partial(one, group), kind, shared=True)
+        regrets += play(runs, family.places[instances], family.episodes)
+    return regrets
