@@ -16,6 +16,8 @@ from lsvi_jax.results.statistics import confidence_band
 from lsvi_jax.results.tables import summary
 from lsvi_jax.sweeps.sweep import sweep
 from lsvi_jax.task import Trajectory
+from lsvi_jax.tuning.gradient import estimate_regret, expected_regret
+from lsvi_jax.tuning.tune import tune
 
 __version__ = importlib.metadata.version("lsvi-jax")
 
@@ -33,6 +35,8 @@ __all__ = [
     "confidence_band",
     "elliptical_bonus",
     "envs",
+    "estimate_regret",
+    "expected_regret",
     "from_gymnasium",
     "from_tables",
     "load",
@@ -44,4 +48,5 @@ __all__ = [
     "ridge_regression",
     "summary",
     "sweep",
+    "tune",
 ]

@@ -13,9 +13,9 @@ import jax
 import platformdirs
 
 import lsvi_jax
-from lsvi_jax.cli import envs, report, run
+from lsvi_jax.cli import envs, report, run, tune
 
-_COMMANDS = (run, envs, report)
+_COMMANDS = (run, tune, envs, report)
 
 
 class _Parser(argparse.ArgumentParser):
