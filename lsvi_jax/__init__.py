@@ -2,11 +2,12 @@
 
 import importlib.metadata
 
-from lsvi_jax import envs, reference
+from lsvi_jax import envs, features, reference, theory
 from lsvi_jax.agents.base import Agent
 from lsvi_jax.agents.explorers import LSVIPHE, LSVIUCB, RLSVI, EpsilonGreedy, LinUCB
 from lsvi_jax.envs.finite import LinearMDP, from_tables
 from lsvi_jax.envs.gym import from_gymnasium
+from lsvi_jax.envs.gymnax import from_gymnax
 from lsvi_jax.envs.simulator import Simulator
 from lsvi_jax.envs.values import optimal_value, policy_value
 from lsvi_jax.kernels import backward_value_iteration, elliptical_bonus, ridge_regression
@@ -37,7 +38,9 @@ __all__ = [
     "envs",
     "estimate_regret",
     "expected_regret",
+    "features",
     "from_gymnasium",
+    "from_gymnax",
     "from_tables",
     "load",
     "optimal_value",
@@ -48,5 +51,6 @@ __all__ = [
     "ridge_regression",
     "summary",
     "sweep",
+    "theory",
     "tune",
 ]

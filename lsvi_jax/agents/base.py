@@ -31,7 +31,7 @@ class Agent:
         pooled: fit every step on the data of all steps. Needs a stationary finite model.
         replan_every: plan only before every n-th episode.
         replan_growth: plan only when the episodes played reach a power of this factor.
-        replan_determinant: plan only when some det Σ_h has grown by this factor since the last plan.
+        replan_determinant: plan again only when some det Σ_h has grown by this factor.
     """
 
     cap: Any = traced(default=None, valid=ANY, kw_only=True)

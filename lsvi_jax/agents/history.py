@@ -5,7 +5,7 @@ Only blocks that hold data are visited, so a plan's cost follows the episodes pl
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from lsvi_jax.kernels.arrays import add, combine, largest, put, take
 from lsvi_jax.task import Task, Trajectory, pytree
 
 _BLOCK_NUMBERS = 2**14
+_UNROLL = 64
 
 
 def _block_length(task: Task) -> int:
@@ -40,6 +41,25 @@ def _in_step(episodes: Array) -> Array:
 @_in_step.def_vmap
 def _(size: int, batched: list[bool], episodes: Array) -> tuple[Array, bool]:
     return _in_step(episodes.max()), False  # runs that pad a tile may be behind
+
+
+class _Block(NamedTuple):
+    """A block of stored states as `Points`, with their variances kept current."""
+
+    reached: Float[Array, "steps blocks dim actions block"]
+    known_variances: Float[Array, "steps blocks actions block"]
+    at: tuple[Array, Array]
+
+    def predict(self, weights: Array) -> Array:
+        """Return φ·weights in the weights' dtype."""
+        if len(weights) > _UNROLL:
+            return combine(weights, take(self.reached, *self.at).astype(weights.dtype))
+        # A product would first copy the block out; this sum reads it in place.
+        terms = [weights[i] * take(self.reached, *self.at, i) for i in range(len(weights))]
+        return lax.optimization_barrier(sum(terms[1:], terms[0]))
+
+    def variances(self) -> Array:
+        return jnp.maximum(take(self.known_variances, *self.at).astype(jnp.float32), 0)
 
 
 @pytree
@@ -84,11 +104,17 @@ class HistoryStatistics(Regression):
         return self._weights(h, next_values)
 
     def evaluate(self, task: Task, h: Array, q_of: QFunction) -> tuple[Array, Array | None]:
-        root = take(self.roots, h)
+        root = take(self.roots, h).astype(jnp.float32)
+
+        def points(b: Array) -> Any:
+            if self.variances is not None:
+                return _Block(self.reached, self.variances, (h, b))
+            columns = take(self.reached, h, b)
+            whitened = jnp.tensordot(root, columns, 1, precision="highest")
+            return FeaturePoints(columns, root, jnp.sum(whitened**2, axis=0))
 
         def accumulate(b: Array, sofar: Array) -> Array:
-            known = None if self.variances is None else take(self.variances, h, b)
-            values = largest(q_of(FeaturePoints(take(self.reached, h, b), root, known)))
+            values = largest(q_of(points(b)))
             return sofar + combine(values, take(self.taken, h, b).astype(jnp.float64))
 
         return self._over_blocks(h, accumulate, self.terminal_values()), None
@@ -113,9 +139,10 @@ class HistoryStatistics(Regression):
         if variances is not None:
 
             def shrink(h: Array, table: Array) -> Array:
+                gain = take(gains, h)
+
                 def one_block(b: Array, table: Array) -> Array:
-                    columns = take(stored, h, b).astype(jnp.float64)
-                    return add(table, -(combine(take(gains, h), columns) ** 2), h, b)
+                    return add(table, -(_Block(stored, table, (h, b)).predict(gain) ** 2), h, b)
 
                 return self._over_blocks(h, one_block, table)
 

@@ -13,9 +13,9 @@ import jax
 import platformdirs
 
 import lsvi_jax
-from lsvi_jax.cli import envs, report, run, tune
+from lsvi_jax.cli import check, envs, report, run, tune
 
-_COMMANDS = (run, tune, envs, report)
+_COMMANDS = (run, report, tune, check, envs)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,5 +1,20 @@
 """The bundled problems."""
 
+from lsvi_jax.envs.bandits import hypercube, linear_bandit
+from lsvi_jax.envs.continuous import continuous_linear
+from lsvi_jax.envs.hard import hard_chain, linear_q_star
+from lsvi_jax.envs.images import image_lock
 from lsvi_jax.envs.problems import combination_lock, deep_sea, random_linear, river_swim
 
-__all__ = ["combination_lock", "deep_sea", "random_linear", "river_swim"]
+__all__ = [
+    "combination_lock",
+    "continuous_linear",
+    "deep_sea",
+    "hard_chain",
+    "hypercube",
+    "image_lock",
+    "linear_bandit",
+    "linear_q_star",
+    "random_linear",
+    "river_swim",
+]

@@ -32,6 +32,15 @@ def quadrant_attention(image: Float[Array, "32 32"]) -> Float[Array, " 4"]:
     return jax.nn.softmax(sums.ravel() / 4)
 
 
+def draw_parameters(horizon: int, actions: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return each hidden state's secret action [H,3] and its quadrant's corner [H+1,3,2]."""
+    rng = np.random.default_rng(whole_number("seed", seed, 0, 2**32 - 1))
+    secrets = np.full((horizon, 3), -1, np.int32)
+    secrets[:, :BAD] = rng.integers(actions, size=(horizon, 2))
+    quadrants = rng.permuted(np.tile(np.arange(4), (horizon + 1, 1)), axis=1)[:, :3]
+    return secrets, _HALF * np.stack(np.divmod(quadrants, 2), axis=-1).astype(np.int32)
+
+
 @named_by_call
 def image_lock(
     horizon: int = 10,
@@ -55,11 +64,7 @@ def image_lock(
     """
     horizon = whole_number("horizon", horizon, high=10**4)
     actions, noise = whole_number("actions", actions, 2, 1024), real_number("noise", noise, low=0)
-    rng = np.random.default_rng(whole_number("seed", seed, 0, 2**32 - 1))
-    secrets = np.full((horizon, 3), -1, np.int32)
-    secrets[:, :BAD] = rng.integers(actions, size=(horizon, 2))
-    quadrants = rng.permuted(np.tile(np.arange(4), (horizon + 1, 1)), axis=1)[:, :3]
-    corners = _HALF * np.stack(np.divmod(quadrants, 2), axis=-1).astype(np.int32)
+    secrets, corners = draw_parameters(horizon, actions, seed)
     see = from_function(quadrant_attention, actions) if features is None else features
     require_actions(see, jax.ShapeDtypeStruct((SIDE, SIDE), jnp.float32), actions)
 

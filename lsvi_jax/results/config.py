@@ -1,4 +1,4 @@
-"""A sweep's full configuration as plain JSON values, and the dataset layout that follows from it."""
+"""A sweep's full configuration as plain JSON values, and the dataset's layout that follows."""
 
 import dataclasses
 import json

@@ -14,7 +14,6 @@ import joblib
 import numpy as np
 import psutil
 
-
 from lsvi_jax import rollout
 from lsvi_jax.kernels.compilation import float64_scope
 from lsvi_jax.sweeps.request import Request

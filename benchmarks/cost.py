@@ -1,0 +1,34 @@
+"""The cost model of one episode of one run on a dense model; docs/performance.md derives it."""
+
+import numpy as np
+from harness import timed
+
+
+def operations(workload):
+    S, A, d, H = workload[:4]
+    return H * (6 * S * A * d + 4 * S * d + 10 * d**2 + 11 * S * A)
+
+
+def own_bytes(workload):
+    """Return the bytes read and written in arrays that belong to the run."""
+    S, A, d, H = workload[:4]
+    return H * (8 * S * d + 24 * d**2 + 32 * S * A)
+
+
+def shared_bytes(workload):
+    """Return the bytes of the model that a run reads, which runs side by side can share."""
+    S, A, d, H = workload[:4]
+    return H * (16 * S * A * d + 4 * S * d + 4 * S * A)
+
+
+def machine_limits(cores):
+    """Return the operations and the bytes per second that BLAS reaches on all cores.
+
+    The first is a large float32 matrix product. The second is a matrix-vector product on a matrix
+    in the second-level cache, which is the library's main operation.
+    """
+    square = np.ones((2048, 2048), np.float32)
+    product = min(timed(np.matmul, square, square)[0] for _ in range(5))
+    stack = np.broadcast_to(np.ones((64, 1024), np.float32), (5000, 64, 1024))
+    streaming = min(timed(np.matmul, np.ones(64, np.float32), stack)[0] for _ in range(5))
+    return 2 * len(square) ** 3 / product, cores * stack.nbytes / streaming  # one thread each

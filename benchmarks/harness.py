@@ -1,0 +1,86 @@
+"""What the benchmarks share: interleaved timing, fresh processes, targets and the JSON record."""
+
+import argparse
+import importlib.metadata
+import json
+import multiprocessing
+import os
+import platform
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import cpuinfo
+import numpy as np
+
+HERE = Path(__file__).parent
+sys.path.insert(0, str(HERE / "yardsticks"))
+_LIBRARIES = ("lsvi-jax", "jax", "jaxlib", "numpy", "numba", "distributed", "optuna")
+
+
+def parser(description):
+    made = argparse.ArgumentParser(description=description)
+    made.add_argument("--out", type=Path, default=HERE / "out", help="a directory for the results")
+    made.add_argument("--repeats", type=int, default=5, help="timings behind each median")
+    return made
+
+
+def timed(function, *arguments, **options):
+    """Return (seconds, result)."""
+    began = time.perf_counter()
+    result = function(*arguments, **options)
+    return time.perf_counter() - began, result
+
+
+def interleaved(calls, repeats):
+    """Warm each call up, then time them in turn, so that a slow spell hits all alike.
+
+    Return the median seconds of each, and its last result.
+    """
+    results = {name: call() for name, call in calls.items()}
+    times = {name: [] for name in calls}
+    for _ in range(repeats):
+        for name, call in calls.items():
+            seconds, results[name] = timed(call)
+            times[name].append(seconds)
+    return {name: float(np.median(x)) for name, x in times.items()}, results
+
+
+def fresh_process():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def peak_mebibytes():
+    """Return this process's largest resident size. Linux only."""
+    # Unlike ru_maxrss, this is not inherited from the parent.
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+
+class Report:
+    """Collects figures and verdicts, and stores them with the hardware and the versions."""
+
+    def __init__(self, name, directory):
+        directory.mkdir(parents=True, exist_ok=True)
+        self.path, self.figures, self.targets = directory / f"{name}.json", {}, []
+
+    def require(self, claim, value, *, least=-np.inf, most=np.inf):
+        met = bool(least <= value <= most)
+        bound = f"at least {least:,g}" if most == np.inf else f"at most {most:,g}"
+        self.targets.append({"claim": claim, "value": float(value), "target": bound, "met": met})
+        print(f"{'met   ' if met else 'MISSED'} {claim}: {value:,.4g} ({bound})", flush=True)
+
+    def finish(self):
+        """Write the JSON file, and return the exit status."""
+        installed = {d.name: d.version for d in importlib.metadata.distributions()}
+        record = {
+            "hardware": {"cpu": cpuinfo.get_cpu_info()["brand_raw"], "cores": os.cpu_count()},
+            "versions": {"python": platform.python_version()}
+            | {name: installed[name] for name in _LIBRARIES if name in installed},
+            **self.figures,
+            "targets": self.targets,
+        }
+        self.path.write_text(json.dumps(record, indent=1) + "\n")
+        print(f"Wrote {self.path}")
+        return int(not all(target["met"] for target in self.targets))

@@ -1,0 +1,60 @@
+"""Linear bandits, as models of horizon 1. A state is a context: one set of actions."""
+
+import numpy as np
+
+from lsvi_jax.checks import whole_number
+from lsvi_jax.envs.finite import MAX_TABLE, LinearMDP, from_successors
+from lsvi_jax.envs.problems import _generator
+from lsvi_jax.envs.source import named_by_call
+from lsvi_jax.envs.transitions import Successors
+
+MAX_SIGNS = 16  # a hypercube lists all its 2^n corners as actions
+
+
+def corners(dim: int) -> np.ndarray:
+    """Return {±1}^dim as rows."""
+    return 2.0 * (np.arange(2**dim)[:, None] >> np.arange(dim) & 1) - 1
+
+
+def _bandit(features: np.ndarray, weights: np.ndarray, reward_noise: float) -> LinearMDP:
+    contexts, actions, _ = features.shape
+    features.flags.writeable = False
+    # No step follows, so the next state is arbitrary.
+    shape = (1, contexts, actions, 1)
+    nowhere = Successors(np.zeros(shape, int), np.ones(shape))
+    initial = np.full(contexts, 1 / contexts)
+    return from_successors(nowhere, (features @ weights)[None], 1, initial, features, reward_noise)
+
+
+@named_by_call
+def linear_bandit(
+    actions: int = 20, dim: int = 5, contexts: int = 1, *, seed: int = 0, reward_noise: float = 0.1
+) -> LinearMDP:
+    """A linear bandit whose θ and actions are random unit vectors.
+
+    Each episode offers one of `contexts` sets of actions, drawn uniformly; with one, it is fixed.
+    """
+    actions, dim = whole_number("actions", actions), whole_number("dim", dim)
+    contexts, rng = whole_number("contexts", contexts), _generator(seed)
+    if contexts * actions * dim > MAX_TABLE:
+        raise ValueError(
+            f"contexts × actions × dim is {contexts * actions * dim:,}, above the limit of "
+            f"{MAX_TABLE:,}. Make it smaller"
+        )
+    weights, features = rng.normal(size=dim), rng.normal(size=(contexts, actions, dim))
+    features /= np.linalg.norm(features, axis=2, keepdims=True)
+    return _bandit(features, weights / np.linalg.norm(weights), reward_noise)
+
+
+@named_by_call
+def hypercube(
+    dim: int = 4, episodes: int = 100, *, seed: int = 0, reward_noise: float = 0.1
+) -> LinearMDP:
+    """The hypercube bandit: action a in {±1}^dim pays a·s/√episodes, for hidden signs s.
+
+    φ = a/√dim, so ‖θ‖ = dim/√episodes. With `reward_noise=1` this is the instance of the d·√K lower
+    bound: a run of `episodes` is too short to be sure of any sign.
+    """
+    dim, episodes = whole_number("dim", dim, high=MAX_SIGNS), whole_number("episodes", episodes)
+    signs = _generator(seed).choice([-1.0, 1.0], dim)
+    return _bandit(corners(dim)[None] / np.sqrt(dim), signs * np.sqrt(dim / episodes), reward_noise)

@@ -1,0 +1,217 @@
+"""Bellman closure: is every backup linear in the features? Exact, in float64 NumPy."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import ArrayLike
+
+from lsvi_jax.checks import real_array, whole_number
+from lsvi_jax.envs.finite import MAX_TABLE, LinearMDP
+from lsvi_jax.envs.transitions import ROW_TOLERANCE, Factors, on_step
+from lsvi_jax.envs.values import policy_table, require_finite
+
+MAX_WORK = 10**12  # multiplications to fit every next state's column of the transitions
+_BLOCK = 2**20  # entries of the transition table held at once
+
+
+class Span:
+    """Least squares on features [S,A,d], of tables [S,A]. None stands for one-hot features."""
+
+    def __init__(self, features: np.ndarray | None) -> None:
+        self.rows = None if features is None else features.reshape(-1, features.shape[2])
+        self.inverse = None if self.rows is None else np.linalg.pinv(self.rows, rtol=None)
+
+    def fit(self, table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the shortest best weights, and what they leave over for each pair."""
+        flat = table.reshape(-1, *table.shape[2:])
+        if self.rows is None or self.inverse is None:
+            return flat, np.zeros_like(flat)
+        weights = self.inverse @ flat
+        return weights, flat - self.rows @ weights
+
+    def error(self, table: np.ndarray) -> float:
+        return np.abs(self.fit(table)[1]).max()
+
+
+def tolerance(mdp: LinearMDP) -> float:
+    """Return what counts as rounding in a value: the agent's tables are float32."""
+    return ROW_TOLERANCE * mdp.horizon * float(mdp.task.reward_size)
+
+
+def _transition_columns(mdp: LinearMDP, h: int) -> Iterator[np.ndarray]:
+    """Yield P_h as [S,A,n], a few next states at a time."""
+    model, pairs = mdp._transitions, mdp.states * mdp.actions
+    width = max(1, _BLOCK // pairs)
+    blocks = [slice(at, at + width) for at in range(0, mdp.states, width)]
+    if isinstance(model, Factors):
+        yield from (model.features @ on_step(model.factors, h)[:, block] for block in blocks)
+        return
+    from scipy.sparse import csc_array
+
+    chances, successors = on_step(model.probabilities, h), on_step(model.successors, h)
+    rows = np.repeat(np.arange(pairs), chances.shape[-1])
+    table: Any = csc_array((chances.ravel(), (rows, successors.ravel())), (pairs, mdp.states))
+    yield from (table[:, block].toarray().reshape(mdp.states, mdp.actions, -1) for block in blocks)
+
+
+def _fit_transitions(mdp: LinearMDP, span: Span) -> tuple[np.ndarray, np.ndarray]:
+    """Return Ψ [steps,d,S] and each step's largest Σ_s' |P − φ·Ψ|. A stationary P has one step."""
+    assert span.rows is not None
+    model = mdp._transitions
+    steps, dim = 1 if model.stationary else mdp.horizon, span.rows.shape[1]
+    width = 2 * dim + (mdp.dim if isinstance(model, Factors) else 0)
+    work = steps * mdp.states**2 * mdp.actions * width
+    if work > MAX_WORK or steps * dim * mdp.states > MAX_TABLE:
+        raise ValueError(
+            f"fitting these transitions takes {work:.1e} multiplications and "
+            f"{steps * dim * mdp.states:,} numbers; the limits are {MAX_WORK:.0e} and "
+            f"{MAX_TABLE:,}. Use fewer states, steps or features"
+        )
+    factors, errors = [], []
+    for h in range(steps):
+        columns, distance = [], np.zeros(len(span.rows))
+        for block in _transition_columns(mdp, h):
+            weights, residual = span.fit(block)
+            columns.append(weights)
+            distance += np.abs(residual).sum(axis=1)
+        factors.append(np.concatenate(columns, axis=1))
+        errors.append(distance.max())
+    return np.array(factors), np.array(errors)
+
+
+def backup_weights(mdp: LinearMDP, step: int, values: ArrayLike) -> np.ndarray:
+    """Return w = θ_h + Ψ_h·V, [d], so that r_h + P_h·V = φ·w, for values [S] of the next step.
+
+    For tables with features of their own, w is fitted, and a backup that is not linear is refused.
+    """
+    backup = require_finite(mdp).backup(step, values)
+    if mdp._linear is not None:
+        factors, weights = (on_step(array, int(step)) for array in mdp._linear)
+        return weights + factors @ real_array("values", values)
+    weights, residual = Span(mdp._features).fit(backup)
+    if (error := np.abs(residual).max()) > ROW_TOLERANCE * max(1.0, np.abs(backup).max()):
+        raise ValueError(
+            f"this backup is not linear in the features: the least-squares fit is off by "
+            f"{error:.3g}. linearity(mdp, values=...) reports that distance"
+        )
+    return weights
+
+
+def policy_factors(mdp: LinearMDP, policy: ArrayLike) -> xr.Dataset:
+    """Factorise the chain of a policy, given as action probabilities [H,S,A] or [S,A].
+
+    Returns:
+        `features`, Φ^π over (step, state, feature), and `transition_factors`, Ψ over (step,
+        feature, next_state). Their product at a step is P^π, whose rank is thus at most d.
+    """
+    table = policy_table(mdp, policy)
+    if (size := mdp.horizon * mdp.states * mdp.dim) > MAX_TABLE // 4:
+        raise ValueError(
+            f"each factor would hold {size:,} numbers, above the limit of {MAX_TABLE // 4:,}. "
+            "Use a smaller model"
+        )
+    if mdp._features is None:
+        features = np.einsum("hsa,st->hsta", table, np.eye(mdp.states))
+        features = features.reshape(mdp.horizon, mdp.states, mdp.dim)
+    else:
+        features = np.einsum("hsa,sad->hsd", table, mdp.features)
+    if mdp._linear is not None or mdp._features is None:
+        factors = mdp.transition_factors
+    else:
+        factors, errors = _fit_transitions(mdp, Span(mdp.features))
+        if errors.max() > ROW_TOLERANCE:
+            raise ValueError(
+                f"the transitions are not linear in the features: a row is off by "
+                f"{errors.max():.3g}. linearity(mdp) reports that distance"
+            )
+    return xr.Dataset(
+        {
+            "features": (("step", "state", "feature"), features),
+            "transition_factors": (("step", "feature", "next_state"), mdp._over_steps(factors)),
+        }
+    )
+
+
+def _other_features(mdp: LinearMDP, features: ArrayLike) -> np.ndarray:
+    phi = real_array("features", features)
+    if phi.ndim != 3 or phi.shape[:2] != (mdp.states, mdp.actions) or not phi.size:
+        raise ValueError(
+            f"features must have shape ({mdp.states}, {mdp.actions}, d), not {phi.shape}"
+        )
+    return phi
+
+
+def linearity(
+    mdp: LinearMDP, features: ArrayLike | None = None, *, values: ArrayLike | None = None
+) -> xr.Dataset:
+    """Report how far a finite model is from linear in `features` [S,A,d], by default its own.
+
+    Errors are the largest left by a least-squares fit. They are zero exactly when the table is
+    linear, and otherwise bound the best uniform error from above.
+
+    Returns:
+        Over `step`: `reward_error`, `transition_error` (the sum over next states),
+        `optimal_q_error`, `weight_norm` ‖θ‖, `factor_norm` ‖Σ_s' Ψ(s')‖, `factor_variation`
+        ‖Σ_s' |Ψ(s')|‖ and, given `values` [S], `backup_error`. Scalars: `feature_norm`, `dim`, and
+        the verdicts `linear_rewards`, `linear_transitions`, `linear_optimal_q`, `bounded_rewards`
+        (in [0, 1]) and `bounded_norms` (‖φ‖ ≤ 1, ‖θ‖ and `factor_norm` ≤ √d). The verdicts ignore
+        the last step's transitions, which nothing follows.
+    """
+    steps, own = range(require_finite(mdp).horizon), features is None
+    phi = mdp._features if features is None else _other_features(mdp, features)
+    dim = mdp.dim if phi is None else phi.shape[2]
+    span = Span(None if own and mdp.task.features is None else phi)
+    errors = {
+        "reward_error": [span.error(table) for table in mdp.rewards],
+        "optimal_q_error": [span.error(table) for table in mdp.optimal_q],
+    }
+    if values is not None:
+        errors["backup_error"] = [span.error(mdp.backup(h, values)) for h in steps]
+    weights, distance = np.array([span.fit(table)[0] for table in mdp.rewards]), np.zeros(1)
+    if own and mdp._linear is not None:
+        factors, weights = mdp._linear  # the model is defined by them
+    elif span.rows is None:
+        factors = np.ones((1, dim, 1))  # the rows of a one-hot Ψ are distributions
+    else:
+        factors, distance = _fit_transitions(mdp, span)
+    by_step = errors | {
+        "transition_error": distance,
+        "weight_norm": np.linalg.norm(weights, axis=1),
+        "factor_norm": np.linalg.norm(factors.sum(axis=2), axis=1),
+        "factor_variation": np.linalg.norm(np.abs(factors).sum(axis=2), axis=1),
+    }
+    found = {name: mdp._over_steps(np.asarray(x)).copy() for name, x in by_step.items()}
+    length = 1.0 if phi is None else np.linalg.norm(phi, axis=2).max()
+    longest = max(found["weight_norm"].max(), found["factor_norm"][:-1].max(initial=0))
+    rounding = tolerance(mdp)
+    scalars = {
+        "dim": dim,
+        "feature_norm": length,
+        "linear_rewards": found["reward_error"].max() <= rounding / mdp.horizon,
+        "linear_transitions": found["transition_error"][:-1].max(initial=0) <= ROW_TOLERANCE,
+        "linear_optimal_q": found["optimal_q_error"].max() <= rounding,
+        "bounded_rewards": np.abs(mdp.rewards - 0.5).max() <= 0.5 + ROW_TOLERANCE,
+        "bounded_norms": max(length, longest / np.sqrt(dim)) <= 1 + ROW_TOLERANCE,
+    }
+    variables = {name: ("step", x) for name, x in found.items()} | scalars
+    return xr.Dataset(variables, {"step": np.array(steps)}, {"model": repr(mdp)})
+
+
+def survival(mdp: LinearMDP, sink: int | None = None) -> xr.Dataset:
+    """Return the chance of being outside state `sink`, by default the last, at each step.
+
+    `best` is the largest chance that any policy has, and `uniform` that of the uniform policy.
+    """
+    last = require_finite(mdp).states - 1
+    outside = np.arange(mdp.states) != (
+        last if sink is None else whole_number("sink", sink, 0, last)
+    )
+    chances = {}
+    for name, choose in (("best", np.max), ("uniform", np.mean)):
+        later = np.empty((mdp.states, 0))  # one column for each later step
+        for h in reversed(range(mdp.horizon)):
+            later = np.column_stack([outside, choose(mdp._transitions.expect(h, later), axis=1)])
+        chances[name] = ("step", mdp.initial @ later)
+    return xr.Dataset(chances, {"step": np.arange(mdp.horizon)}, {"model": repr(mdp)})

@@ -1,0 +1,112 @@
+"""The steps of LSVI-UCB's analysis, measured on real runs."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+import xarray as xr
+from jaxtyping import Array
+from numpy.typing import ArrayLike
+
+from lsvi_jax.agents.base import Agent
+from lsvi_jax.envs.finite import LinearMDP
+from lsvi_jax.envs.transitions import ROW_TOLERANCE
+from lsvi_jax.rollout import Episode, Records, Run
+from lsvi_jax.theory.closure import tolerance
+from lsvi_jax.theory.terms import TERMS, Data, Truth, dissect
+from lsvi_jax.theory.watch import Watched, watch
+
+Seeds = int | Sequence[int] | np.ndarray
+_SUMMED = ("bonus_sum", "expected_bonus_sum")
+
+
+def _residual(parts: Records) -> Array:
+    return parts["difference"] - sum(parts[name] for name in TERMS)
+
+
+def _tables(run: Run, truth: Truth, data: Data, played: Episode, _: Watched) -> Records:
+    parts = dissect(run, truth, data, played.standing.plan)
+    return {name: parts[name] for name in ("difference", *TERMS)} | {"residual": _residual(parts)}
+
+
+def decompose(mdp: LinearMDP, agent: Agent, *, episodes: ArrayLike, seeds: Seeds) -> xr.Dataset:
+    """Split Q̄ − Q^π into its terms, for the plan followed in each of the listed `episodes`.
+
+    Q̄ is the agent's Q, V̄ its maximum, π its policy, and w the weights of r + P·V̄. Each term is
+    computed on its own, so `residual`, the left side less their sum, is a check.
+
+    Returns:
+        Over (seed, episode, step, state, action): `difference` Q̄ − Q^π, `next_step_error`
+        P·(V̄ − V^π), `bonus`, `estimation_error` φᵀΣ⁻¹·Σ φ_i·noise_i, `ridge_bias` −ridge·φᵀΣ⁻¹w,
+        `cap_effect`, `misspecification` (zero in a linear model), `perturbation` (zero unless the
+        agent draws its weights) and `residual`.
+    """
+    return watch(mdp, agent, _tables, seeds, episodes, every=False)
+
+
+def optimism_margin(run: Run, truth: Truth, data: Data, played: Episode, _: Watched) -> Records:
+    table = played.standing.plan.table
+    assert table is not None
+    return {"optimism_margin": jnp.min(table - truth.optimal_q)}
+
+
+def _scalars(run: Run, truth: Truth, data: Data, played: Episode, after: Watched) -> Records:
+    plan, seen, task = played.standing.plan, played.trajectory, run.world.task
+    parts = dissect(run, truth, data, plan)
+    error, width, bonus = jnp.abs(parts["error"]), parts["width"], parts["bonus"]
+    bound = parts["noise_norm"] + parts["bias_norm"]
+    # Where φ = 0 no bonus can cover an error, but 0/0 is harmless.
+    unseen = jnp.where(error > ROW_TOLERANCE * task.reward_size, jnp.inf, 0)
+    scales = jnp.zeros(1) if plan.scales is None else plan.scales
+    return optimism_margin(run, truth, data, played, after) | {
+        "residual": jnp.abs(_residual(parts)).max(),
+        "misspecification": jnp.abs(parts["misspecification"]).max(),
+        "error_ratio": jnp.where(width > 0, error / width, unseen).max(),
+        "noise_norm": parts["noise_norm"].max(),
+        "error_bound": bound.max(),
+        "bound_margin": jnp.min(bound[:, None, None] * width - error),
+        "bonus_margin": jnp.min(bonus - error),
+        "bonus_scale": scales.max().astype(jnp.float64),
+        "regret": after.state.regret,
+        "bonus_sum": bonus[jnp.arange(task.horizon), seen.actions, seen.states].sum(),
+        "expected_bonus_sum": parts["expected_bonus"][0],
+        "potential": after.potential.max(),
+    }
+
+
+def diagnose(mdp: LinearMDP, agent: Agent, *, episodes: int, seeds: Seeds) -> xr.Dataset:
+    """Measure concentration, optimism and the regret bound in every episode of a sweep's runs.
+
+    The error is φ·ŵ − (r + P·V̄), for the plan followed in that episode. Maxima and minima are over
+    all steps, states and actions. Verdicts allow the rounding in the attribute `tolerance`.
+
+    Returns:
+        Over (seed, episode):
+
+        - `residual` and `misspecification`: the largest sizes of those parts of `decompose`.
+        - `error_ratio`, the largest |error| / ‖φ‖ in the Σ⁻¹ norm; `noise_norm`, the largest
+          ‖Σ φ_i·noise_i‖ in that norm; `error_bound`, which adds ridge·‖w‖ in that norm; and
+          `bounded`, whether each step's ratio is within its bound, as in any linear model.
+        - `bonus_scale`, the multiplier in force, and `covered`, whether |error| ≤ bonus.
+        - `optimism_margin`, the least Q̄ − Q*, and `optimistic`.
+        - Summed over the episodes so far: `regret`, `bonus_sum` along the trajectories,
+          `expected_bonus_sum` under the policies, and the largest step's elliptical `potential`.
+
+        Over episode: `potential_bound`, 2d·log(1 + K/(d·ridge)), and `rate`, √(d³H⁴K).
+    """
+    found = watch(mdp, agent, _scalars, seeds, episodes, every=True)
+    rounding, d, k = tolerance(mdp), mdp.dim, found["episode"].astype(float)
+    samples = k * (mdp.horizon if agent.pooled else 1)
+    ridge = float(agent.ridge)  # pyright: ignore[reportAttributeAccessIssue]
+    return (
+        found.assign(
+            **{name: found[name].cumsum("episode", skipna=False) for name in _SUMMED},
+            bounded=found["bound_margin"] >= -rounding,
+            covered=found["bonus_margin"] >= -rounding,
+            optimistic=found["optimism_margin"] >= -rounding,
+            potential_bound=2 * d * np.log1p(samples / (d * ridge)),
+            rate=d**1.5 * mdp.horizon**2 * k**0.5,
+        )
+        .drop_vars(["bound_margin", "bonus_margin"])
+        .assign_attrs(tolerance=rounding)
+    )
