@@ -130,7 +130,9 @@ def rlberry(python):
     """Run the peer in its own environment, on 100 episodes of the small workload."""
     with tempfile.TemporaryDirectory() as scratch:
         command = [python, harness.HERE.absolute() / "rlberry_peer.py", BONUS_SCALE, RIDGE]
-        done = subprocess.run(list(map(str, command)), cwd=scratch, stdout=subprocess.PIPE, check=True)
+        done = subprocess.run(
+            list(map(str, command)), cwd=scratch, stdout=subprocess.PIPE, check=True
+        )
     figures = json.loads(done.stdout.splitlines()[-1])
     print(f"small  rlberry   {figures['episodes_per_second']:10,.1f} episodes/s; {figures['note']}")
     return figures

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 from numpy.typing import ArrayLike
 
 from lsvi_jax.checks import real_array, real_number, whole_number
-from lsvi_jax.kernels.arrays import matvec
+from lsvi_jax.kernels.products import dot
 
 __all__ = ["from_function", "one_hot", "radial_basis", "random_fourier"]
 
@@ -133,7 +133,7 @@ def random_fourier(
     frequencies = rng.standard_normal((pairs, coordinates)) / _positive("width", width)
 
     def vector(state: Any) -> Array:
-        angles = matvec(jnp.asarray(frequencies.astype(np.float32)), rescale(state))
+        angles = dot(frequencies.astype(np.float32), rescale(state))
         return jnp.concatenate([jnp.cos(angles), jnp.sin(angles)]) * pairs**-0.5
 
     return FeatureMap(vector, actions, "random Fourier")

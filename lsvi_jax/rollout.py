@@ -11,9 +11,10 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 from lsvi_jax.agents import learning
 from lsvi_jax.agents.base import Agent
 from lsvi_jax.agents.learning import AgentState, Plan
+from lsvi_jax.envs.regret import episode_regret
 from lsvi_jax.envs.simulator import SimulatedWorld
 from lsvi_jax.envs.world import FiniteWorld
-from lsvi_jax.kernels.arrays import put, take
+from lsvi_jax.kernels.indexing import put, take
 from lsvi_jax.task import Trajectory
 
 World = FiniteWorld | SimulatedWorld
@@ -38,7 +39,7 @@ class Standing(NamedTuple):
     plan: Plan
     regret: Float[Array, ""]  # of one episode; 0 in a simulator; NaN if the plan is not finite
     log_det: Float[Array, " steps"] | None  # when it was made
-    count: Int[Array, ""]  # plans made so far
+    plans: Int[Array, ""]  # made so far
 
 
 class RunState(NamedTuple):
@@ -65,7 +66,9 @@ def fresh_plan(run: Run, state: RunState, episode: Array) -> Plan:
 
 def _replan(run: Run, state: RunState, episode: Array, count: Array) -> Standing:
     plan = fresh_plan(run, state, episode)
-    regret = run.world.regret(plan.average) if isinstance(run.world, FiniteWorld) else 0.0
+    regret = 0.0
+    if isinstance(run.world, FiniteWorld):
+        regret = episode_regret(run.world, plan.policy, plan.table, plan.values)
     regret = jnp.where(plan.is_finite(), jnp.asarray(regret, jnp.float64), jnp.nan)
     return Standing(plan, regret, state.agent.log_det, count + 1)
 
@@ -92,7 +95,7 @@ def play_episode(run: Run, state: RunState, episode: Array) -> tuple[RunState, E
         # A loop of at most one turn: unlike cond it copies nothing, and vmap can skip it too.
         _, standing = lax.while_loop(
             lambda carry: carry[0],
-            lambda carry: (jnp.asarray(False), _replan(run, state, episode, carry[1].count)),
+            lambda carry: (jnp.asarray(False), _replan(run, state, episode, carry[1].plans)),
             (
                 learning.replan_is_due(run.agent, state.agent, state.standing.log_det, episode),
                 state.standing,
@@ -120,7 +123,7 @@ def _record(run: Run, state: RunState, done: Array, keep: frozenset[str]) -> Rec
     if isinstance(run.world, FiniteWorld):
         records["regret"] = state.regret
     if "switches" in keep:
-        records["switches"] = done - 1 if state.standing is None else state.standing.count - 1
+        records["switches"] = done - 1 if state.standing is None else state.standing.plans - 1
     if "snapshots" in keep:
         plan = fresh_plan(run, state, done)
         records["q_snapshots"] = plan.q_values

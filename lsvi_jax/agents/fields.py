@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from lsvi_jax.checks import real_array
+from lsvi_jax.kernels.compilation import is_traced
 from lsvi_jax.task import static
 
 T = TypeVar("T")
@@ -40,7 +41,7 @@ def checked(field: dataclasses.Field[Any], value: Any) -> Any:
     """Return a hyperparameter's value as floats. Traced values cannot be checked."""
     if value is None and field.default is None:
         return None
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+    if is_traced(value):
         return jax.numpy.asarray(value)
     array, valid = real_array(field.name, value, infinite=True), field.metadata["valid"]
     if not np.all(fine := valid.holds(array)):

@@ -14,11 +14,11 @@ from jaxtyping import Array, Float, Int
 
 from lsvi_jax.agents.points import FeaturePoints
 from lsvi_jax.agents.statistics import QFunction, Regression, empty_regression
-from lsvi_jax.kernels.arrays import add, combine, largest, put, take
+from lsvi_jax.kernels.indexing import add, put, take
+from lsvi_jax.kernels.products import combine, largest
 from lsvi_jax.task import Task, Trajectory, pytree
 
 _BLOCK_NUMBERS = 2**14
-_UNROLL = 64
 
 
 def _block_length(task: Task) -> int:
@@ -52,14 +52,10 @@ class _Block(NamedTuple):
 
     def predict(self, weights: Array) -> Array:
         """Return φ·weights in the weights' dtype."""
-        if len(weights) > _UNROLL:
-            return combine(weights, take(self.reached, *self.at).astype(weights.dtype))
-        # A product would first copy the block out; this sum reads it in place.
-        terms = [weights[i] * take(self.reached, *self.at, i) for i in range(len(weights))]
-        return lax.optimization_barrier(sum(terms[1:], terms[0]))
+        return combine(weights, self.reached, *self.at, dtype=weights.dtype)
 
     def variances(self) -> Array:
-        return jnp.maximum(take(self.known_variances, *self.at).astype(jnp.float32), 0)
+        return jnp.abs(take(self.known_variances, *self.at).astype(jnp.float32))
 
 
 @pytree
@@ -115,7 +111,7 @@ class HistoryStatistics(Regression):
 
         def accumulate(b: Array, sofar: Array) -> Array:
             values = largest(q_of(points(b)))
-            return sofar + combine(values, take(self.taken, h, b).astype(jnp.float64))
+            return sofar + combine(values, self.taken, h, b, dtype=jnp.float64)
 
         return self._over_blocks(h, accumulate, self.terminal_values()), None
 
@@ -126,14 +122,7 @@ class HistoryStatistics(Regression):
         goes_on = trajectory.next_states.any(axis=(1, 2))[:, None]
         taken = jnp.roll(jnp.where(goes_on, phi, 0), 1, axis=0)
         reached = jnp.roll(trajectory.next_states, 1, axis=0).swapaxes(1, 2)
-
-        def one(old: Self, inputs: Any) -> tuple[Self, tuple[Array, Array]]:
-            new, gain, leverage = old._observe(*inputs)
-            return new, (gain, leverage)
-
-        new, (gains, leverages) = lax.scan(
-            one, self, (steps, phi.astype(jnp.float64), trajectory.rewards)
-        )
+        new, gains, leverages = self._observe(phi.astype(jnp.float64), trajectory.rewards)
         stored = put(self.reached, reached, None, block, None, None, slot)
         variances = self.variances
         if variances is not None:

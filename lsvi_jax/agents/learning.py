@@ -13,8 +13,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from lsvi_jax.agents.history import HistoryStatistics
 from lsvi_jax.agents.points import FeaturePoints, Points
 from lsvi_jax.agents.statistics import DenseStatistics, OneHotStatistics
-from lsvi_jax.kernels.arrays import take
 from lsvi_jax.kernels.backup import backward_pass
+from lsvi_jax.kernels.indexing import take
 from lsvi_jax.kernels.policy import TIE_TOLERANCE, Policy
 from lsvi_jax.task import Task, Trajectory, pytree
 
@@ -62,7 +62,8 @@ class Plan:
 
     def average(self, step: Array, table: Array) -> Array:
         """Return the policy's mean of an [A,S] table in each state."""
-        assert self.table is not None and self.values is not None
+        assert self.table is not None
+        assert self.values is not None
         return self.policy.average(take(self.table, step), take(self.values, step), table)
 
     def is_finite(self) -> Array:
@@ -73,7 +74,8 @@ def _q(weights: Array, scales: Array | None, caps: Array, h: Array, points: Poin
     q = functools.reduce(jnp.maximum, [points.predict(draw) for draw in weights])
     if scales is not None:
         q += take(scales, h) * jnp.sqrt(points.variances())
-    return jnp.minimum(q, take(caps, h))
+    cap = take(caps, h)
+    return jnp.where(q > cap, cap, q)  # keeps a NaN, as minimum does, but in one instruction
 
 
 def init(agent: Any, task: Task, capacity: int) -> AgentState:
@@ -124,7 +126,8 @@ def plan(agent: Any, task: Task, state: AgentState, episode: Array, key: PRNGKey
 def bonus(task: Task, state: AgentState, made: Plan) -> Float[Array, "steps actions states"]:
     """Return the bonus inside a finite model's plan that was just made from `state`."""
     statistics = state.statistics
-    assert made.table is not None and not isinstance(statistics, HistoryStatistics)
+    assert made.table is not None
+    assert not isinstance(statistics, HistoryStatistics)
     if made.scales is None:
         return jnp.zeros_like(made.table)
     steps = jnp.arange(task.horizon, dtype=jnp.int32)
@@ -147,7 +150,8 @@ def replan_is_due(agent: Any, state: AgentState, planned: Array | None, episode:
     # The slack lets growth by exactly the factor count, however the logarithms round.
     slack = 1e-9
     if agent.replan_determinant is not None:
-        assert state.log_det is not None and planned is not None
+        assert state.log_det is not None
+        assert planned is not None
         growth = jnp.max(state.log_det - planned)
         return (episode == 0) | (growth + slack >= jnp.log(agent.replan_determinant))
     if agent.replan_growth is not None:

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from lsvi_jax.kernels.arrays import combine, take
+from lsvi_jax.kernels.indexing import take
+from lsvi_jax.kernels.products import combine
 
 
 class FeaturePoints(NamedTuple):
@@ -20,7 +21,7 @@ class FeaturePoints(NamedTuple):
     def variances(self) -> Array:
         """Return ‖φ‖² in the Σ⁻¹ norm."""
         if self.known_variances is not None:
-            return jnp.maximum(self.known_variances.astype(jnp.float32), 0)
+            return jnp.abs(self.known_variances.astype(jnp.float32))  # a zero may round to below it
         # A sum of squares cannot cancel, so float32 is enough here.
         return lax.fori_loop(
             0,

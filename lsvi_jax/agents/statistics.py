@@ -19,8 +19,9 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from lsvi_jax.agents.points import FeaturePoints, OneHotPoints, Points
-from lsvi_jax.kernels.arrays import add, combine, expected, fetch, largest, put, take
 from lsvi_jax.kernels.bonus import shrink_variances
+from lsvi_jax.kernels.indexing import add, put, take
+from lsvi_jax.kernels.products import combine, expected, largest
 from lsvi_jax.kernels.ridge import solve, update_root
 from lsvi_jax.task import Task, Trajectory, pytree
 
@@ -64,8 +65,7 @@ class OneHotStatistics:
         return OneHotPoints(1 / (visits + self.ridge.astype(jnp.float32)))
 
     def regress(self, h: Array, next_values: Array) -> Array:
-        successors = None if self.successors is None else take(self.successors, h)
-        later = expected(take(self.counts, h), successors, next_values)
+        later = expected(self.counts, self.successors, h, next_values)
         sums = take(self.reward_sums, h).astype(jnp.float32) + later
         return sums * self.points(None, h).diagonal
 
@@ -101,17 +101,24 @@ class Regression:
     reward_sums: Float[Array, "steps dim"]  # Σ φ·r
 
     def _weights(self, h: Array, later: Array) -> Array:
-        return solve(fetch(self.roots, h), take(self.reward_sums, h) + later)
+        return solve(self.roots, h, take(self.reward_sums, h) + later)
 
     def perturbation(self, h: Array, key: PRNGKeyArray) -> Array:
         noise = jax.random.normal(key, self.reward_sums.shape[1:], jnp.float32)
-        return combine(noise, take(self.roots, h))
+        return combine(noise, self.roots, h)
 
-    def _observe(self, h: Array, phi: Array, reward: Array) -> tuple[Self, Array, Array]:
-        root, gain, leverage = update_root(fetch(self.roots, h), phi)
-        sums = add(self.reward_sums, phi * reward, h)
-        new = dataclasses.replace(self, roots=put(self.roots, root, h), reward_sums=sums)
-        return new, gain, leverage
+    def _observe(self, phi: Array, rewards: Array) -> tuple[Self, Array, Array]:
+        """Add each step's φ and reward. Also return the gains and leverages of `update_root`."""
+
+        def one(roots: Array, h: Array) -> tuple[Array, tuple[Array, Array]]:
+            roots, gain, leverage = update_root(roots, h, take(phi, h))
+            return roots, (gain, leverage)
+
+        roots, (gains, leverages) = lax.scan(one, self.roots, jnp.arange(len(phi), dtype=jnp.int32))
+        earned = phi * rewards[:, None]
+        earned = earned if len(earned) == len(roots) else earned.sum(axis=0)
+        new = dataclasses.replace(self, roots=roots, reward_sums=self.reward_sums + earned)
+        return new, gains, leverages
 
 
 def empty_regression(steps: int, dim: int, ridge: Array) -> tuple[Array, Array]:
@@ -145,7 +152,7 @@ class DenseStatistics(Regression):
         return FeaturePoints(task.features.columns, take(self.roots, h), known)
 
     def regress(self, h: Array, next_values: Array) -> Array:
-        return self._weights(h, combine(next_values, fetch(self.next_sums, h)))
+        return self._weights(h, combine(next_values, self.next_sums, h))
 
     def evaluate(self, task: Task, h: Array, q_of: QFunction) -> tuple[Array, Array | None]:
         assert task.features is not None
@@ -155,14 +162,14 @@ class DenseStatistics(Regression):
         features = task.features
         assert features is not None
 
-        def one(old: Self, inputs: Any) -> tuple[Self, tuple[Array, Array]]:
-            h, (s, a, r, s_next) = inputs
-            phi = take(features.rows, a, s)
-            new, gain, leverage = old._observe(h, phi, r)
-            next_sums = add(old.next_sums, phi, h, s_next)
-            return dataclasses.replace(new, next_sums=next_sums), (gain, leverage)
+        phi = jax.vmap(take, (None, 0, 0))(features.rows, trajectory.actions, trajectory.states)
+        new, gains, leverages = self._observe(phi, trajectory.rewards)
 
-        new, (gains, leverages) = lax.scan(one, self, (_steps(task), trajectory))
+        def add_step(h: Array, sums: Array) -> Array:
+            return add(sums, take(phi, h), h, take(trajectory.next_states, h))
+
+        next_sums = lax.fori_loop(0, task.horizon, add_step, self.next_sums)
+        new = dataclasses.replace(new, next_sums=next_sums)
         if self.variances is not None:
             variances = shrink_variances(self.variances, gains, features.blocks)
             new = dataclasses.replace(new, variances=variances)

@@ -11,18 +11,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array, Int, PRNGKeyArray, UInt32
+from jaxtyping import Array, Int, PRNGKeyArray
 
 from lsvi_jax.agents import learning
 from lsvi_jax.agents.history import HistoryStatistics
+from lsvi_jax.kernels.bits import packed, unpacked
 from lsvi_jax.kernels.compilation import in_float64
 from lsvi_jax.task import Task, Trajectory, pytree
-
-
-@pytree
-class _Bits:
-    halves: UInt32[Array, "... 2"]
 
 
 @pytree
@@ -31,20 +26,6 @@ class State:
 
     episodes: Int[Array, ""]
     packed: Any
-
-
-def _pack(episodes: Array, state: learning.AgentState) -> State:
-    def pack(x: Array) -> Any:
-        return _Bits(lax.bitcast_convert_type(x, jnp.uint32)) if x.dtype == jnp.float64 else x
-
-    return State(episodes, jax.tree.map(pack, state))
-
-
-def _unpack(state: State) -> learning.AgentState:
-    def unpack(x: Any) -> Array:
-        return lax.bitcast_convert_type(x.halves, jnp.float64) if isinstance(x, _Bits) else x
-
-    return jax.tree.map(unpack, state.packed, is_leaf=lambda x: isinstance(x, _Bits))
 
 
 def _method(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -71,7 +52,9 @@ def _method(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def _initialiser(capacity: int) -> Callable[..., Any]:
-    return _method(lambda agent, task: _pack(jnp.int32(0), learning.init(agent, task, capacity)))
+    return _method(
+        lambda agent, task: State(jnp.int32(0), packed(learning.init(agent, task, capacity)))
+    )
 
 
 def init(agent: Any, task: Task, capacity: int) -> State:
@@ -80,18 +63,18 @@ def init(agent: Any, task: Task, capacity: int) -> State:
 
 @_method
 def plan(agent: Any, task: Task, state: State, key: PRNGKeyArray) -> learning.Plan:
-    return learning.plan(agent, task, _unpack(state), state.episodes, key)
+    return learning.plan(agent, task, unpacked(state.packed), state.episodes, key)
 
 
 @_method
 def update(agent: Any, task: Task, state: State, trajectory: Trajectory) -> State:
-    old, rewards = _unpack(state), trajectory.rewards.astype(jnp.float64)
+    old, rewards = unpacked(state.packed), trajectory.rewards.astype(jnp.float64)
     new = learning.update(task, old, trajectory._replace(rewards=rewards))
     # Nothing can be raised under jit, so data that does not fit poisons the state instead.
     sums = new.statistics.reward_sums
     sums = jnp.where(_fits(task, new.statistics, trajectory), sums, jnp.nan)
     statistics = replace(new.statistics, reward_sums=sums)
-    return _pack(state.episodes + 1, learning.AgentState(statistics, new.log_det))
+    return State(state.episodes + 1, packed(learning.AgentState(statistics, new.log_det)))
 
 
 def _fits(task: Task, statistics: Any, trajectory: Trajectory) -> Array:

@@ -10,7 +10,8 @@ from jaxtyping import Array, PRNGKeyArray
 from lsvi_jax.checks import whole_number
 from lsvi_jax.envs.simulator import Simulator
 from lsvi_jax.envs.source import named_by_call
-from lsvi_jax.kernels.arrays import combine, matvec, take
+from lsvi_jax.kernels.indexing import take
+from lsvi_jax.kernels.products import dot
 
 CELLS = 4  # along each side; every Ψ_h,i has a constant density on each cell
 _NODES = 64  # along each side of a cell, for the integrals in V*
@@ -57,14 +58,14 @@ def continuous_linear(
     cdfs = factors.cumsum(axis=-1)
 
     def features(state: Array, h: Any = None) -> Array:
-        return jax.nn.softmax(combine(state - 0.5, jnp.asarray(slopes)) + offsets)
+        return jax.nn.softmax((state[0] - 0.5) * slopes[0] + (state[1] - 0.5) * slopes[1] + offsets)
 
     def step(key: PRNGKeyArray, state: Array, action: Array, h: Array) -> Any:
         phi, u = take(features(state), action), jax.random.uniform(key, (3,), jnp.float32)
-        cdf = combine(phi, take(jnp.asarray(cdfs), h))
+        cdf = dot(phi, take(jnp.asarray(cdfs), h))
         cell = jnp.sum(cdf[:-1] <= u[0] * cdf[-1], dtype=jnp.int32)
         corner = jnp.stack([cell // CELLS, cell % CELLS]).astype(jnp.float32)
-        return (corner + u[1:]) / CELLS, matvec(take(jnp.asarray(weights), h), phi), False
+        return (corner + u[1:]) / CELLS, dot(take(jnp.asarray(weights), h), phi), False
 
     return Simulator(
         lambda key: jax.random.uniform(key, (2,), jnp.float32),

@@ -1,5 +1,6 @@
 """Simulators from gymnax's environments."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ class GymnaxState(NamedTuple):
 
 def _make(name: str) -> Any:
     try:
-        import gymnax  # pyright: ignore[reportMissingImports]
+        gymnax = importlib.import_module("gymnax")
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             "gymnax environments need the gymnax extra: pip install gymnax"

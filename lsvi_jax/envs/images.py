@@ -13,7 +13,7 @@ from lsvi_jax.envs.conformance import require_actions
 from lsvi_jax.envs.simulator import Simulator
 from lsvi_jax.envs.source import named_by_call
 from lsvi_jax.features import from_function
-from lsvi_jax.kernels.arrays import take
+from lsvi_jax.kernels.indexing import take
 
 SIDE, SQUARE = 32, 8
 BAD = 2  # hidden states 0 and 1 are good
@@ -71,12 +71,14 @@ def image_lock(
     def arrive(key: PRNGKeyArray, on_track: Any, h: Any) -> LockState:
         # One draw serves the whole step: a byte for each pixel, then a word for each choice.
         words = jax.random.bits(key, (SIDE**2 // 4 + 16,), jnp.uint32)
-        choices = (words[:3] % np.uint32([2, *[_HALF - SQUARE + 1] * 2])).astype(jnp.int32)
+        choices = (words[:3] % np.array([2, *[_HALF - SQUARE + 1] * 2], np.uint32)).astype(
+            jnp.int32
+        )
         hidden = jnp.where(on_track, choices[0], BAD)
         corner = take(jnp.asarray(corners), h, hidden) + choices[1:]
         offsets = np.arange(SIDE, dtype=np.int32)[None] - corner[:, None]
         rows, columns = (offsets >= 0) & (offsets < SQUARE)
-        levels = (words[None, 16:] >> np.uint32([[0], [8], [16], [24]])) & 255
+        levels = (words[None, 16:] >> np.array([[0], [8], [16], [24]], np.uint32)) & 255
         speckle = (levels.astype(jnp.float32).reshape(SIDE, SIDE) - 127.5) * (noise / 128)
         return LockState(hidden, (rows[:, None] & columns[None]).astype(jnp.float32) + speckle)
 

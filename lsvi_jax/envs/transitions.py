@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from lsvi_jax.envs.world import FactoredDynamics, TabularDynamics
+from lsvi_jax.kernels.products import UNROLL
 
 # Accepts rows rounded to float32 or typed with six decimals.
 ROW_TOLERANCE = 1e-5
@@ -74,7 +75,9 @@ class Factors:
         by_state: Any = self.factors.transpose(0, 2, 1)
         # Rows too short to fill a float32 vector are quicker in float64.
         dtype = np.float32 if by_state.shape[2] >= 16 else np.float64
-        return FactoredDynamics(by_state.astype(dtype), by_state.cumsum(axis=1))
+        large = 3 < self.features.shape[1] <= UNROLL and self.features.size >= 4096
+        forward: Any = self.factors.astype(np.float32) if large else None
+        return FactoredDynamics(by_state.astype(dtype), forward, by_state.cumsum(axis=1))
 
 
 @dataclass(frozen=True)

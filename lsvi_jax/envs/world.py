@@ -1,4 +1,4 @@
-"""A finite model as the compiled loop sees it: it plays episodes and scores policies exactly."""
+"""A finite model as the compiled loop sees it: its dynamics, and the playing of an episode."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from lsvi_jax.kernels.arrays import combine, expected, fetch, matvec, take
-from lsvi_jax.kernels.backup import backward_pass
+from lsvi_jax.kernels.indexing import take
+from lsvi_jax.kernels.products import combine, dot, expected
 from lsvi_jax.kernels.sampling import draw, invert_cdf, open_uniforms
 from lsvi_jax.task import FeatureTable, Task, Trajectory, pytree
 
@@ -22,16 +22,18 @@ class FactoredDynamics:
     """P_h(s'|s,a) = φ(s,a)·Ψ_h(s'). A stationary model has one step."""
 
     factors: Float[Array, "steps states dim"]
+    # Transposed and in float32, where following the states forward scores a policy faster.
+    forward: Float[Array, "steps dim states"] | None
     cdfs: Float[Array, "steps states dim"]  # Ψ summed over the states so far
 
     def expect(self, features: FeatureTable | None, h: Array, values: Array) -> Array:
         assert features is not None
-        return features.table(combine(combine(values, fetch(self.factors, h)), features.columns))
+        return features.table(combine(combine(values, self.factors, h), features.columns))
 
     def sample(self, features: FeatureTable | None, h: Array, s: Array, a: Array, u: Array) -> Any:
         assert features is not None
         phi = take(features.rows, a, s)
-        return invert_cdf(lambda i: matvec(take(self.cdfs, h, i), phi), self.cdfs.shape[1], u)
+        return invert_cdf(lambda i: dot(take(self.cdfs, h, i), phi), self.cdfs.shape[1], u)
 
 
 @pytree
@@ -43,8 +45,7 @@ class TabularDynamics:
     cdfs: Float[Array, "steps actions states slots"]
 
     def expect(self, features: FeatureTable | None, h: Array, values: Array) -> Array:
-        successors = None if self.successors is None else take(self.successors, h)
-        return expected(take(self.probabilities, h), successors, values)
+        return expected(self.probabilities, self.successors, h, values)
 
     def sample(self, features: FeatureTable | None, h: Array, s: Array, a: Array, u: Array) -> Any:
         slot = invert_cdf(lambda i: take(self.cdfs, h, a, s, i), self.cdfs.shape[-1], u)
@@ -66,29 +67,18 @@ class FiniteWorld:
         horizon = self.task.horizon
         u_action, u_state = open_uniforms(key, horizon + 1)
 
-        def step(s: Array, h: Array) -> tuple[Array, Trajectory]:
+        def step(s: Array, h: Array) -> tuple[Array, Any]:
             a = act(h, s, take(u_action, h))
             s_next = self.dynamics.sample(self.task.features, h, s, a, take(u_state, h))
-            return s_next, Trajectory(s, a, take(self.rewards, h, a, s), s_next)
+            return s_next, (s, a, s_next)
 
         start = draw(self.initial_cdf, u_state[horizon])
-        _, seen = lax.scan(step, start, jnp.arange(horizon, dtype=jnp.int32))
+        steps = jnp.arange(horizon, dtype=jnp.int32)
+        _, (s, a, s_next) = lax.scan(step, start, steps)
+        rewards = jax.vmap(take, (None, 0, 0, 0))(self.rewards, steps, a, s)
+        seen = Trajectory(s, a, rewards, s_next)
         if self.noise is not None:
             # The counter is past those of the uniform draws, so the streams do not overlap.
             noise = jax.random.normal(jax.random.fold_in(key, 2**32 - 1), (horizon,), jnp.float32)
             seen = seen._replace(rewards=seen.rewards + self.noise * noise.astype(jnp.float64))
         return seen, (seen.states, seen.next_states)
-
-    def regret(self, average: Callable[[Array, Array], Array]) -> Float[Array, ""]:
-        """Return V* − V^π, where `average(h, table)` is the policy's mean in each state.
-
-        Summing gaps avoids subtracting two values of size H: float32 keeps its relative accuracy
-        however small the regret, and an optimal policy scores exactly zero.
-        """
-
-        def backup(later: Array, h: Array) -> tuple[Array, None]:
-            loss = take(self.gaps, h) + self.dynamics.expect(self.task.features, h, later)
-            return average(h, loss), None
-
-        loss, _ = backward_pass(backup, jnp.zeros_like(self.initial), self.task.horizon)
-        return matvec(self.initial, loss)

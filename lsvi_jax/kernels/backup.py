@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from lsvi_jax.kernels.arrays import matvec
 from lsvi_jax.kernels.bonus import elliptical_bonus
+from lsvi_jax.kernels.products import dot
 from lsvi_jax.kernels.ridge import ridge_regression
 
 Out = TypeVar("Out")
@@ -57,7 +57,7 @@ def backward_value_iteration(
         targets = r[:, h] + next_values.at[s_next[:, h]].get(mode="fill")
         fit = ridge_regression(table.at[s[:, h], a[:, h]].get(mode="fill"), targets, ridge)
         bonus = elliptical_bonus(table, fit.root, scales[h])
-        q = jnp.minimum(limit, matvec(table, fit.weights) + bonus)
+        q = jnp.minimum(limit, dot(table, fit.weights) + bonus)
         return q.max(axis=1), ValueIteration(q, fit.weights, bonus)
 
     return backward_pass(backup, jnp.zeros(len(table), dtype), horizon)[1]

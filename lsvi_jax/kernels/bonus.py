@@ -1,14 +1,14 @@
 """The exploration bonus."""
 
-from typing import Any
-
 import chex
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
-from lsvi_jax.kernels.arrays import add, combine, fetch, take
+from lsvi_jax.kernels.compilation import vmap_axes
+from lsvi_jax.kernels.indexing import add, take
+from lsvi_jax.kernels.products import combine, dot
 
 
 def safe_sqrt(x: Array) -> Array:
@@ -22,7 +22,7 @@ def elliptical_bonus(
     """Return scale · ‖φ‖ in the Σ⁻¹ norm for each φ, where `root` is a `RidgeFit`'s."""
     features, root = jnp.asarray(features), jnp.asarray(root)
     chex.assert_shape(root, (features.shape[-1],) * 2)
-    whitened = jnp.matmul(features, root.T, precision="highest")
+    whitened = dot(features, root.T)
     width = safe_sqrt(jnp.sum(whitened**2, axis=-1))
     return jnp.asarray(scale, width.dtype) * width
 
@@ -39,10 +39,8 @@ def shrink_variances(
     """
 
     def one_block(b: Array, table: Array) -> Array:
-        columns = fetch(blocks, b)
-
         def one_step(h: Array, table: Array) -> Array:
-            return add(table, -(combine(take(gains, h), columns) ** 2), h, b)
+            return add(table, -(combine(take(gains, h), blocks, b) ** 2), h, b)
 
         return lax.fori_loop(0, len(gains), one_step, table)
 
@@ -62,5 +60,4 @@ def _shrink_together(size: int, batched: list[bool], *arguments: Array) -> tuple
 
         return lax.fori_loop(0, len(gains), one_step, variances)
 
-    axes: Any = [0 if flag else None for flag in batched]
-    return jax.vmap(shrink, axes)(*arguments), True
+    return jax.vmap(shrink, vmap_axes(batched))(*arguments), True

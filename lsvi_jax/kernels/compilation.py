@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.core
 from jax.experimental.xla_metadata import set_xla_metadata
 
 
@@ -20,12 +21,22 @@ def float64_scope() -> Iterator[None]:
         yield
 
 
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def vmap_axes(batched: Any) -> Any:
+    """Turn the flags that a `custom_vmap` rule is given into `vmap`'s `in_axes`."""
+    return jax.tree.map(lambda flag: 0 if flag else None, tuple(batched))
+
+
 def single_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Have XLA's CPU backend compile a loop, `function(turns, *arguments)`, as one native function.
 
     Otherwise each operation is dispatched on its own, which costs more than a small model's
     arithmetic. `function` must not scatter, sort, multiply two matrices or call LAPACK, and the
-    result must not be put under vmap or grad.
+    result must not be put under vmap or grad. From JAX 0.12.2, a loop is left as it is if two of
+    its operations on arrays of 256 KiB or more could run at the same time.
     """
 
     @jax.jit

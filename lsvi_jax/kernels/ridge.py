@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from lsvi_jax.kernels.arrays import combine, matvec
+from lsvi_jax.kernels.indexing import put, take
+from lsvi_jax.kernels.products import combine, dot, inner, matvec
 
 
 class RidgeFit(NamedTuple):
@@ -37,25 +38,26 @@ def ridge_regression(
     with jax.default_matmul_precision("highest"):
         basis, triangle = jnp.linalg.qr(jnp.concatenate([features, prior]))
     root = jax.scipy.linalg.solve_triangular(triangle, identity).T
-    return RidgeFit(combine(combine(targets, basis[: len(features)]), root), root)
+    return RidgeFit(dot(dot(targets, basis[: len(features)]), root), root)
 
 
-def solve(root: Float[Array, "dim dim"], vector: Float[Array, " dim"]) -> Float[Array, " dim"]:
-    """Return Σ⁻¹·vector."""
-    return combine(matvec(root, vector), root)
+def solve(roots: Float[Array, "steps dim dim"], h: Array, vector: Array) -> Float[Array, " dim"]:
+    """Return Σ_h⁻¹·vector."""
+    return combine(matvec(roots, vector, h), roots, h)
 
 
 class RootUpdate(NamedTuple):
-    root: Float[Array, "dim dim"]
+    roots: Float[Array, "steps dim dim"]
     gain: Float[Array, " dim"]  # Σ⁻¹ fell by gain·gainᵀ
     leverage: Float[Array, ""]  # ‖φ‖² in the old Σ⁻¹ norm; det Σ grew by 1 + leverage
 
 
-def update_root(root: Float[Array, "dim dim"], feature: Float[Array, " dim"]) -> RootUpdate:
-    """Add φφᵀ to Σ, by Potter's square-root form of the Sherman–Morrison formula."""
-    whitened = matvec(root, feature)
-    leverage = matvec(whitened, whitened)
+def update_root(roots: Float[Array, "steps dim dim"], h: Array, feature: Array) -> RootUpdate:
+    """Add φφᵀ to Σ_h, by Potter's square-root form of the Sherman–Morrison formula."""
+    whitened = matvec(roots, feature, h)
+    leverage = inner(whitened, whitened)
     length = jnp.sqrt(1 + leverage)
     shrink, step = jax.lax.optimization_barrier((1 / length, 1 / (1 + length)))
-    gain = combine(whitened * shrink, root)
-    return RootUpdate(root - jnp.outer(whitened * step, gain), gain, leverage)
+    gain = combine(whitened * shrink, roots, h)
+    root = jax.lax.optimization_barrier(take(roots, h) - jnp.outer(whitened * step, gain))
+    return RootUpdate(put(roots, root, h), gain, leverage)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.extend.random import threefry2x32_p
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from lsvi_jax.kernels.arrays import take
+from lsvi_jax.kernels.indexing import take
 
 
 def open_uniforms(key: PRNGKeyArray, count: int) -> tuple[Array, Array]:
@@ -26,7 +26,9 @@ def unit_interval(bits: Array) -> Array:
 def invert_cdf(cdf: Callable[[Array], Array], size: int, u: Array) -> Int[Array, ""]:
     """Return the first i with cdf(i) > u · cdf(size − 1), by bisection."""
     last = jnp.int32(size - 1)
-    target, position = u * cdf(last), jnp.int32(0)
+    target = u * cdf(last)
+    # Zero, but it puts the reads in one order, as `compilation.single_kernel` asks.
+    position = (target < 0).astype(jnp.int32)
     for power in reversed(range((size - 1).bit_length())):
         probe = jnp.minimum(position + (2**power - 1), last)
         position = jnp.where(cdf(probe) <= target, probe + 1, position)

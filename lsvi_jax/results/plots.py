@@ -122,5 +122,5 @@ def _heat_map(figure: Figure, ax: Axes, means: xr.DataArray, title: str) -> None
         axis.set_label_text(str(dim))
     if values.size <= 100:
         for (row, column), value in np.ndenumerate(values):
-            colour = "black" if np.isnan(value) or image.norm(value) > 0.6 else "white"
+            colour = "black" if np.isnan(value) or np.asarray(image.norm(value)) > 0.6 else "white"
             ax.text(column, row, f"{value:.4g}", ha="center", va="center", color=colour, size=8)

@@ -109,7 +109,7 @@ def format_summary(table: pd.DataFrame, level: float = 0.95) -> str:
         ("measure", len(measures) > 1),
         ("episodes", True),
         ("runs", True),
-        ("failed", table["failed"].any()),
+        ("failed", any(table["failed"])),
     ):
         if needed:
             shown[name] = table[name]

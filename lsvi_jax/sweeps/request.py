@@ -4,7 +4,7 @@ import dataclasses
 import importlib.metadata
 import platform
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -15,6 +15,7 @@ from lsvi_jax.checks import real_array, require_distinct, whole_number, whole_nu
 from lsvi_jax.envs.finite import LinearMDP
 from lsvi_jax.envs.simulator import Simulator
 from lsvi_jax.envs.values import optimal_value
+from lsvi_jax.kernels.compilation import is_traced
 from lsvi_jax.results.config import Config, vars_of
 from lsvi_jax.rollout import Run
 
@@ -49,7 +50,7 @@ def default_record_at(episodes: int) -> np.ndarray:
 def models_of(env: Any) -> list[Model]:
     """Return one model or a family of equally shaped ones as a list."""
     single = isinstance(env, Model | str) or not isinstance(env, Iterable)
-    models = [env] if single else list(env)
+    models: list[Any] = [env] if single else list(cast(Any, env))
     if not models:
         raise ValueError("env is an empty sequence; give at least one model")
     shapes = []
@@ -84,7 +85,7 @@ def _agents_of(agent: Any, models: list[Model]) -> dict[str, Agent]:
         if not isinstance(name, str):
             raise TypeError(f"agents must be named by strings, not {name!r}")
         check_agent(one, models)
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(one)):
+        if is_traced(one):
             raise TypeError("sweep cannot run under jit, vmap or grad; expected_regret can")
     # Building them anew checks values that arrived by tree arithmetic.
     return {name: one.replace() for name, one in agents.items()}
@@ -158,7 +159,7 @@ class Request:
         agent = self.agents[config.position(runs[:1], "agent")[0]]
         agent = jax.tree.map(lambda x: np.broadcast_to(x, (len(runs), *np.shape(x))), agent)
         varied = {k: np.array(v)[config.position(runs, k)] for k, v in config.grid.items()}
-        stream = np.stack([instances, config.names_of(runs)[1]], axis=1).astype(np.uint32)
+        stream: Any = np.stack([instances, config.names_of(runs)[1]], axis=1).astype(np.uint32)
         return Run(world, agent.replace(**varied), stream)
 
 
@@ -169,7 +170,9 @@ def make_request(
     if isinstance(seeds, range) and len(seeds) > MAX_RUNS:
         seeds = len(seeds)  # refused below, before it is listed
     if isinstance(seeds, Iterable) and getattr(seeds, "ndim", 1) and not isinstance(seeds, str):
-        seeds = whole_numbers("seeds", seeds if np.ndim(seeds) else list(seeds), 0, 2**32 - 1)
+        seeds = whole_numbers(
+            "seeds", seeds if hasattr(seeds, "ndim") else list(seeds), 0, 2**32 - 1
+        )
         seeds = seeds.tolist()
     else:
         seeds = whole_number("seeds", seeds, high=2**32)

@@ -21,7 +21,9 @@ class Span:
 
     def __init__(self, features: np.ndarray | None) -> None:
         self.rows = None if features is None else features.reshape(-1, features.shape[2])
-        self.inverse = None if self.rows is None else np.linalg.pinv(self.rows, rtol=None)
+        self.inverse = None
+        if self.rows is not None:
+            self.inverse = np.linalg.pinv(self.rows, max(self.rows.shape) * np.finfo(float).eps)
 
     def fit(self, table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the shortest best weights, and what they leave over for each pair."""

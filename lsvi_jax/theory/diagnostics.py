@@ -99,8 +99,8 @@ def diagnose(mdp: LinearMDP, agent: Agent, *, episodes: int, seeds: Seeds) -> xr
     samples = k * (mdp.horizon if agent.pooled else 1)
     ridge = float(agent.ridge)  # pyright: ignore[reportAttributeAccessIssue]
     return (
-        found.assign(
-            **{name: found[name].cumsum("episode", skipna=False) for name in _SUMMED},
+        found.assign({name: found[name].cumsum("episode", skipna=False) for name in _SUMMED})
+        .assign(
             bounded=found["bound_margin"] >= -rounding,
             covered=found["bonus_margin"] >= -rounding,
             optimistic=found["optimism_margin"] >= -rounding,

@@ -12,8 +12,9 @@ from lsvi_jax.agents.learning import Plan
 from lsvi_jax.agents.statistics import DenseStatistics, OneHotStatistics
 from lsvi_jax.envs.finite import LinearMDP
 from lsvi_jax.envs.transitions import Factors, Successors
-from lsvi_jax.kernels.arrays import expected, take
 from lsvi_jax.kernels.backup import backward_pass
+from lsvi_jax.kernels.indexing import take
+from lsvi_jax.kernels.products import expected
 from lsvi_jax.rollout import Run
 from lsvi_jax.task import pytree
 from lsvi_jax.theory.closure import Span
@@ -70,8 +71,7 @@ class Truth:
         if self.factors is not None:
             return _dot("asd,d->as", self.features, _dot("ds,s->d", take(self.factors, h), values))
         assert self.probabilities is not None
-        successors = None if self.successors is None else take(self.successors, h)
-        return expected(take(self.probabilities, h), successors, values)
+        return expected(self.probabilities, self.successors, h, values)
 
 
 class Data(NamedTuple):
@@ -95,8 +95,7 @@ class _Fit(NamedTuple):
 
 def _one_hot_fit(data: Data, ridge: Array, h: Array, values: Array, backup: Array) -> _Fit:
     sums: OneHotStatistics = data.statistics
-    successors = None if sums.successors is None else take(sums.successors, h)
-    targets = take(sums.reward_sums, h) + expected(take(sums.counts, h), successors, values)
+    targets = take(sums.reward_sums, h) + expected(sums.counts, sums.successors, h, values)
     inverse = 1 / (ridge + take(sums.visits, h).astype(jnp.float64))
     noise, pull = targets - take(data.visits, h) * backup, -ridge * backup
     norms = (jnp.sqrt(jnp.sum(x**2 * inverse)) for x in (noise, pull))

@@ -21,8 +21,8 @@ from lsvi_jax.agents.base import Agent
 from lsvi_jax.checks import whole_number, whole_numbers
 from lsvi_jax.envs.finite import LinearMDP
 from lsvi_jax.envs.values import require_finite
-from lsvi_jax.kernels.arrays import put
 from lsvi_jax.kernels.compilation import float64_scope
+from lsvi_jax.kernels.indexing import put
 from lsvi_jax.rollout import Episode, Records, Run, RunState
 from lsvi_jax.sweeps.engine import over_runs
 from lsvi_jax.sweeps.layout import Machine, free_memory, nbytes
@@ -60,7 +60,7 @@ def _play(run: Run, old: Watched, k: Array) -> tuple[Data, Episode, Watched]:
     statistics, seen = old.state.agent.statistics, played.trajectory
     data = Data(statistics, old.visits)
     if old.state.standing is not None:
-        fresh = played.standing.count > old.state.standing.count
+        fresh = played.standing.plans > old.state.standing.plans
         data = jax.tree.map(functools.partial(jnp.where, fresh), data, old.planned)
     steps = jnp.arange(len(seen.actions)) % len(old.visits)
     visits = old.visits.at[steps, seen.actions, seen.states].add(1)

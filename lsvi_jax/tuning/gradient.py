@@ -13,7 +13,7 @@ from lsvi_jax.agents.base import Agent
 from lsvi_jax.agents.fields import traced_fields
 from lsvi_jax.checks import whole_number
 from lsvi_jax.envs.simulator import Simulator
-from lsvi_jax.kernels.compilation import in_float64
+from lsvi_jax.kernels.compilation import in_float64, is_traced
 from lsvi_jax.sweeps.request import Model, check_agent, models_of
 from lsvi_jax.tuning import smoothing as smooth
 from lsvi_jax.tuning.smoothing import DEFAULT_SMOOTHING, Smoothing
@@ -119,7 +119,7 @@ def _check_simulator(model: Simulator) -> None:
     except Exception:
         model.check()  # explains the fault
         raise
-    if any(isinstance(constant, jax.core.Tracer) for constant in constants):
+    if is_traced(constants):
         raise TypeError(
             "the simulator's functions close over a value traced by jit, vmap or grad. There is "
             "no gradient with respect to the model: build it from concrete numbers"
@@ -155,7 +155,7 @@ def _sample(runs: int, inputs: _Inputs) -> RegretEstimate:
     order = jnp.zeros(1, jnp.int32)
     if len(inputs.family.places) > 1:
         order = jax.random.permutation(order_key, len(inputs.family.places))
-    instances = jnp.repeat(jnp.resize(order, count), copies)
+    instances = jnp.repeat(jnp.resize(order, (count,)), copies)
     streams = jnp.repeat(jax.random.bits(stream_key, (count, 2), jnp.uint32), copies, axis=0)
     regrets = final_regrets(inputs.family, instances, agents, streams)
 

@@ -8,37 +8,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float, Int, UInt32
 
 from lsvi_jax import rollout
 from lsvi_jax.agents.base import Agent
 from lsvi_jax.envs.simulator import Simulator
 from lsvi_jax.envs.world import FiniteWorld
+from lsvi_jax.kernels.bits import packed, unpacked
 from lsvi_jax.kernels.compilation import single_kernel
 from lsvi_jax.sweeps.engine import is_native, over_runs
 from lsvi_jax.sweeps.layout import signature
 from lsvi_jax.sweeps.request import Model
 from lsvi_jax.task import pytree, static
-
-
-@pytree
-class _Bits:
-    """A float64 array that code without float64 cannot round."""
-
-    halves: UInt32[Array, "... 2"]
-
-
-def _stacked(*arrays: np.ndarray) -> Any:
-    stack: Any = np.stack(arrays) if len(arrays) > 1 else np.asarray(arrays[0])[None]
-    return _Bits(stack[..., None].view(np.uint32)) if stack.dtype == np.float64 else stack
-
-
-def _restored(tree: Any) -> Any:
-    def restore(x: Any) -> Array:
-        return lax.bitcast_convert_type(x.halves, jnp.float64) if isinstance(x, _Bits) else x
-
-    return jax.tree.map(restore, tree, is_leaf=lambda x: isinstance(x, _Bits))
 
 
 @pytree
@@ -59,7 +40,9 @@ class Family:
             places[i] = list(alike).index(structure), len(members)
             best = np.float64(model.optimal_value) if isinstance(model, Simulator) else None
             members.append((model._world, best))
-        groups = [jax.tree.map(_stacked, *members) for members in alike.values()]
+        groups = [
+            packed(jax.tree.map(lambda *x: np.stack(x), *members)) for members in alike.values()
+        ]
         length: Any = np.int32(episodes)
         return cls(groups, places, length, episodes if isinstance(models[0], Simulator) else 0)
 
@@ -87,7 +70,7 @@ def final_regrets(
 
     regrets = jnp.zeros(len(streams), jnp.float64)
     for group, worlds in enumerate(family.groups):
-        runs = rollout.Run(_restored(worlds), agents, streams)
+        runs = rollout.Run(unpacked(worlds), agents, streams)
         play = over_runs(functools.partial(one, group), kind, shared=True)
         regrets += play(runs, family.places[instances], family.episodes)
     return regrets

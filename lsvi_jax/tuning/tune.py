@@ -3,14 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 import xarray as xr
 from tqdm import tqdm
 
 from lsvi_jax.agents.base import Agent
 from lsvi_jax.checks import probability_level, whole_number
-from lsvi_jax.kernels.compilation import float64_scope
+from lsvi_jax.kernels.compilation import float64_scope, is_traced
 from lsvi_jax.results.statistics import Interval, mean_interval
 from lsvi_jax.sweeps.request import Model
 from lsvi_jax.sweeps.sweep import sweep
@@ -74,7 +73,7 @@ def tune(
     evaluation_runs = whole_number("evaluation_runs", evaluation_runs, 2, smooth.MAX_RUNS)
     rng, judging = np.random.default_rng(whole_number("seed", seed, 0, 2**32 - 1)).spawn(2)
     instances = Instances(env, agent, held_out, judging)
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(agent)):
+    if is_traced(agent):
         raise TypeError("tune cannot run under jit, vmap or grad; expected_regret can")
     agent = agent.replace()  # checks values that arrived by tree arithmetic
     box = bounds_of(agent, fields, bounds)

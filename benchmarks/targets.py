@@ -1,0 +1,101 @@
+"""The speed targets that need no outside baseline. The exit status is 1 if one is missed."""
+
+import functools
+import subprocess
+import sys
+import tempfile
+
+import harness
+from workloads import BONUS_SCALE, RIDGE, RUNS, WORKLOADS, simplex_model
+
+import lsvi_jax as lj
+
+AGENT = lj.LSVIUCB(BONUS_SCALE, RIDGE)
+sweep = functools.partial(lj.sweep, progress=False)
+TABULAR = {
+    "Taxi": (lambda: lj.from_gymnasium("Taxi-v4", horizon=30), 16, 1000),
+    "DeepSea 50": (lambda: lj.envs.deep_sea(50), 64, 10000),
+}
+COLD = f"""
+import lsvi_jax as lj
+lj.sweep(lj.envs.random_linear(), lj.LSVIUCB({BONUS_SCALE}, {RIDGE}), episodes=2000, seeds={RUNS},
+         progress=False)
+"""
+
+
+def model(name, seed=0):
+    return lj.LinearMDP(*simplex_model(*WORKLOADS[name][:4], seed))
+
+
+def instances(report, repeats):
+    for name in ("small", "medium"):
+        family = [model(name, seed) for seed in range(RUNS)]
+        play = functools.partial(sweep, agent=AGENT, episodes=WORKLOADS[name].episodes)
+        calls = {
+            "seeds": functools.partial(play, family[0], seeds=RUNS),
+            "instances": functools.partial(play, family, seeds=1),
+        }
+        seconds, _ = harness.interleaved(calls, repeats)
+        ratio = seconds["seeds"] / seconds["instances"]
+        report.require(f"{name}: speed of 256 instances against 256 seeds", ratio, least=0.5)
+
+
+def _small(episodes):
+    sweep(model("small"), AGENT, episodes=episodes, seeds=RUNS)
+
+
+def episodes(report, repeats):
+    with harness.fresh_process() as short, harness.fresh_process() as long:
+        calls = {
+            "short": lambda: short.submit(_small, 2000).result(),
+            "long": lambda: long.submit(_small, 20000).result(),
+        }
+        seconds, _ = harness.interleaved(calls, repeats)
+        memory = [process.submit(harness.peak_mebibytes).result() for process in (short, long)]
+    report.require("time for ten times the episodes", seconds["long"] / seconds["short"], most=11)
+    report.require("memory for ten times the episodes", memory[1] / memory[0], most=1.1)
+
+
+def cold_start(report, repeats):
+    def start():
+        with tempfile.TemporaryDirectory() as scratch:
+            subprocess.run([sys.executable, "-c", COLD], check=True, cwd=scratch)
+
+    seconds, _ = harness.interleaved({"cold": start}, repeats)
+    report.require("seconds from a cold start to the small result", seconds["cold"], most=10)
+
+
+def _tabular(name):
+    make, seeds, length = TABULAR[name]
+    seconds, _ = harness.timed(lambda: sweep(make(), lj.LSVIUCB(), episodes=length, seeds=seeds))
+    return seconds, harness.peak_mebibytes()
+
+
+def tabular(report, repeats):
+    for name in TABULAR:
+        with harness.fresh_process() as process:
+            seconds, memory = process.submit(_tabular, name).result()
+        report.require(f"{name}: seconds, with compiling", seconds, most=120)
+        report.require(f"{name}: MiB", memory, most=2048)
+
+
+def replanning(report, repeats):
+    play = functools.partial(sweep, model("medium"), episodes=WORKLOADS["medium"].episodes)
+    calls = {n: functools.partial(play, AGENT.replace(replan_every=n), seeds=RUNS) for n in (1, 50)}
+    seconds, _ = harness.interleaved(calls, repeats)
+    report.require("medium: gain from replanning every 50", seconds[1] / seconds[50], least=5)
+
+
+def main():
+    parts = {f.__name__: f for f in (instances, episodes, cold_start, tabular, replanning)}
+    parser = harness.parser(__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    arguments = parser.parse_args()
+    report = harness.Report("targets", arguments.out)
+    for name in arguments.only:
+        parts[name](report, arguments.repeats)
+    return report.finish()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
