@@ -100,14 +100,10 @@ class HistoryStatistics(Regression):
         return self._weights(h, next_values)
 
     def evaluate(self, task: Task, h: Array, q_of: QFunction) -> tuple[Array, Array | None]:
-        root = take(self.roots, h).astype(jnp.float32)
-
         def points(b: Array) -> Any:
             if self.variances is not None:
                 return _Block(self.reached, self.variances, (h, b))
-            columns = take(self.reached, h, b)
-            whitened = jnp.tensordot(root, columns, 1, precision="highest")
-            return FeaturePoints(columns, root, jnp.sum(whitened**2, axis=0))
+            return FeaturePoints.whitened_by(take(self.roots, h), take(self.reached, h, b))
 
         def accumulate(b: Array, sofar: Array) -> Array:
             values = largest(q_of(points(b)))

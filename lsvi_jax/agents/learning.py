@@ -16,6 +16,7 @@ from lsvi_jax.agents.statistics import DenseStatistics, OneHotStatistics
 from lsvi_jax.kernels.backup import backward_pass
 from lsvi_jax.kernels.indexing import take
 from lsvi_jax.kernels.policy import TIE_TOLERANCE, Policy
+from lsvi_jax.kernels.products import largest
 from lsvi_jax.task import Task, Trajectory, pytree
 
 Noise = Callable[[PRNGKeyArray], Array]
@@ -52,13 +53,15 @@ class Plan:
         if self.table is not None:
             return take(self.table, step, None, state)
         assert self.roots is not None
-        columns, root = jnp.asarray(state, jnp.float32).T, take(self.roots, step)
-        variances = jnp.sum(jnp.matmul(root, columns, precision="highest") ** 2, axis=0)
-        points = FeaturePoints(columns, root, variances)
+        points = FeaturePoints.whitened_by(
+            take(self.roots, step), jnp.asarray(state, jnp.float32).T
+        )
         return _q(take(self.weights, step), self.scales, self.caps, step, points)
 
     def act(self, step: Array, state: Array, u: Array) -> Array:
-        return self.policy.choose(self.q(step, state), u)
+        q = self.q(step, state)
+        value = largest(q) if self.values is None else take(self.values, step, state)
+        return self.policy.choose(q, value, u)
 
     def average(self, step: Array, table: Array) -> Array:
         """Return the policy's mean of an [A,S] table in each state."""

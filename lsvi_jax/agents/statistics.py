@@ -19,7 +19,8 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from lsvi_jax.agents.points import FeaturePoints, OneHotPoints, Points
-from lsvi_jax.kernels.bonus import shrink_variances
+from lsvi_jax.kernels.bonus import fresh_variances, shrink_variances
+from lsvi_jax.kernels.compilation import barrier
 from lsvi_jax.kernels.indexing import add, put, take
 from lsvi_jax.kernels.products import combine, expected, largest
 from lsvi_jax.kernels.ridge import solve, update_root
@@ -34,8 +35,8 @@ def _steps(task: Task) -> Array:
 
 def _with_values(q: Array, as_table: Callable[[Array], Array] = jnp.asarray) -> tuple[Array, Array]:
     # Without the barriers XLA computes Q again for each of its readers.
-    q = as_table(lax.optimization_barrier(q))
-    return lax.optimization_barrier(largest(q)), q
+    q = as_table(barrier(q))
+    return barrier(largest(q)), q
 
 
 @pytree
@@ -148,8 +149,14 @@ class DenseStatistics(Regression):
 
     def points(self, task: Task, h: Array) -> FeaturePoints:
         assert task.features is not None
-        known = None if self.variances is None else take(self.variances, h)
-        return FeaturePoints(task.features.columns, take(self.roots, h), known)
+        columns = task.features.columns
+
+        def variances() -> Array:
+            if self.variances is None:
+                return fresh_variances(take(self.roots, h), columns)
+            return jnp.abs(take(self.variances, h).astype(jnp.float32))  # 0 may round to below it
+
+        return FeaturePoints(columns, variances)
 
     def regress(self, h: Array, next_values: Array) -> Array:
         return self._weights(h, combine(next_values, self.next_sums, h))

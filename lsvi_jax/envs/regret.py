@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 from lsvi_jax.envs.world import FactoredDynamics, FiniteWorld
 from lsvi_jax.kernels.backup import backward_pass
-from lsvi_jax.kernels.compilation import vmap_axes
+from lsvi_jax.kernels.compilation import barrier, vmap_axes
 from lsvi_jax.kernels.indexing import gather, take
 from lsvi_jax.kernels.policy import Policy
 from lsvi_jax.kernels.products import combine, inner
@@ -47,7 +47,7 @@ def _forward(world: FiniteWorld, policy: Policy, q: Array, values: Array) -> Arr
         def one_action(carry: Any) -> Any:
             """Take one of each state's best actions. Without ties, once is enough."""
             left, mean_feature, loss = carry
-            actions = lax.optimization_barrier(31 - lax.clz(left | 1))
+            actions = barrier(31 - lax.clz(left | 1))
             weights = jnp.where(left != 0, share, 0)
             pairs = actions * len(states) + states
             mean_feature += combine(weights, gather(rows, pairs))

@@ -10,6 +10,7 @@ import numpy as np
 
 from lsvi_jax.envs.world import FactoredDynamics, TabularDynamics
 from lsvi_jax.kernels.products import UNROLL
+from lsvi_jax.kernels.sampling import search_tree
 
 # Accepts rows rounded to float32 or typed with six decimals.
 ROW_TOLERANCE = 1e-5
@@ -77,7 +78,8 @@ class Factors:
         dtype = np.float32 if by_state.shape[2] >= 16 else np.float64
         large = 3 < self.features.shape[1] <= UNROLL and self.features.size >= 4096
         forward: Any = self.factors.astype(np.float32) if large else None
-        return FactoredDynamics(by_state.astype(dtype), forward, by_state.cumsum(axis=1))
+        cdfs: Any = search_tree(self.factors.cumsum(axis=2))
+        return FactoredDynamics(by_state.astype(dtype), forward, cdfs)
 
 
 @dataclass(frozen=True)

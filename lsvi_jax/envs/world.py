@@ -9,8 +9,8 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from lsvi_jax.kernels.indexing import take
-from lsvi_jax.kernels.products import combine, dot, expected
-from lsvi_jax.kernels.sampling import draw, invert_cdf, open_uniforms
+from lsvi_jax.kernels.products import combine, expected
+from lsvi_jax.kernels.sampling import draw, draw_mixed, open_uniforms
 from lsvi_jax.task import FeatureTable, Task, Trajectory, pytree
 
 # (step, what the agent sees of the state, a uniform draw) -> action
@@ -24,7 +24,7 @@ class FactoredDynamics:
     factors: Float[Array, "steps states dim"]
     # Transposed and in float32, where following the states forward scores a policy faster.
     forward: Float[Array, "steps dim states"] | None
-    cdfs: Float[Array, "steps states dim"]  # Ψ summed over the states so far
+    cdfs: list[Array]  # Ψ summed over the states so far, as a `search_tree`
 
     def expect(self, features: FeatureTable | None, h: Array, values: Array) -> Array:
         assert features is not None
@@ -32,8 +32,7 @@ class FactoredDynamics:
 
     def sample(self, features: FeatureTable | None, h: Array, s: Array, a: Array, u: Array) -> Any:
         assert features is not None
-        phi = take(features.rows, a, s)
-        return invert_cdf(lambda i: dot(take(self.cdfs, h, i), phi), self.cdfs.shape[1], u)
+        return draw_mixed(self.cdfs, h, take(features.rows, a, s), u)
 
 
 @pytree
@@ -48,7 +47,7 @@ class TabularDynamics:
         return expected(self.probabilities, self.successors, h, values)
 
     def sample(self, features: FeatureTable | None, h: Array, s: Array, a: Array, u: Array) -> Any:
-        slot = invert_cdf(lambda i: take(self.cdfs, h, a, s, i), self.cdfs.shape[-1], u)
+        slot = draw(self.cdfs, u, h, a, s)
         return slot if self.successors is None else take(self.successors, h, slot, a, s)
 
 

@@ -1,14 +1,18 @@
 """The exploration bonus."""
 
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
-from lsvi_jax.kernels.compilation import vmap_axes
+from lsvi_jax.kernels.compilation import barrier, vmap_axes
 from lsvi_jax.kernels.indexing import add, take
 from lsvi_jax.kernels.products import combine, dot
+
+_UNROLLED_TERMS = 64
 
 
 def safe_sqrt(x: Array) -> Array:
@@ -61,3 +65,34 @@ def _shrink_together(size: int, batched: list[bool], *arguments: Array) -> tuple
         return lax.fori_loop(0, len(gains), one_step, variances)
 
     return jax.vmap(shrink, vmap_axes(batched))(*arguments), True
+
+
+def _row_by_row(root: Array, columns: Array) -> Array:
+    def add_row(sofar: Array, row: Array) -> tuple[Array, None]:
+        return sofar + combine(row, columns) ** 2, None
+
+    return lax.scan(add_row, jnp.zeros_like(columns[0]), root)[0]
+
+
+@jax.custom_batching.custom_vmap
+def fresh_variances(
+    root: Float[Array, "dim dim"], columns: Float[Array, "dim pairs"]
+) -> Float[Array, " pairs"]:
+    """Return ‖φ‖² in the Σ⁻¹ norm. A sum of squares cannot cancel, so float32 is enough."""
+    dim, root = len(root), root.astype(columns.dtype)
+    together = min(dim, _UNROLLED_TERMS // dim)  # rows that share one reading of the features
+    if together < 2:
+        return _row_by_row(root, columns)
+
+    def add_rows(sofar: Array, rows: Array) -> tuple[Array, None]:
+        for row in rows:
+            sofar += functools.reduce(lax.add, map(lax.mul, row, columns)) ** 2
+        return sofar, None
+
+    groups = barrier(jnp.pad(root, ((0, -dim % together), (0, 0))).reshape(-1, together, dim))
+    return lax.scan(add_rows, jnp.zeros_like(columns[0]), groups)[0]
+
+
+@fresh_variances.def_vmap
+def _fresh_together(size: int, batched: list[bool], *arguments: Array) -> tuple[Array, bool]:
+    return jax.vmap(_row_by_row, vmap_axes(batched))(*arguments), True

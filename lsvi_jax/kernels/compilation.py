@@ -30,6 +30,21 @@ def vmap_axes(batched: Any) -> Any:
     return jax.tree.map(lambda flag: 0 if flag else None, tuple(batched))
 
 
+_opaque = jax.jit(jax.lax.optimization_barrier)
+
+
+@jax.custom_batching.custom_vmap
+def barrier(values: Any) -> Any:
+    """Have `values` computed once and stored, not fused into each of their readers."""
+    # Older XLA drops a plain barrier before it fuses, but not one inside a call that stays a call.
+    return set_xla_metadata(_opaque(values), inlineable="false")
+
+
+@barrier.def_vmap
+def _(size: int, batched: list[Any], values: Any) -> tuple[Any, Any]:
+    return barrier(values), batched[0]
+
+
 def single_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Have XLA's CPU backend compile a loop, `function(turns, *arguments)`, as one native function.
 

@@ -2,12 +2,13 @@
 
 import functools
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from lsvi_jax.kernels.products import UNROLL, largest, total
+from lsvi_jax.kernels.products import UNROLL, total
+from lsvi_jax.kernels.sampling import count_up_to
 
 TIE_TOLERANCE = 1e-6  # as a share of H · max(1, largest |reward|)
 
@@ -39,13 +40,15 @@ class Policy(NamedTuple):
         bits = (self._best(row, values).astype(jnp.int32) << a for a, row in enumerate(q))
         return functools.reduce(jnp.bitwise_or, bits)
 
-    def choose(self, q: Float[Array, " actions"], u: Array) -> Int[Array, ""]:
-        """Return the action that the uniform draw `u` selects."""
-        weights = self._best(q, largest(q)).astype(u.dtype)
-        if self.epsilon is not None:
-            weights += self.epsilon * (total(weights) / len(q) - weights)
+    def choose(self, q: Float[Array, " actions"], value: Array, u: Array) -> Int[Array, ""]:
+        """Return the action that the uniform draw `u` selects. `value` is the maximum of `q`."""
         if len(q) > UNROLL:
-            cdf = jnp.cumsum(weights)
-            return jnp.minimum(jnp.sum(cdf <= u * cdf[-1], dtype=jnp.int32), len(q) - 1)
-        *below, last = itertools.accumulate(weights)
-        return sum(((sofar <= u * last).astype(jnp.int32) for sofar in below), jnp.int32(0))
+            counts: Any = jnp.cumsum(self._best(q, value), dtype=jnp.int32)
+        else:
+            counts = list(itertools.accumulate(self._best(x, value).astype(jnp.int32) for x in q))
+        if self.epsilon is None:
+            # With a NaN there is no best action, and the last one stands in.
+            return count_up_to(counts[:-1], (u * counts[-1]).astype(jnp.int32))
+        greedy = jnp.asarray(counts[:-1], u.dtype) / counts[-1]
+        uniform = jnp.arange(1, len(q), dtype=u.dtype) / len(q)
+        return count_up_to(greedy + self.epsilon * (uniform - greedy), u)

@@ -14,12 +14,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from lsvi_jax.kernels.compilation import vmap_axes
+from lsvi_jax.kernels.compilation import barrier, vmap_axes
 from lsvi_jax.kernels.indexing import gather, take
 
 # Past this length, unrolling costs more in compile time than it saves.
 UNROLL = 16
 _LANES = 8  # float64 numbers in the widest vector
+_SCALAR_ROW = 40  # a row this short is summed faster number by number
 
 
 def dot(left: Any, right: Any) -> Array:
@@ -47,19 +48,20 @@ def _contract(weights: Array | None, stack: Array, index: tuple[Array, ...], axi
         )
 
     count, terms, done = stack.shape[len(index) + axis], [], 0
-    most = min(UNROLL, count // _LANES if axis else UNROLL * (count > UNROLL))
-    if most > 1:
+    if count > (_SCALAR_ROW if axis else UNROLL):
+        most = min(UNROLL, count // _LANES) if axis else UNROLL
         parts = min(range(most // 2 + 1, most + 1), key=lambda n: (count % n, -n))
         size = count // parts
-        partial = lax.optimization_barrier(_add_up([part(i * size, size) for i in range(parts)]))
+        partial = _add_up([part(i * size, size) for i in range(parts)])
+        partial = barrier(partial)
         terms, done = [_contract(None, partial, (), axis)], parts * size
     return _add_up(terms + [lax.squeeze(part(i, 1), (axis,)) for i in range(done, count)])
 
 
 def _product(weights: Array, stack: Array, index: tuple[Array, ...], axis: int = 0) -> Array:
     # Without the barriers XLA computes the weights, and the result, again for each reader.
-    product = _contract(lax.optimization_barrier(weights), stack, index, axis)
-    return lax.optimization_barrier(product)
+    product = _contract(barrier(weights), stack, index, axis)
+    return barrier(product)
 
 
 _combine = jax.custom_batching.custom_vmap(lambda *arguments: _product(*arguments))
@@ -70,7 +72,13 @@ def _combine_together(size: int, batched: list[Any], *arguments: Any) -> tuple[A
     weights, stack, index = arguments
     if not any(jax.tree.leaves(batched[1:])):  # rows that all runs share make one matrix product
         return dot(weights, take(stack, *index).astype(weights.dtype)), True
-    return jax.vmap(_product, vmap_axes(batched))(*arguments), True
+
+    def one(weights: Array, stack: Array, index: tuple[Array, ...]) -> Array:
+        if any(batched[2]):  # one gather, not one for each term
+            stack, index = take(stack, *index), ()
+        return _product(weights, stack, index)
+
+    return jax.vmap(one, vmap_axes(batched))(*arguments), True
 
 
 def combine(weights: Array, rows: Array, *index: Any, dtype: Any = None) -> Array:
@@ -92,7 +100,7 @@ def inner(left: Array, right: Array) -> Array:
     terms = [a * b for a, b in zip(left, right, strict=True)]
     while len(terms) > 1:  # in pairs, as what follows has to wait for the result
         terms = [_add_up(terms[i : i + 2]) for i in range(0, len(terms), 2)]
-    return lax.optimization_barrier(terms[0])
+    return barrier(terms[0])
 
 
 def _fold(step: Callable[[Array, Array], Array], whole: Callable[..., Array], x: Array) -> Array:

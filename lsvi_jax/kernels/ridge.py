@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
+from lsvi_jax.kernels.compilation import barrier
 from lsvi_jax.kernels.indexing import put, take
 from lsvi_jax.kernels.products import combine, dot, inner, matvec
 
@@ -57,7 +58,9 @@ def update_root(roots: Float[Array, "steps dim dim"], h: Array, feature: Array) 
     whitened = matvec(roots, feature, h)
     leverage = inner(whitened, whitened)
     length = jnp.sqrt(1 + leverage)
-    shrink, step = jax.lax.optimization_barrier((1 / length, 1 / (1 + length)))
+    shrink, step = barrier((1 / length, 1 / (1 + length)))
     gain = combine(whitened * shrink, roots, h)
-    root = jax.lax.optimization_barrier(take(roots, h) - jnp.outer(whitened * step, gain))
+    root = take(roots, h) - jnp.outer(whitened * step, gain)
+    # The clip never binds. It makes the loop long enough for LLVM to vectorise, not unroll, it.
+    root = barrier(jnp.clip(root, -1e300, 1e300))
     return RootUpdate(put(roots, root, h), gain, leverage)

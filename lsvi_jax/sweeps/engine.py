@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from lsvi_jax import rollout
 from lsvi_jax.envs.world import FiniteWorld
 from lsvi_jax.kernels.compilation import float64_scope, single_kernel
+from lsvi_jax.kernels.indexing import put, take
 from lsvi_jax.results.pieces import Arrays, Piece, join
 from lsvi_jax.rollout import Run, RunState
 from lsvi_jax.sweeps.layout import Layout, history_capacity, signature
@@ -37,10 +38,32 @@ def over_runs(function: Callable[..., Any], kind: str, shared: bool) -> Callable
         return jax.vmap(function, (axes, 0, None))
 
     def serial(runs: Run, own: Any, common: Any) -> Any:
-        def one(row: Any) -> Any:
-            return function(row[0]._replace(world=runs.world) if shared else row[0], row[1], common)
+        def one(i: jax.Array) -> Any:
+            return function(_one_run(runs, i, shared), _row(own, i), common)
 
-        return jax.lax.map(one, (runs._replace(world=None) if shared else runs, own))
+        return jax.lax.map(one, jnp.arange(len(runs.stream)))
+
+    return serial
+
+
+def _row(tree: Any, i: Any) -> Any:
+    return jax.tree.map(lambda x: take(x, i), tree)
+
+
+def _one_run(runs: Run, i: Any, shared: bool) -> Run:
+    world = runs.world if shared else _row(runs.world, i)
+    return Run(world, _row(runs.agent, i), _row(runs.stream, i))
+
+
+def _in_turn(advance: Callable[..., Any], shared: bool) -> Callable[..., Any]:
+    """Like the serial `over_runs`, but each new state takes the place of the old one."""
+
+    def serial(runs: Run, states: RunState, common: Any) -> Any:
+        def one(states: RunState, i: jax.Array) -> Any:
+            state, records = advance(_one_run(runs, i, shared), _row(states, i), common)
+            return jax.tree.map(lambda rows, row: put(rows, row, i), states, state), records
+
+        return jax.lax.scan(one, states, jnp.arange(len(runs.stream)))
 
     return serial
 
@@ -63,11 +86,16 @@ class _Program:
     def place(self, tree: Any, specs: Any) -> Any:
         return jax.device_put(tree, jax.tree.map(lambda s: NamedSharding(self.mesh, s), specs))
 
-    def __call__(self, name: str, *arguments: Any) -> Any:
-        arguments = self.place(arguments, self.specs)
+    def __call__(self, name: str, runs: Run, own: Any, common: Any) -> Any:
+        """Call a method for a tile. `runs` and `own` must have been placed."""
+        arguments = runs, own, self.place(common, self.specs[2])
         with _compiling:
             if name not in self._compiled:
-                function = over_runs(getattr(self, name), self.kind, self.shared)
+                function = getattr(self, name)
+                if name == "advance" and self.kind == "serial":
+                    function = _in_turn(function, self.shared)
+                else:
+                    function = over_runs(function, self.kind, self.shared)
                 if self.mesh.size > 1:
                     function = jax.shard_map(
                         function,
@@ -137,6 +165,18 @@ def _state_shapes(program: _Program, shapes: Any) -> Any:
     return jax.eval_shape(over_runs(program.start, "wide", program.shared), inputs, None, None)
 
 
+def _placed(request: Request, program: _Program, inputs: Run) -> Run:
+    """Put a tile's inputs on the devices. A shared world stays there for the next tile."""
+    specs = program.specs[0]
+    if not program.shared:
+        return program.place(inputs, specs)
+    source, mesh, world = request.on_device.get("world", (None, None, None))
+    if source is not inputs.world or mesh != program.mesh:
+        world = program.place(inputs.world, specs.world)
+        request.on_device["world"] = inputs.world, program.mesh, world
+    return Run(cast(rollout.World, world), *program.place(inputs[1:], program.split))
+
+
 def _advance_tile(request: Request, layout: Layout, piece: Piece, until: int) -> Piece:
     config, count = request.config, len(piece.runs)
     keep = frozenset(config.keep) - {"state"}
@@ -146,7 +186,7 @@ def _advance_tile(request: Request, layout: Layout, piece: Piece, until: int) ->
     shapes, settings = signature(inputs), (layout.kind, layout.shared, layout.devices, keep)
     with _compiling:
         program = _program(shapes, layout.stops, *settings, history_capacity(request))
-    inputs = program.place(inputs, program.specs[0])
+    inputs = _placed(request, program, inputs)
     if piece.done:
         template = _state_shapes(program, shapes)
         leaves = [_fit(piece.state[name], x.shape) for name, x in _named(template).items()]

@@ -1,6 +1,7 @@
 """Check a sweep's arguments, and turn run numbers into the inputs of those runs."""
 
 import dataclasses
+import functools
 import importlib.metadata
 import platform
 from collections.abc import Iterable, Mapping, Sequence
@@ -136,6 +137,7 @@ def _describe(agent: Agent, grid: Mapping[str, Any]) -> dict[str, Any]:
     return {"type": type(agent).__name__, **fields}
 
 
+@functools.cache
 def library_versions() -> dict[str, str]:
     names = ("lsvi-jax", "jax", "jaxlib", "numpy", "xarray")
     return {"python": platform.python_version()} | {n: importlib.metadata.version(n) for n in names}
@@ -146,6 +148,14 @@ class Request:
     models: list[Model]
     agents: list[Agent]
     config: Config
+
+    @functools.cached_property
+    def on_device(self) -> dict[str, Any]:
+        """What the engine keeps between tiles, and frees with the request."""
+        return {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars_of(self)  # a cluster's worker has devices of its own
 
     def inputs(self, runs: np.ndarray, *, shared: bool) -> Run:
         """Return the inputs of runs of one agent, stacked on a first axis.
