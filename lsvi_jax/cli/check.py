@@ -12,6 +12,7 @@ from lsvi_jax.agents.explorers import LSVIUCB
 from lsvi_jax.checks import probability_level
 from lsvi_jax.cli import options
 from lsvi_jax.envs.values import require_finite
+from lsvi_jax.results.config import FORMAT_VERSION
 from lsvi_jax.results.directory import atomic
 from lsvi_jax.theory.verdicts import model_verdicts, run_verdicts
 
@@ -55,7 +56,8 @@ def _save(directory: Path, experiment: str, results: dict[str, xr.Dataset]) -> N
     figure = Figure(figsize=(7, 3.8 * len(panels)), layout="constrained")  # needs no display
     for ax, (plot, name) in zip(figure.subplots(len(panels)), panels, strict=True):
         plot(results[name], ax=ax)
-    tree = xr.DataTree.from_dict({"/": xr.Dataset(attrs={"experiment": experiment}), **results})
+    root = xr.Dataset(attrs={"format_version": FORMAT_VERSION, "experiment": experiment})
+    tree = xr.DataTree.from_dict({"/": root, **results})
     with atomic(directory / _DATA) as temporary:
         tree.to_netcdf(temporary, engine="h5netcdf")
     with atomic(directory / _PLOT) as temporary:

@@ -9,7 +9,7 @@ import numpy as np
 
 from lsvi_jax.checks import real_number
 from lsvi_jax.cli import options
-from lsvi_jax.results.config import vars_of
+from lsvi_jax.results.config import FORMAT_VERSION, vars_of
 from lsvi_jax.results.directory import atomic
 from lsvi_jax.results.tables import write_csv
 from lsvi_jax.tuning.result import Tuning
@@ -101,6 +101,7 @@ def _save(result: Tuning, settings: dict[str, Any], directory: Path) -> None:
     from matplotlib.figure import Figure
 
     record = {
+        "format_version": FORMAT_VERSION,
         "settings": settings,
         "type": type(result.agent).__name__,
         "initial": vars_of(result.initial),

@@ -1,0 +1,20 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test benchmark
+
+demo: $(VENV)/installed-gymnasium
+	$(BIN)/lsvi-jax run river-swim --episodes 2000 --seeds 256 --bonus-scale 0.3 1 3 --ridge 0.001 --out demo
+
+test: $(VENV)/installed-test
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(PYTEST_ARGS)
+
+benchmark: $(VENV)/installed-benchmarks
+	$(BIN)/python benchmarks/speed.py
+
+# Installs the package with one extra.
+$(VENV)/installed-%: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@

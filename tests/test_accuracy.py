@@ -1,0 +1,129 @@
+"""The fast path's own trajectories, replayed through the NumPy reference."""
+
+import math
+
+import numpy as np
+import pytest
+from support import DENSE, RIVER, final, history, rank_deficient, sweep, table_of
+
+import lsvi_jax as lj
+from lsvi_jax import reference
+
+RIDGES = [1e-4, 1e-2, 10.0]
+LARGER = lj.envs.random_linear(70, 5, 12, 3)  # scored forward, and sampled on two levels
+_rng = np.random.default_rng(0)
+MODELS = {
+    "dense": DENSE,
+    "rank-deficient": rank_deficient(DENSE),
+    "larger": LARGER,
+    "many actions and features": lj.envs.random_linear(9, 18, 44, 2, reward_noise=0.3),
+    "one-hot": RIVER,
+    "one-hot, every next state": lj.from_tables(
+        _rng.dirichlet(np.ones(18), (3, 18, 2)),
+        _rng.normal(size=(3, 18, 2)) * 4,
+        initial=_rng.dirichlet(np.ones(18)),
+    ),
+    "misspecified": lj.from_tables(
+        table_of(DENSE), DENSE.rewards, features=DENSE.features[..., :2]
+    ),
+    "one of everything": lj.LinearMDP([[[0.5]]], [[2.0]], [1.0], horizon=1),
+}
+
+
+def replay(mdp, layout=None, episodes=60):
+    keep, grid = ["trajectories", "snapshots"], {"ridge": RIDGES}
+    agent, size = lj.LSVIUCB(0.3), max(1, np.abs(mdp.rewards).max())
+    result = sweep(mdp, agent, episodes=episodes, seeds=2, grid=grid, keep=keep, layout=layout)
+    cap, features = mdp.horizon * max(1, mdp.rewards.max()), mdp.features
+    for ridge in RIDGES:
+        run = result.sel(ridge=ridge, seed=1)
+        plans, losses = run["q_snapshots"].values, np.diff(run["regret"])
+        for k in range(1, episodes):
+            q = reference.q_values(features, history(run, k), bonus_scale=0.3, ridge=ridge, cap=cap)
+            assert np.abs(plans[k - 1] - q).max() < 1e-3 * mdp.horizon * size
+            # The next episode follows that plan, and is charged that plan's regret.
+            policy = reference.greedy_policy(plans[k - 1].astype(float), reward_size=size)
+            states, actions = run["states"].values[k], run["actions"].values[k]
+            assert policy[range(mdp.horizon), states, actions].all()
+            assert losses[k - 1] == pytest.approx(reference.regret(mdp, policy), 1e-5, 1e-6 * size)
+        np.testing.assert_allclose(run["cumulative_reward"], run["rewards"].sum("step").cumsum())
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_q_and_regret_at_every_episode(name):
+    replay(MODELS[name])
+
+
+@pytest.mark.parametrize("layout", ["tiled", "wide"])
+@pytest.mark.parametrize("name", ["larger", "one-hot"])
+def test_the_layouts_of_large_models_and_of_a_gpu(name, layout):
+    replay(MODELS[name], layout, episodes=25)
+
+
+@pytest.mark.parametrize("name", ["dense", "rank-deficient", "one-hot"])
+def test_q_after_100_000_episodes(name):
+    mdp, keep = MODELS[name], ["trajectories", "q_values"]
+    result = sweep(
+        mdp, lj.LSVIUCB(), episodes=10**5, seeds=1, grid={"ridge": [1e-4, 10]}, keep=keep
+    )
+    for ridge in (1e-4, 10):
+        run = result.sel(ridge=ridge, seed=0)
+        expected = reference.q_values(mdp.features, history(run), bonus_scale=0.3, ridge=ridge)
+        assert np.abs(run["q_values"] - expected).max() < 1e-3 * mdp.horizon
+
+
+def test_the_reference_on_a_case_worked_on_paper():
+    # One state and action with φ = 1. Step 1: w = (1 + 0)/3. Step 0: w = (0 + 1 + 2·V₁)/3.
+    zeros = np.zeros((2, 2), int)
+    data = reference.History(zeros, zeros, np.array([[0.0, 1], [1, 0]]), zeros)
+    last = 1 / 3 + 0.5 / math.sqrt(3)
+    first = (1 + 2 * last) / 3 + 0.5 / math.sqrt(3)
+    q = reference.q_values([[[1.0]]], data, bonus_scale=0.5, ridge=1.0)
+    np.testing.assert_allclose(q.ravel(), [first, last])
+
+
+def test_mean_regret_agrees_with_the_reference_s_own_runs():
+    settings = {"bonus_scale": 0.3, "ridge": 0.01}
+    theirs = [reference.run(DENSE, episodes=40, seed=i, **settings)[0][-1] for i in range(40)]
+    ours = final(sweep(DENSE, lj.LSVIUCB(**settings), episodes=40, seeds=1000))
+    assert abs(ours.mean() - np.mean(theirs)) < 4 * ours.std() / math.sqrt(40)
+
+
+def test_the_prototype_s_regrets_on_river_swim():
+    grid = {"bonus_scale": [1, 3]}
+    result = sweep(RIVER, lj.LSVIUCB(ridge=1e-3), episodes=2000, seeds=32, grid=grid)
+    np.testing.assert_allclose(final(result).mean("seed"), [310, 1300], rtol=0.05)
+
+
+@pytest.mark.parametrize("mdp", [DENSE, LARGER, MODELS["one-hot, every next state"]])
+def test_episodes_are_drawn_from_the_model(mdp):
+    """With every Q at the cap, the actions are uniform too."""
+    agent, keep = lj.LSVIUCB(1e6, 1.0), ["trajectories", "snapshots"]
+    result = sweep(mdp, agent, episodes=50, seeds=200, keep=keep)
+    s, a, s_next = (
+        result[name].values[..., 1].ravel() for name in ("states", "actions", "next_states")
+    )
+    for drawn, chances in (
+        (result["states"].values[..., 0].ravel(), np.tile(mdp.initial, (len(s), 1))),
+        (a, np.full((len(a), mdp.actions), 1 / mdp.actions)),
+        (s_next, table_of(mdp)[1, s, a]),
+    ):
+        excess = np.bincount(drawn, minlength=chances.shape[1]) - chances.sum(axis=0)
+        assert (np.abs(excess) <= 4.5 * np.sqrt(chances.sum(axis=0)) + 1).all()
+    uniform = lj.optimal_value(mdp) - lj.policy_value(
+        mdp, np.full(mdp.rewards.shape, 1 / mdp.actions)
+    )
+    np.testing.assert_allclose(final(result), 50 * uniform, rtol=1e-5)
+
+
+def test_reward_noise_has_the_stated_size():
+    mdp, keep = MODELS["many actions and features"], ["trajectories", "snapshots"]
+    result = sweep(mdp, lj.LSVIUCB(), episodes=60, seeds=50, keep=keep)
+    noise = result["rewards"].values - mdp.rewards[[0, 1], result["states"], result["actions"]]
+    assert (noise.mean(), noise.std()) == pytest.approx((0, 0.3), abs=0.015)
+
+
+def test_a_million_small_terms_add_up():
+    bandit = lj.from_tables(np.ones((1, 2, 1)), [[0, 2e-4]], horizon=1)
+    result = sweep(bandit, lj.EpsilonGreedy(1.0), episodes=10**6, seeds=1)
+    np.testing.assert_allclose(result["regret"][0], 1e-4 * result["episode"], rtol=1e-6)

@@ -1,0 +1,107 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from support import DENSE, RIVER, final, sweep, table_of
+
+import lsvi_jax as lj
+
+SIZES = "--episodes 30 --seeds 4 --no-progress"
+
+
+def test_run_and_report(cli):
+    status, out, err = cli(f"run river-swim {SIZES} --bonus-scale 0.3 1 --ridge 1e-3 --out a")
+    expected = sweep(
+        RIVER, lj.LSVIUCB(ridge=1e-3), episodes=30, seeds=4, grid={"bonus_scale": [0.3, 1]}
+    )
+    assert (status, err) == (0, "")
+    assert "95% confidence interval" in out
+    xr.testing.assert_equal(lj.load("a"), expected)
+    np.testing.assert_allclose(pd.read_csv("a/summary.csv")["final"], final(expected).mean("seed"))
+    assert Path("a/regret.png").read_bytes().startswith(b"\x89PNG")
+
+    assert cli(f"run river-swim {SIZES} --agent lsvi-ucb rlsvi --max-memory 50MB --out b")[0] == 0
+    assert cli("report a b --band simultaneous --log")[0] == 0
+    table = pd.read_csv("report.csv")
+    assert table["sweep"].tolist() == ["a", "a", "b", "b"]
+    np.testing.assert_allclose(table["difference"][1:], table["final"][1:] - table["final"][0])
+
+
+def test_frozen_lake_reaches_the_prototype_s_rate(cli):
+    words = "run gym:FrozenLake-v1 --horizon 20 --episodes 20000 --seeds 8 --bonus-scale 0.1"
+    assert cli(f"{words} --ridge 0.001 --out b")[0] == 0
+    assert pd.read_csv("b/summary.csv")["late_rate"].item() == pytest.approx(0.02, abs=0.006)
+
+
+def test_envs_lists_every_problem(cli):
+    out = cli("envs")[1]
+    assert all(name.replace("_", "-") in out for name in lj.envs.__all__)
+
+
+def test_models_from_files_and_functions(cli):
+    parts = {k: getattr(DENSE, k) for k in ("features", "transition_factors", "reward_weights")}
+    np.savez_compressed("factors.npz", **parts)
+    tables = {"transitions": table_of(RIVER)[0].swapaxes(0, 1), "rewards": RIVER.rewards[0]}
+    np.savez("tables.npz", **tables, layout="action-first", horizon=[20.0])
+    Path("my_models.py").write_text("from lsvi_jax.envs import river_swim as make")
+    for name, mdp in (("factors.npz", DENSE), ("tables.npz", RIVER), ("my_models:make", RIVER)):
+        assert cli(f"run {name} {SIZES} --out {name[:3]}")[0] == 0
+        assert float(lj.load(name[:3])["optimal_value"]) == pytest.approx(lj.optimal_value(mdp))
+
+
+def test_tune(cli):
+    words = "tune river-swim --episodes 50 --budget 16 --bounds ridge=1e-5:1 --evaluation-runs 4 --out t"
+    status, out, _ = cli(words)
+    stored = json.loads(Path("t/tuning.json").read_text())
+    assert (status, stored["runs"], stored["format_version"]) == (0, 16, 1)
+    assert "4 fresh seeds" in out
+    assert pd.read_csv("t/history.csv")["ridge"].iloc[-1] == pytest.approx(stored["agent"]["ridge"])
+    assert "already holds" in cli(words)[2]
+
+
+def test_check(cli):
+    status, out, _ = cli("check linear-q-star --horizon 3 --episodes 10 --seeds 2 --out c")
+    assert status == 0
+    assert "holds  Q* is linear" in out
+    assert "FAILS  transitions are linear" in out
+    assert Path("c/check.png").exists()
+    assert "different check" in cli("check river-swim --out c")[2]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (f"run riverswim {SIZES} --out a", "Choose from combination-lock"),
+        (f"run river-swim {SIZES} --ridge 0 --out a", "ridge must be positive"),
+        (f"run river-swim {SIZES} --epsilon 0.1 --out a", "lsvi-ucb has no 'epsilon'"),
+        (f"run river-swim {SIZES} --env-arg depth=3 --out a", "has no 'depth'"),
+        (f"run river-swim {SIZES} --shard 5/3 --out a", "between 0 and 3"),
+        (f"run river-swim {SIZES} --max-memory lots --out a", "not a size"),
+        (f"run river-swim {SIZES} --out broken.npz", "must be a directory"),
+        (f"run gym:FrozenLake-v1 {SIZES} --out a", "needs --horizon"),
+        (f"run missing.npz {SIZES} --out a", "No such file"),
+        (f"run broken.npz {SIZES} --out a", "not a readable .npz"),
+        (f"run pickled.npz {SIZES} --out a", "not a readable .npz"),
+        (f"run partial.npz {SIZES} --out a", "lacks rewards"),
+        (f"run no_module:f {SIZES} --out a", "No module named"),
+        (f"run os:getcwd {SIZES} --out a", "env must be a LinearMDP"),
+        ("run river-swim --episodes 1e3 --seeds 1e9 --out a", "cannot fit"),
+        ("run river-swim --episodes many --seeds 1 --out a", "not a whole number"),
+        ("report a", "holds no sweep"),
+        ("tune river-swim --episodes 9 --budget 8 --bounds ridge=2:1", "0 < low < high"),
+        ("tune river-swim --episodes 9 --budget 8 --optimizer newton", "no optimiser 'newton'"),
+        ("check image-lock", "finite model"),
+    ],
+)
+def test_bad_input_gets_one_message(cli, words, message):
+    Path("broken.npz").write_bytes(b"PK\x03\x04")
+    np.savez("pickled.npz", transitions=np.array([{}]))
+    np.savez("partial.npz", transitions=np.ones((1, 1, 1)))
+    status, out, err = cli(words)
+    assert status
+    assert (out, err.count("\n")) == ("", 1)
+    assert message in err
+    assert not Path("a").exists()

@@ -1,0 +1,137 @@
+"""`expected_regret`: what it estimates, and the caller's transformations."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import DENSE, final, sweep
+
+import lsvi_jax as lj
+
+KEY, MDP = jax.random.key(0), lj.envs.river_swim(3, 3)
+AGENT = lj.LSVIUCB(0.5, 0.05)
+
+
+def regret(scale):
+    return lj.expected_regret(MDP, AGENT.replace(bonus_scale=scale), KEY, episodes=30, runs=8)
+
+
+def smoothed(env, agent, field, index, shift):
+    """Return each seed's smoothed regret by brute force: sweeps at Gauss–Hermite nodes."""
+    nodes, weights = np.polynomial.hermite_e.hermegauss(15)
+    values = np.tile(getattr(agent, field), (15, 1))
+    values[:, index] *= np.exp(shift + 0.3 * nodes)[:, None]
+    grid = {field: values.squeeze()}
+    result = final(sweep(env, agent, episodes=60, seeds=600, grid=grid, record_at=[60]))
+    per_node = result.mean(set(result.dims) - {field, "seed"})
+    return weights @ per_node.values / weights.sum()
+
+
+@pytest.mark.parametrize(
+    ("env", "agent", "field"),
+    [
+        (MDP, AGENT, "bonus_scale"),
+        (MDP, AGENT.replace(bonus_scale=0.1), "ridge"),
+        (MDP, AGENT.replace(bonus_growth=1.5), "bonus_growth"),
+        ([DENSE, lj.envs.random_linear(5, 3, 4, 4, seed=1)], lj.LSVIUCB(2, 0.05), "bonus_scale"),
+    ],
+    ids=["scale", "ridge", "schedule", "family"],
+)
+def test_value_and_gradient_against_brute_force_sweeps(env, agent, field):
+    found = lj.estimate_regret(env, agent, KEY, episodes=60, runs=8000, smoothing={field: 0.3})
+    down, middle, up = (smoothed(env, agent, field, [0], shift) for shift in (-0.1, 0, 0.1))
+    slopes = (up - down) / 0.2 / getattr(agent, field)
+    for value, error, samples in (
+        (found.value, found.value_error, middle),
+        (found.gradient[field], found.gradient_error[field], slopes),
+    ):
+        error = np.hypot(error, samples.std() / np.sqrt(len(samples)))
+        assert abs(value - samples.mean()) < 4 * error < abs(value) / 2
+
+
+def test_per_step_gradients_against_brute_force_sweeps():
+    agent, rng = AGENT.replace(step_scales=np.array([1.0, 2, 3])), np.random.default_rng(0)
+    found = lj.estimate_regret(
+        MDP, agent, KEY, episodes=60, runs=20000, smoothing={"step_scales": 0.3}
+    )
+    points = agent.step_scales * np.exp(0.3 * rng.normal(size=(300, 3)))
+    for h in range(3):
+        moved = np.concatenate([points * np.exp(sign * 0.1 * np.eye(3)[h]) for sign in (1, -1)])
+        result = sweep(
+            MDP, agent, episodes=60, seeds=200, grid={"step_scales": moved}, record_at=[60]
+        )
+        up, down = final(result).values.reshape(2, 300, -1)
+        slopes = (up - down) / 0.2 / agent.step_scales[h]
+        brute = np.hypot(
+            *(slopes.mean(axis).std() / slopes.shape[1 - axis] ** 0.5 for axis in (0, 1))
+        )
+        error = np.hypot(found.gradient_error["step_scales"][h], brute)
+        assert abs(found.gradient["step_scales"][h] - slopes.mean()) < 4 * error < 0.5
+
+
+def test_the_standard_error_is_the_spread_over_keys():
+    estimate = functools.partial(lj.estimate_regret, MDP, AGENT, episodes=30, runs=64)
+    found = jax.vmap(estimate)(jax.random.split(KEY, 200))
+    assert found.value.std() == pytest.approx(found.value_error.mean(), rel=0.2)
+    errors = found.gradient_error["bonus_scale"]
+    assert found.gradient["bonus_scale"].std() == pytest.approx(np.mean(errors**2) ** 0.5, rel=0.2)
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_nested_transformations(x64):
+    jit, vmap, grad = jax.jit, jax.vmap, jax.grad
+    plain = lj.estimate_regret(MDP, AGENT, KEY, episodes=30, runs=8)
+    value, slope = float(plain.value), float(plain.gradient["bonus_scale"])
+    assert slope != 0
+    with jax.enable_x64(x64):
+        one, two = jnp.asarray(0.5), jnp.array([2.0, 0.5])
+        assert jax.value_and_grad(regret)(one) == pytest.approx((value, slope), rel=1e-4)
+        assert regret(one).dtype == one.dtype
+        assert grad(jit(regret))(one) == pytest.approx(slope, rel=1e-4)
+        assert vmap(jit(regret))(two)[1] == pytest.approx(value, rel=1e-4)
+        assert jit(vmap(jit(grad(regret))))(two)[1] == pytest.approx(slope, rel=1e-4)
+        assert grad(lambda x: vmap(jit(regret))(x).sum())(two)[1] == pytest.approx(slope, rel=1e-4)
+        assert vmap(jit(vmap(regret)))(two[None])[0, 1] == pytest.approx(value, rel=1e-4)
+    assert not jax.config.jax_enable_x64
+
+
+def test_the_gradient_of_a_whole_agent_is_an_agent():
+    found = jax.grad(lambda agent: lj.expected_regret(MDP, agent, KEY, episodes=30, runs=8))(AGENT)
+    expected = lj.estimate_regret(MDP, AGENT, KEY, episodes=30, runs=8).gradient
+    assert (found.bonus_scale, found.ridge) == (expected["bonus_scale"], expected["ridge"])
+
+
+def test_memory_does_not_grow_with_the_episodes():
+    def memory(episodes):
+        def loss(agent):
+            return lj.expected_regret(MDP, agent, KEY, episodes=episodes, runs=8)
+
+        return jax.jit(jax.grad(loss)).lower(AGENT).compile().memory_analysis().temp_size_in_bytes
+
+    assert memory(10**7) == memory(30) > 0
+
+
+def test_there_is_no_silent_zero():
+    def through_a_table(scale):
+        mdp = lj.LinearMDP(DENSE.features, DENSE.transition_factors, DENSE.reward_weights * scale)
+        return lj.expected_regret(mdp, AGENT, KEY, episodes=5, runs=2)
+
+    def through_a_simulator(scale):
+        functions = (
+            lambda key: 0,
+            lambda k, s, a, h: (s, scale * a, False),
+            lj.features.one_hot(1, 2),
+        )
+        env = lj.Simulator(*functions, horizon=1, optimal_value=1)
+        return lj.expected_regret(env, AGENT, KEY, episodes=5, runs=2)
+
+    for function in (through_a_table, through_a_simulator):
+        with pytest.raises(TypeError, match="no gradient with respect to"):
+            jax.grad(function)(1.0)
+    with pytest.raises(TypeError, match="only the first derivative"):
+        jax.grad(jax.grad(regret))(0.5)
+    with pytest.raises(ValueError, match="without smoothing"):
+        jax.grad(lambda a: lj.expected_regret(MDP, a, KEY, episodes=5, runs=2, smoothing=0))(AGENT)
+    assert np.isnan(jax.jit(regret)(-1.0))

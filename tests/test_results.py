@@ -1,0 +1,106 @@
+"""Summaries, bands and plots, on curves whose truth is known."""
+
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from scipy import stats
+
+import lsvi_jax as lj
+from lsvi_jax.results import curves
+from lsvi_jax.results.tables import write_csv
+
+EPISODES = np.arange(1, 101)
+
+
+def made(values, *dims, **coords):
+    coords |= {"seed": np.arange(values.shape[-2]), "episode": EPISODES}
+    return xr.Dataset({"regret": ((*dims, "seed", "episode"), values)}, coords)
+
+
+def walks(*shape, seed=0):
+    """Return curves whose mean is the episode number."""
+    return np.random.default_rng(seed).normal(1, 1, (*shape, 100)).cumsum(axis=-1)
+
+
+def test_bands_cover_as_often_as_they_claim():
+    trials = made(walks(400, 12), "trial", trial=np.arange(400))
+    covered = {}
+    for band in ("pointwise", "simultaneous"):
+        found = lj.confidence_band(trials, band=band, level=0.9)
+        covered[band] = (found["low"] <= EPISODES) & (found["high"] >= EPISODES)
+    assert covered["pointwise"].mean() == pytest.approx(0.9, abs=0.03)
+    assert covered["pointwise"].all("episode").mean() < 0.6
+    assert covered["simultaneous"].all("episode").mean() == pytest.approx(0.9, abs=0.05)
+
+
+def test_the_summary_against_scipy(monkeypatch):
+    monkeypatch.setattr(curves, "_BLOCK_VALUES", 300)  # three runs at a time
+    a, b = walks(20), walks(30, seed=1) + 5
+    row = lj.summary({"a": made(a), "b": made(b)}).iloc[1]
+    interval = stats.ttest_1samp(b[:, -1], 0).confidence_interval()
+    paired = stats.ttest_rel(b[:20, -1], a[:, -1]).confidence_interval()
+    assert (row["final_low"], row["final_high"]) == pytest.approx(interval)
+    assert (row["difference_low"], row["difference_high"], row["pairs"]) == pytest.approx(
+        (*paired, 20)
+    )
+    assert (row["q10"], row["q50"]) == pytest.approx(np.percentile(b[:, -1], [10, 50]))
+    band = lj.confidence_band(made(b)).isel(episode=-1)
+    assert (band["low"], band["high"]) == pytest.approx(interval)
+
+
+def test_the_exponent_of_a_power_law():
+    values = np.array([[1.0], [2], [3]]) * EPISODES**0.5
+    assert lj.summary(made(values))["exponent"].item() == pytest.approx(0.5)
+
+
+def test_a_family_s_interval_is_over_instances():
+    values = walks(5, 40) + 50 * np.arange(5)[:, None, None]
+    row = lj.summary(made(values, "instance", instance=np.arange(5))).iloc[0]
+    interval = stats.ttest_1samp(values[..., -1].mean(axis=1), 0).confidence_interval()
+    assert (row["final_low"], row["final_high"]) == pytest.approx(interval)
+
+
+def test_failed_runs_are_counted_and_left_out():
+    values = walks(5)
+    values[0, 50:] = np.nan
+    row = lj.summary(made(values)).iloc[0]
+    assert (row["failed"], row["final"]) == pytest.approx((1, values[1:, -1].mean()))
+    np.testing.assert_allclose(lj.confidence_band(made(values))["mean"], values[1:].mean(axis=0))
+
+
+@pytest.mark.parametrize(
+    ("seeds", "band", "title"),
+    [
+        (1, "pointwise", "one sample, so no band"),
+        (5, "pointwise", "mean, 95% pointwise confidence band"),
+        (5, "simultaneous", "mean, 95% simultaneous confidence band"),
+    ],
+)
+def test_every_band_says_what_it_is(seeds, band, title):
+    (ax,) = lj.plot_regret(made(walks(seeds)), band=band).axes
+    assert ax.get_legend().get_title().get_text() == title
+    assert len(ax.collections) == (seeds > 1)
+    np.testing.assert_allclose(ax.lines[0].get_ydata(), walks(seeds).mean(axis=0))
+
+
+def test_final_regret_against_one_or_two_hyperparameters():
+    values = walks(2, 3, 4)
+    result = made(values, "ridge", "bonus_scale", ridge=[1, 0.1], bonus_scale=[1, 2, 3])
+    means = values[..., -1].mean(axis=-1)
+    np.testing.assert_allclose(lj.plot_final(result).axes[0].images[0].get_array(), means[::-1])
+    line = lj.plot_final(result.sel(ridge=1)).axes[0].lines[0]
+    np.testing.assert_allclose(line.get_ydata().astype(float), means[0])
+    with pytest.raises(ValueError, match="needs a grid"):
+        lj.plot_final(result.sel(ridge=1, bonus_scale=1))
+
+
+def test_names_stay_text(tmp_path):
+    results = {"=1+1": made(walks(3)), r"_$\broken{$": made(walks(3))}
+    figure = lj.plot_regret(results)
+    figure.savefig(io.BytesIO())
+    assert figure.axes[0].get_legend().get_texts()[1].get_text() == r"_\$\broken{\$ (3 seeds)"
+    write_csv(lj.summary(results), tmp_path / "table.csv")
+    assert pd.read_csv(tmp_path / "table.csv")["sweep"][0] == "'=1+1"
