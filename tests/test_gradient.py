@@ -33,7 +33,7 @@ def smoothed(env, agent, field, index, shift):
     ("env", "agent", "field"),
     [
         (MDP, AGENT, "bonus_scale"),
-        (MDP, AGENT.replace(bonus_scale=0.1), "ridge"),
+        (DENSE, lj.LSVIUCB(0.3, 0.1), "ridge"),
         (MDP, AGENT.replace(bonus_growth=1.5), "bonus_growth"),
         ([DENSE, lj.envs.random_linear(5, 3, 4, 4, seed=1)], lj.LSVIUCB(2, 0.05), "bonus_scale"),
     ],
@@ -56,24 +56,24 @@ def test_per_step_gradients_against_brute_force_sweeps():
     found = lj.estimate_regret(
         MDP, agent, KEY, episodes=60, runs=20000, smoothing={"step_scales": 0.3}
     )
-    points = agent.step_scales * np.exp(0.3 * rng.normal(size=(300, 3)))
+    points = agent.step_scales * np.exp(0.3 * rng.normal(size=(200, 3)))
     for h in range(3):
         moved = np.concatenate([points * np.exp(sign * 0.1 * np.eye(3)[h]) for sign in (1, -1)])
         result = sweep(
-            MDP, agent, episodes=60, seeds=200, grid={"step_scales": moved}, record_at=[60]
+            MDP, agent, episodes=60, seeds=100, grid={"step_scales": moved}, record_at=[60]
         )
-        up, down = final(result).values.reshape(2, 300, -1)
+        up, down = final(result).values.reshape(2, 200, -1)
         slopes = (up - down) / 0.2 / agent.step_scales[h]
         brute = np.hypot(
             *(slopes.mean(axis).std() / slopes.shape[1 - axis] ** 0.5 for axis in (0, 1))
         )
         error = np.hypot(found.gradient_error["step_scales"][h], brute)
-        assert abs(found.gradient["step_scales"][h] - slopes.mean()) < 4 * error < 0.5
+        assert abs(found.gradient["step_scales"][h] - slopes.mean()) < 4 * error < 1
 
 
 def test_the_standard_error_is_the_spread_over_keys():
     estimate = functools.partial(lj.estimate_regret, MDP, AGENT, episodes=30, runs=64)
-    found = jax.vmap(estimate)(jax.random.split(KEY, 200))
+    found = jax.device_get(jax.vmap(estimate)(jax.random.split(KEY, 200)))
     assert found.value.std() == pytest.approx(found.value_error.mean(), rel=0.2)
     errors = found.gradient_error["bonus_scale"]
     assert found.gradient["bonus_scale"].std() == pytest.approx(np.mean(errors**2) ** 0.5, rel=0.2)

@@ -67,7 +67,7 @@ def test_a_sweep_killed_in_every_way_ends_bit_for_bit(tmp_path, uninterrupted):
     assert {"results.nc", "summary.csv", "regret.png"} < {path.name for path in tmp_path.iterdir()}
 
 
-@pytest.mark.parametrize("limit", [20_000, 150_000], ids=["in a piece", "while joining"])
+@pytest.mark.parametrize("limit", [20_000, 135_000], ids=["in a piece", "while joining"])
 def test_a_full_disk(tmp_path, uninterrupted, limit):
     setup = (
         "import jax, resource; jax.config.update('jax_enable_compilation_cache', False);"

@@ -1,5 +1,7 @@
 """Assemble finished pieces into the sweep's dataset, in memory or in a NetCDF file."""
 
+import contextlib
+import io
 import itertools
 import json
 from collections.abc import Iterable, Iterator
@@ -128,10 +130,39 @@ def _create(file: h5netcdf.File, config: Config, name: str, rows: np.ndarray) ->
     variable.attrs.update(_attributes(config, name) | ({"dtype": "bool"} if is_bool else {}))
 
 
+class _DeferringFile(io.FileIO):
+    """Holds back a failed write until `check`, as HDF5 cannot close a file after one."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        left = memoryview(data).cast("B")
+        size = len(left)
+        try:
+            while left:
+                left = left[super().write(left) :]
+        except OSError as error:
+            self.error = error
+        return size
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.error = error
+            return size or 0
+
+    def check(self) -> None:
+        if self.error is not None:
+            raise self.error
+
+
 def write_netcdf(path: Path, config: Config, pieces: Iterable[Piece]) -> None:
     """Write the dataset with one piece in memory at a time."""
-    _skeleton(config).to_netcdf(path, engine="h5netcdf")
-    with h5netcdf.File(path, "a") as file:
+    path.write_bytes(_skeleton(config).to_netcdf(engine="h5netcdf"))
+    with _DeferringFile(path, "r+") as raw, contextlib.ExitStack() as stack:
+        stack.callback(raw.check)
+        file = stack.enter_context(h5netcdf.File(raw, "r+"))
         for piece in pieces:
             stretches = list(_stretches(config, piece.runs))
             for name, rows in sorted(_variables(config, piece).items()):
@@ -140,6 +171,7 @@ def write_netcdf(path: Path, config: Config, pieces: Iterable[Piece]) -> None:
                 variable = file.variables[name]
                 for index, stretch in stretches:
                     variable[index] = np.asarray(rows[stretch], variable.dtype)
+                    raw.check()
 
 
 def open_netcdf(path: Path) -> xr.Dataset:
