@@ -22,7 +22,7 @@ _LIBRARIES = ("lsvi-jax", "jax", "jaxlib", "numpy", "numba", "distributed", "opt
 def parser(description):
     made = argparse.ArgumentParser(description=description)
     made.add_argument("--out", type=Path, default=HERE / "out", help="a directory for the results")
-    made.add_argument("--repeats", type=int, default=5, help="timings behind each median")
+    made.add_argument("--repeats", type=int, default=5, help="repetitions behind each figure")
     return made
 
 
@@ -84,3 +84,14 @@ class Report:
         self.path.write_text(json.dumps(record, indent=1) + "\n")
         print(f"Wrote {self.path}")
         return int(not all(target["met"] for target in self.targets))
+
+
+def run_parts(name, description, parts, optional=()):
+    """Call each `part(report, repeats)`, or those chosen by --only, and return the exit status."""
+    named, options = {part.__name__: part for part in (*parts, *optional)}, parser(description)
+    options.add_argument("--only", nargs="+", choices=named, default=list(named)[: len(parts)])
+    arguments = options.parse_args()
+    report = Report(name, arguments.out)
+    for part in arguments.only:
+        named[part](report, arguments.repeats)
+    return report.finish()

@@ -47,16 +47,5 @@ def cluster(report, repeats):
     report.require("overhead of two workers", seconds["cluster"] / seconds["local"] - 1, most=0.15)
 
 
-def main():
-    parts = {f.__name__: f for f in (million, cluster)}
-    parser = harness.parser(__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    arguments = parser.parse_args()
-    report = harness.Report("large_sweeps", arguments.out)
-    for name in arguments.only:
-        parts[name](report, arguments.repeats)
-    return report.finish()
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(harness.run_parts("large_sweeps", __doc__, [million, cluster]))

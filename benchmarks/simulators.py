@@ -51,13 +51,17 @@ def image_lock(report, repeats):
     report.require("image lock: seconds for both, with compiling", seconds, most=300)
 
 
-def main():
-    arguments = harness.parser(__doc__).parse_args()
-    report = harness.Report("simulators", arguments.out)
-    image_lock(report, arguments.repeats)
-    speed(report, arguments.repeats)
-    return report.finish()
+def cart_pole(report, repeats):
+    box = np.array([2.4, 3, 0.21, 3])
+    features = lj.features.radial_basis(-box, box, 2, centres=[1, 1, 4, 4])
+    env = lj.from_gymnax("CartPole-v1", features, horizon=50, repeat=2)
+    agents = {"lsvi-ucb": lj.LSVIUCB(1, 0.01), "random": lj.EpsilonGreedy(1)}
+    late = np.diff(rewards(env, agents, [300, 400]))[..., 0] / 100
+    for name, x in zip(agents, late, strict=True):
+        report.figures[f"cart pole, {name}"] = {"mean": x.mean(), "least": x.min(), "most": x.max()}
+        print(f"{name} earns {x.mean():.1f} an episode ({x.min():.1f} to {x.max():.1f})")
+    report.require("cart pole: reward against random", late[0].mean() / late[1].mean(), least=2)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(harness.run_parts("simulators", __doc__, [image_lock, speed], optional=[cart_pole]))

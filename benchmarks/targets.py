@@ -86,16 +86,6 @@ def replanning(report, repeats):
     report.require("medium: gain from replanning every 50", seconds[1] / seconds[50], least=5)
 
 
-def main():
-    parts = {f.__name__: f for f in (instances, episodes, cold_start, tabular, replanning)}
-    parser = harness.parser(__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    arguments = parser.parse_args()
-    report = harness.Report("targets", arguments.out)
-    for name in arguments.only:
-        parts[name](report, arguments.repeats)
-    return report.finish()
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    parts = [instances, episodes, cold_start, tabular, replanning]
+    sys.exit(harness.run_parts("targets", __doc__, parts))

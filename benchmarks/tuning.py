@@ -4,12 +4,9 @@ Each method's choice is judged on the same seeds, which none of them saw. The ex
 `lj.tune` misses a target on two parameters with any tuning seed.
 """
 
-import argparse
-import json
 import sys
-from pathlib import Path
 
-import jax
+import harness
 import numpy as np
 import optuna
 
@@ -91,25 +88,16 @@ def compare(tuning_seeds):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tuning-seeds", type=int, default=5)
-    parser.add_argument("--out", type=Path, help="a JSON file for the results")
-    arguments = parser.parse_args()
+    parser = harness.parser(__doc__)
+    arguments = parser.parse_args()  # each repeat is a tuning seed
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    rows = list(compare(arguments.tuning_seeds))
-    if arguments.out:
-        record = {
-            "versions": {module.__name__: module.__version__ for module in (jax, optuna)},
-            "backend": jax.default_backend(),
-            "episodes": EPISODES,
-            "budget": BUDGET,
-            "results": rows,
-        }
-        arguments.out.write_text(json.dumps(record, indent=1) + "\n")
-    targeted = [row for row in rows if row["method"] == "gradient" and row["parameters"] == 2]
-    missed = [row["model"] for row in targeted if max(row["regrets"]) > TARGETS[row["model"]]]
-    print(f"Targets missed on {', '.join(missed)}" if missed else "Targets met")
-    return bool(missed)
+    report = harness.Report("tuning", arguments.out)
+    report.figures["results"] = list(compare(arguments.repeats))
+    for row in report.figures["results"]:
+        if row["method"] == "gradient" and row["parameters"] == 2:
+            name = row["model"]
+            report.require(f"{name}: worst tuned regret", max(row["regrets"]), most=TARGETS[name])
+    return report.finish()
 
 
 if __name__ == "__main__":

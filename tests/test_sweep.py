@@ -123,7 +123,7 @@ def test_a_gpu_gets_one_wide_tile_without_tf32_or_callbacks():
         made.inputs(np.arange(4), shared=True),
     )
     with float64_scope():
-        state = jax.eval_shape(engine.over_runs(program.start, "wide", True), runs, None, None)
+        state = jax.eval_shape(engine.over_runs(program.start, "wide", True), runs, None, None)[0]
         traced = jax.jit(engine.over_runs(program.advance, "wide", True)).trace(
             runs, state, (np.arange(3, dtype=np.int32), np.int32(2))
         )

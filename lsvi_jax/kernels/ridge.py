@@ -60,7 +60,10 @@ def update_root(roots: Float[Array, "steps dim dim"], h: Array, feature: Array) 
     length = jnp.sqrt(1 + leverage)
     shrink, step = barrier((1 / length, 1 / (1 + length)))
     gain = combine(whitened * shrink, roots, h)
-    root = take(roots, h) - jnp.outer(whitened * step, gain)
-    # The clip never binds. It makes the loop long enough for LLVM to vectorise, not unroll, it.
-    root = barrier(jnp.clip(root, -1e300, 1e300))
-    return RootUpdate(put(roots, root, h), gain, leverage)
+    root = barrier(_vectorised(take(roots, h) - jnp.outer(whitened * step, gain)))
+    return RootUpdate(put(roots, _vectorised(root), h), gain, leverage)
+
+
+def _vectorised(x: Array) -> Array:
+    """Return `x`, by enough work that LLVM vectorises a short row's loop and does not unroll it."""
+    return jnp.clip(x, -1e300, 1e300)

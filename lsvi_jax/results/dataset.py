@@ -11,6 +11,7 @@ from typing import Any
 import h5netcdf
 import numpy as np
 import xarray as xr
+from xarray.backends import H5NetCDFStore
 
 from lsvi_jax.results.config import FORMAT_VERSION, Config, require_known_format
 from lsvi_jax.results.pieces import Piece
@@ -159,10 +160,10 @@ class _DeferringFile(io.FileIO):
 
 def write_netcdf(path: Path, config: Config, pieces: Iterable[Piece]) -> None:
     """Write the dataset with one piece in memory at a time."""
-    path.write_bytes(_skeleton(config).to_netcdf(engine="h5netcdf"))
-    with _DeferringFile(path, "r+") as raw, contextlib.ExitStack() as stack:
+    with _DeferringFile(path, "w+") as raw, contextlib.ExitStack() as stack:
         stack.callback(raw.check)
-        file = stack.enter_context(h5netcdf.File(raw, "r+"))
+        file = stack.enter_context(h5netcdf.File(raw, "w"))
+        _skeleton(config).dump_to_store(H5NetCDFStore(file, mode="w", lock=False))
         for piece in pieces:
             stretches = list(_stretches(config, piece.runs))
             for name, rows in sorted(_variables(config, piece).items()):

@@ -55,12 +55,12 @@ def _one_run(runs: Run, i: Any, shared: bool) -> Run:
     return Run(world, _row(runs.agent, i), _row(runs.stream, i))
 
 
-def _in_turn(advance: Callable[..., Any], shared: bool) -> Callable[..., Any]:
+def _in_turn(function: Callable[..., Any], shared: bool) -> Callable[..., Any]:
     """Like the serial `over_runs`, but each new state takes the place of the old one."""
 
     def serial(runs: Run, states: RunState, common: Any) -> Any:
         def one(states: RunState, i: jax.Array) -> Any:
-            state, records = advance(_one_run(runs, i, shared), _row(states, i), common)
+            state, records = function(_one_run(runs, i, shared), _row(states, i), common)
             return jax.tree.map(lambda rows, row: put(rows, row, i), states, state), records
 
         return jax.lax.scan(one, states, jnp.arange(len(runs.stream)))
@@ -92,7 +92,7 @@ class _Program:
         with _compiling:
             if name not in self._compiled:
                 function = getattr(self, name)
-                if name == "advance" and self.kind == "serial":
+                if name != "finish" and self.kind == "serial":
                     function = _in_turn(function, self.shared)
                 else:
                     function = over_runs(function, self.kind, self.shared)
@@ -108,14 +108,16 @@ class _Program:
                 jitted = jax.jit(
                     function,
                     out_shardings=NamedSharding(self.mesh, self.split),
-                    donate_argnums=1 if name == "advance" else (),
+                    donate_argnums=() if name == "finish" else 1,
+                    keep_unused=True,
                     compiler_options=options,
                 )
                 self._compiled[name] = jitted.lower(*arguments).compile()
         return self._compiled[name](*arguments)
 
-    def start(self, run: Run, own: None, common: None) -> RunState:
-        return rollout.start(run, self.capacity)
+    def start(self, run: Run, spare: RunState | None, common: None) -> tuple[RunState, None]:
+        """Return the first state, in the memory of a spare one: fresh pages are slow to touch."""
+        return rollout.start(run, self.capacity), None
 
     def advance(self, run: Run, state: RunState, common: tuple[Any, Any]) -> Any:
         edges, stops = common
@@ -162,7 +164,7 @@ def _fit(array: Any, shape: tuple[int, ...]) -> Any:
 def _state_shapes(program: _Program, shapes: Any) -> Any:
     structure, leaves = shapes
     inputs = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*leaf) for leaf in leaves])
-    return jax.eval_shape(over_runs(program.start, "wide", program.shared), inputs, None, None)
+    return jax.eval_shape(over_runs(program.start, "wide", program.shared), inputs, None, None)[0]
 
 
 def _placed(request: Request, program: _Program, inputs: Run) -> Run:
@@ -177,6 +179,21 @@ def _placed(request: Request, program: _Program, inputs: Run) -> Run:
     return Run(cast(rollout.World, world), *program.place(inputs[1:], program.split))
 
 
+def _state_of(
+    piece: Piece, request: Request, program: _Program, inputs: Run, template: RunState
+) -> RunState:
+    """Return a tile's state on the devices, in memory that a call may consume."""
+    sharding = NamedSharding(program.mesh, program.split)
+    owner, spare = request.on_device.pop(threading.get_ident(), (None, None))
+    if piece.done:
+        leaves = [_fit(piece.state[name], x.shape) for name, x in _named(template).items()]
+        state = jax.tree.unflatten(jax.tree.structure(template), leaves)
+        return jax.device_put(state, sharding, may_alias=False)  # the original may yet be saved
+    if owner is not program:
+        spare = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=sharding), template)
+    return program("start", inputs, spare, None)[0]
+
+
 def _advance_tile(request: Request, layout: Layout, piece: Piece, until: int) -> Piece:
     config, count = request.config, len(piece.runs)
     keep = frozenset(config.keep) - {"state"}
@@ -187,14 +204,7 @@ def _advance_tile(request: Request, layout: Layout, piece: Piece, until: int) ->
     with _compiling:
         program = _program(shapes, layout.stops, *settings, history_capacity(request))
     inputs = _placed(request, program, inputs)
-    if piece.done:
-        template = _state_shapes(program, shapes)
-        leaves = [_fit(piece.state[name], x.shape) for name, x in _named(template).items()]
-        state = jax.tree.unflatten(jax.tree.structure(template), leaves)
-        # A copy, since `advance` consumes its state and the original may be on its way to disk.
-        state = jax.device_put(state, NamedSharding(program.mesh, program.split), may_alias=False)
-    else:
-        state = program("start", inputs, None, None)
+    state = _state_of(piece, request, program, inputs, _state_shapes(program, shapes))
 
     first, last = np.searchsorted(config.recorded, [piece.done, until], side="right")
     edges = np.unique([piece.done, *config.recorded[first:last], until]).astype(np.int32)
@@ -218,6 +228,8 @@ def _advance_tile(request: Request, layout: Layout, piece: Piece, until: int) ->
     if keep & {"q_values", "weights"}:
         finals = program("finish", inputs, state, np.int32(until))
     kept = _named(state) if "state" in config.keep else {}
+    if not kept:
+        request.on_device[threading.get_ident()] = program, state
     return Piece(piece.runs, until, records, finals, kept).on_host()
 
 

@@ -150,7 +150,7 @@ class Request:
     config: Config
 
     @functools.cached_property
-    def on_device(self) -> dict[str, Any]:
+    def on_device(self) -> dict[Any, Any]:
         """What the engine keeps between tiles, and frees with the request."""
         return {}
 
