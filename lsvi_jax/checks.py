@@ -78,3 +78,8 @@ def probability_level(name: str, value: Any) -> float:
     if not 0 < level < 1:
         raise ValueError(f"{name} must lie strictly between 0 and 1, not {level:g}")
     return level
+
+
+def seeded(seed: Any) -> np.random.Generator:
+    """Return the generator of a checked seed."""
+    return np.random.default_rng(whole_number("seed", seed, 0, 2**32 - 1))

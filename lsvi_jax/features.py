@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float
 from numpy.typing import ArrayLike
 
-from lsvi_jax.checks import real_array, real_number, whole_number
+from lsvi_jax.checks import real_array, real_number, seeded, whole_number
 from lsvi_jax.kernels.products import dot
 
 __all__ = ["from_function", "one_hot", "radial_basis", "random_fourier"]
@@ -129,7 +129,7 @@ def random_fourier(
     pairs, odd = divmod(whole_number("size", size, 2, _MAX_SIZE), 2)
     if odd:
         raise ValueError(f"size must be even, as each frequency has a sine and a cosine: {size}")
-    rng = np.random.default_rng(whole_number("seed", seed, 0, 2**32 - 1))
+    rng = seeded(seed)
     frequencies = rng.standard_normal((pairs, coordinates)) / _positive("width", width)
 
     def vector(state: Any) -> Array:

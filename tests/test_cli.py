@@ -53,7 +53,8 @@ def test_models_from_files_and_functions(cli):
 
 
 def test_tune(cli):
-    words = "tune river-swim --episodes 50 --budget 16 --bounds ridge=1e-5:1 --evaluation-runs 4 --out t"
+    words = "tune river-swim --episodes 50 --budget 16 --bounds ridge=1e-5:1"
+    words += " --evaluation-runs 4 --out t"
     status, out, _ = cli(words)
     stored = json.loads(Path("t/tuning.json").read_text())
     assert (status, stored["runs"], stored["format_version"]) == (0, 16, 1)

@@ -93,12 +93,12 @@ def test_a_sweep_begun_on_four_devices_resumes_on_one(tmp_path, uninterrupted):
 def test_four_devices_share_a_run_count_that_they_do_not_divide():
     code = """
 import json, lsvi_jax as lj
-from lsvi_jax.sweeps import engine
-used, call = set(), engine._Program.__call__
+from lsvi_jax.sweeps.program import Program
+used, call = set(), Program.__call__
 def watched(self, name, runs, *rest):
     used.update(shard.device.id for shard in runs.stream.addressable_shards)
     return call(self, name, runs, *rest)
-engine._Program.__call__ = watched
+Program.__call__ = watched
 results = [lj.sweep(lj.envs.river_swim(), lj.LSVIUCB(), episodes=50, seeds=37, layout=layout)
            for layout in (None, "wide")]
 print(json.dumps([len(used), [x.regret.values.tolist() for x in results]]))

@@ -10,7 +10,8 @@ from support import DENSE, RIVER, final, finish, python, sweep
 
 import lsvi_jax as lj
 from lsvi_jax.kernels.compilation import float64_scope
-from lsvi_jax.sweeps import engine, layout, request, schedule, workers
+from lsvi_jax.sweeps import layout, request, schedule, workers
+from lsvi_jax.sweeps.program import Program, over_runs
 
 AGENT = lj.LSVIUCB()
 FAMILY = [lj.envs.random_linear(5, 3, 4, 4, seed=seed) for seed in range(3)]
@@ -119,12 +120,12 @@ def test_a_gpu_gets_one_wide_tile_without_tf32_or_callbacks():
     made, chosen = laid_out(lj.envs.random_linear(100, 10, 16, 20), 65536, GPU, GPU.memory)
     assert (chosen.kind, chosen.tile) == ("wide", 16384)
     program, runs = (
-        engine._Program("wide", True, 1, frozenset(), 0),
+        Program("wide", True, 1, frozenset(), 0),
         made.inputs(np.arange(4), shared=True),
     )
     with float64_scope():
-        state = jax.eval_shape(engine.over_runs(program.start, "wide", True), runs, None, None)[0]
-        traced = jax.jit(engine.over_runs(program.advance, "wide", True)).trace(
+        state = jax.eval_shape(over_runs(program.start, "wide", True), runs, None, None)[0]
+        traced = jax.jit(over_runs(program.advance, "wide", True)).trace(
             runs, state, (np.arange(3, dtype=np.int32), np.int32(2))
         )
         text = traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from lsvi_jax.checks import whole_number
+from lsvi_jax.checks import seeded, whole_number
 from lsvi_jax.envs.finite import MAX_TABLE, LinearMDP, from_successors
-from lsvi_jax.envs.problems import _generator
 from lsvi_jax.envs.source import named_by_call
 from lsvi_jax.envs.transitions import Successors
 
@@ -35,7 +34,7 @@ def linear_bandit(
     Each episode offers one of `contexts` sets of actions, drawn uniformly; with one, it is fixed.
     """
     actions, dim = whole_number("actions", actions), whole_number("dim", dim)
-    contexts, rng = whole_number("contexts", contexts), _generator(seed)
+    contexts, rng = whole_number("contexts", contexts), seeded(seed)
     if contexts * actions * dim > MAX_TABLE:
         raise ValueError(
             f"contexts × actions × dim is {contexts * actions * dim:,}, above the limit of "
@@ -56,5 +55,5 @@ def hypercube(
     bound: a run of `episodes` is too short to be sure of any sign.
     """
     dim, episodes = whole_number("dim", dim, high=MAX_SIGNS), whole_number("episodes", episodes)
-    signs = _generator(seed).choice([-1.0, 1.0], dim)
+    signs = seeded(seed).choice([-1.0, 1.0], dim)
     return _bandit(corners(dim)[None] / np.sqrt(dim), signs * np.sqrt(dim / episodes), reward_noise)

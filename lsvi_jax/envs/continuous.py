@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from lsvi_jax.checks import whole_number
+from lsvi_jax.checks import seeded, whole_number
 from lsvi_jax.envs.simulator import Simulator
 from lsvi_jax.envs.source import named_by_call
 from lsvi_jax.kernels.indexing import take
@@ -20,7 +20,7 @@ _MAX_FEATURES = 512
 
 def draw_parameters(horizon: int, actions: int, dim: int, seed: int) -> tuple[np.ndarray, ...]:
     """Return the logits' slopes [2,A,d] and offsets [A,d], Ψ [H,d,cells] and θ [H,d]."""
-    rng = np.random.default_rng(whole_number("seed", seed, 0, 2**32 - 1))
+    rng = seeded(seed)
     slopes, offsets = 5 * rng.normal(size=(2, actions, dim)), rng.normal(size=(actions, dim))
     factors = rng.dirichlet(np.full(CELLS**2, 0.1), (horizon, dim))
     drawn = slopes, offsets, factors, rng.random((horizon, dim))

@@ -287,6 +287,13 @@ def require_size(horizon: int, states: int, actions: int) -> None:
         )
 
 
+def checked_sizes(horizon: int, states: int, actions: int) -> tuple[int, int, int]:
+    horizon, states = whole_number("horizon", horizon), whole_number("states", states)
+    actions = whole_number("actions", actions)
+    require_size(horizon, states, actions)
+    return horizon, states, actions
+
+
 def _feature_table(features: ArrayLike) -> np.ndarray:
     phi = real_array("features", features)
     if phi.ndim != 3 or not phi.size:

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from lsvi_jax.checks import whole_number
+from lsvi_jax.checks import seeded, whole_number
 from lsvi_jax.envs.bandits import MAX_SIGNS, corners
-from lsvi_jax.envs.finite import LinearMDP, from_successors
-from lsvi_jax.envs.problems import _generator, _sizes
+from lsvi_jax.envs.finite import LinearMDP, checked_sizes, from_successors
 from lsvi_jax.envs.source import named_by_call
 from lsvi_jax.envs.transitions import Successors
 
@@ -27,9 +26,9 @@ def linear_q_star(dim: int = 16, horizon: int = 5, *, seed: int = 0) -> LinearMD
     if dim not in _DIMS:
         raise ValueError(f"dim must be one of {_DIMS}, the sizes of its Hadamard matrix, not {dim}")
     m = 2 * dim
-    horizon, _, _ = _sizes(horizon, m + 1, m)
+    horizon, _, _ = checked_sizes(horizon, m + 1, m)
     vectors = np.concatenate([np.eye(dim), hadamard(dim) / np.sqrt(dim)])
-    hidden, index = _generator(seed).integers(m), np.arange(m)
+    hidden, index = seeded(seed).integers(m), np.arange(m)
     # State i has no action i, so that column repeats the next one.
     target = np.where(index[:, None] == index, (index + 1) % m, index)
     p = np.take_along_axis(vectors @ vectors.T, target, axis=1) + 2 * _GAMMA
@@ -56,9 +55,9 @@ def hard_chain(dim: int = 4, horizon: int = 5, episodes: int = 20, *, seed: int 
     """
     signs = whole_number("dim", dim, 3, MAX_SIGNS + 2) - 2
     horizon = whole_number("horizon", horizon, 2, 1000)
-    _, states, actions = _sizes(horizon, horizon + 1, 2**signs)
+    _, states, actions = checked_sizes(horizon, horizon + 1, 2**signs)
     size = min(1 / np.sqrt(horizon * whole_number("episodes", episodes)), 1 / (horizon * signs))
-    mu = size * _generator(seed).choice([-1.0, 1.0], (horizon, signs))
+    mu = size * seeded(seed).choice([-1.0, 1.0], (horizon, signs))
     # Half of ‖φ‖² = 1 goes to the constant and half to the action; the goal has its own axis.
     scales = np.sqrt(np.append(0.5, np.full(signs, 0.5 / signs)))
     features = np.zeros((states, actions, signs + 2))

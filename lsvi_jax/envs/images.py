@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from lsvi_jax.checks import real_number, whole_number
+from lsvi_jax.checks import real_number, seeded, whole_number
 from lsvi_jax.envs.conformance import require_actions
 from lsvi_jax.envs.simulator import Simulator
 from lsvi_jax.envs.source import named_by_call
@@ -34,7 +34,7 @@ def quadrant_attention(image: Float[Array, "32 32"]) -> Float[Array, " 4"]:
 
 def draw_parameters(horizon: int, actions: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """Return each hidden state's secret action [H,3] and its quadrant's corner [H+1,3,2]."""
-    rng = np.random.default_rng(whole_number("seed", seed, 0, 2**32 - 1))
+    rng = seeded(seed)
     secrets = np.full((horizon, 3), -1, np.int32)
     secrets[:, :BAD] = rng.integers(actions, size=(horizon, 2))
     quadrants = rng.permuted(np.tile(np.arange(4), (horizon + 1, 1)), axis=1)[:, :3]

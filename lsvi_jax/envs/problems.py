@@ -2,21 +2,10 @@
 
 import numpy as np
 
-from lsvi_jax.checks import whole_number
-from lsvi_jax.envs.finite import LinearMDP, from_successors, require_size
+from lsvi_jax.checks import seeded, whole_number
+from lsvi_jax.envs.finite import LinearMDP, checked_sizes, from_successors, require_size
 from lsvi_jax.envs.source import named_by_call
 from lsvi_jax.envs.transitions import Successors
-
-
-def _generator(seed: int) -> np.random.Generator:
-    return np.random.default_rng(whole_number("seed", seed, 0, 2**32 - 1))
-
-
-def _sizes(horizon: int, states: int, actions: int) -> tuple[int, int, int]:
-    horizon, states = whole_number("horizon", horizon), whole_number("states", states)
-    actions = whole_number("actions", actions)
-    require_size(horizon, states, actions)
-    return horizon, states, actions
 
 
 @named_by_call
@@ -30,8 +19,8 @@ def random_linear(
     reward_noise: float = 0.0,
 ) -> LinearMDP:
     """A random linear MDP with features on the simplex, one for each seed."""
-    horizon, states, actions = _sizes(horizon, states, actions)
-    dim, rng = whole_number("dim", dim), _generator(seed)
+    horizon, states, actions = checked_sizes(horizon, states, actions)
+    dim, rng = whole_number("dim", dim), seeded(seed)
     features = rng.dirichlet(np.full(dim, 0.2), (states, actions))
     factors = rng.dirichlet(np.full(states, 0.1), (horizon, dim))
     return LinearMDP(features, factors, rng.random((horizon, dim)), reward_noise=reward_noise)
@@ -40,7 +29,7 @@ def random_linear(
 @named_by_call
 def river_swim(states: int = 6, horizon: int = 20, *, reward_noise: float = 0.0) -> LinearMDP:
     """RiverSwim: a small sure reward on the left, a large one upstream on the right."""
-    horizon, states, _ = _sizes(horizon, whole_number("states", states, low=2), 2)
+    horizon, states, _ = checked_sizes(horizon, whole_number("states", states, low=2), 2)
     left, right = 0, 1
     moves = np.arange(states)[:, None, None] + np.array([-1, 0, 1])
     successors = np.broadcast_to(np.clip(moves, 0, states - 1), (states, 2, 3))
@@ -67,7 +56,7 @@ def deep_sea(size: int | None = None, *, horizon: int | None = None, seed: int =
     chosen = next(n for n in (size, horizon, 10) if n is not None)
     n = whole_number("size", chosen, low=2)
     require_size(n, n, 2)
-    rng = _generator(seed)
+    rng = seeded(seed)
     right = rng.integers(2, size=(n, n))
     while np.ptp(right.diagonal()) == 0:  # or one constant action would solve it
         right = rng.integers(2, size=(n, n))
@@ -84,8 +73,8 @@ def combination_lock(horizon: int = 10, actions: int = 4, *, seed: int = 0) -> L
 
     State 0 is on track. Any other action leads to state 1, from which there is no return.
     """
-    horizon, _, actions = _sizes(horizon, 2, actions)
-    secret = _generator(seed).integers(actions, size=horizon)
+    horizon, _, actions = checked_sizes(horizon, 2, actions)
+    secret = seeded(seed).integers(actions, size=horizon)
     successors = np.ones((horizon, 2, actions, 1), int)
     successors[np.arange(horizon), 0, secret] = 0
     rewards = np.zeros((horizon, 2, actions))

@@ -163,7 +163,7 @@ def write_netcdf(path: Path, config: Config, pieces: Iterable[Piece]) -> None:
     with _DeferringFile(path, "w+") as raw, contextlib.ExitStack() as stack:
         stack.callback(raw.check)
         file = stack.enter_context(h5netcdf.File(raw, "w"))
-        _skeleton(config).dump_to_store(H5NetCDFStore(file, mode="w", lock=False))
+        _skeleton(config).dump_to_store(H5NetCDFStore(file, mode="w", lock=False))  # pyright: ignore[reportArgumentType]
         for piece in pieces:
             stretches = list(_stretches(config, piece.runs))
             for name, rows in sorted(_variables(config, piece).items()):

@@ -32,10 +32,10 @@ def plain(text: object) -> str:
     return str(text).replace("$", r"\$")
 
 
-def _legend(ax: Axes, handles: list[Any], labels: list[str], title: str) -> None:
+def legend(ax: Axes, handles: list[Any], labels: list[str], title: str) -> None:
     if len(handles) > _MOST_LABELS:
         title += f"\nfirst {_MOST_LABELS} of {len(handles)} curves"
-    legend = ax.legend(
+    box = ax.legend(
         handles[:_MOST_LABELS],
         ["x"] * len(handles[:_MOST_LABELS]),
         title=title,
@@ -44,7 +44,7 @@ def _legend(ax: Axes, handles: list[Any], labels: list[str], title: str) -> None
         ncols=1 + (len(handles) > 12),
     )
     # Set afterwards, since a legend drops any label that starts with an underscore.
-    for text, label in zip(legend.get_texts(), labels, strict=False):
+    for text, label in zip(box.get_texts(), labels, strict=False):
         text.set_text(plain(label))
 
 
@@ -70,7 +70,7 @@ def plot_regret(
         labels.append(f"{curve.label} ({samples})" if curve.label else samples)
     banded = any(count > 1 for _, count in bands)
     title = f"mean, {100 * level:g}% {band} confidence band" if banded else "one sample, so no band"
-    _legend(ax, lines, labels, title)
+    legend(ax, lines, labels, title)
     ax.set(xlabel="episode", ylabel=" or ".join(dict.fromkeys(curve.quantity for curve in found)))
     if log:
         ax.set(xscale="log", yscale="log")
@@ -106,7 +106,7 @@ def plot_final(result: xr.Dataset, *, level: float = 0.95, ax: Axes | None = Non
         for part in parts.values()
     ]
     note = f"{100 * level:g}% confidence interval over {final.attrs['over']}s"
-    _legend(ax, bars, list(parts), note if final["high"].notnull().any() else "one sample each")
+    legend(ax, bars, list(parts), note if final["high"].notnull().any() else "one sample each")
     ax.set(xlabel=varied[0], ylabel=title, xscale="log" if 0 < 10 * x[0] <= x[-1] else "linear")
     return figure
 

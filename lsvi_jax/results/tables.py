@@ -27,7 +27,7 @@ def _with_interval(name: str, samples: np.ndarray, level: float) -> dict[str, fl
     return {name: mean, f"{name}_low": low, f"{name}_high": high}
 
 
-def _exponent(episodes: np.ndarray, samples: np.ndarray) -> np.ndarray:
+def exponent_shares(episodes: np.ndarray, samples: np.ndarray) -> np.ndarray:
     """Return each sample's first-order share in the slope of log mean against log episode."""
     if len(episodes) < 2 or not len(samples) or (mean := samples.mean(axis=0)).min() <= 0:
         return np.empty(0)
@@ -68,7 +68,7 @@ def summary(results: Results, *, level: float = 0.95) -> pd.DataFrame:
             row[f"q{percent}"] = np.percentile(sound, percent) if sound.size else np.nan
         gain, span = samples[:, -2] - samples[:, -1], episodes[-1] - episodes[late]
         row["late_rate"] = gain.mean() / span if late >= 0 and sound.size else np.nan
-        row |= _with_interval("exponent", _exponent(episodes[fitted], samples[:, :-1]), level)
+        row |= _with_interval("exponent", exponent_shares(episodes[fitted], samples[:, :-1]), level)
 
         kind, finals, paired = (row["measure"], row["episodes"]), _finals(curve, final), np.empty(0)
         if baseline is None:

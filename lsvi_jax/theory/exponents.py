@@ -12,7 +12,7 @@ from lsvi_jax.checks import probability_level, whole_number, whole_numbers
 from lsvi_jax.envs.finite import LinearMDP
 from lsvi_jax.envs.values import optimal_value, policy_value, require_finite
 from lsvi_jax.results.statistics import mean_interval
-from lsvi_jax.results.tables import _exponent
+from lsvi_jax.results.tables import exponent_shares
 from lsvi_jax.sweeps.request import make_request, models_of
 from lsvi_jax.sweeps.sweep import sweep
 from lsvi_jax.theory.diagnostics import Seeds
@@ -98,7 +98,7 @@ def scaling(
     else:
         samples = _samples(families[0], teams[0], sizes, seeds, progress)
 
-    slopes = [mean_interval(_exponent(sizes, one), level) for one in samples.swapaxes(0, 1)]
+    slopes = [mean_interval(exponent_shares(sizes, one), level) for one in samples.swapaxes(0, 1)]
     variables: dict[str, Any] = {"paper_exponent": PAPER_EXPONENTS[vary]}
     for i, suffix in enumerate(("", "_low", "_high")):
         variables[f"regret{suffix}"] = ("agent", vary), mean_interval(samples, level)[i]

@@ -10,7 +10,7 @@ import xarray as xr
 from lsvi_jax.checks import whole_number
 from lsvi_jax.envs.finite import LinearMDP
 from lsvi_jax.envs.values import require_finite
-from lsvi_jax.results.plots import _legend, axes_or_new
+from lsvi_jax.results.plots import axes_or_new, legend
 from lsvi_jax.theory.exponents import UNIFORM
 from lsvi_jax.theory.terms import TERMS
 
@@ -178,7 +178,7 @@ def plot_scaling(study: xr.Dataset, *, ax: Axes | None = None) -> Figure:
         handles += ax.plot(sizes, study["dim"] * study["episodes"] ** 0.5, **_LIMIT)
         labels.append("d·√K")
     level, over = study.attrs["level"], study.attrs["over"]
-    _legend(ax, handles, labels, f"exponents, {100 * level:g}% intervals over {over}s")
+    legend(ax, handles, labels, f"exponents, {100 * level:g}% intervals over {over}s")
     ax.set(xlabel=vary, ylabel="mean regret", xscale="log", yscale="log")
     ax.set_xticks(sizes, [f"{size:,}" for size in sizes])
     ax.set_xticks([], minor=True)

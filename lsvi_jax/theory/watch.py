@@ -24,8 +24,8 @@ from lsvi_jax.envs.values import require_finite
 from lsvi_jax.kernels.compilation import float64_scope
 from lsvi_jax.kernels.indexing import put
 from lsvi_jax.rollout import Episode, Records, Run, RunState
-from lsvi_jax.sweeps.engine import over_runs
 from lsvi_jax.sweeps.layout import Machine, free_memory, nbytes
+from lsvi_jax.sweeps.program import over_runs
 from lsvi_jax.sweeps.request import check_agent, make_request
 from lsvi_jax.theory.terms import Data, Truth
 

@@ -16,8 +16,8 @@ from lsvi_jax.envs.simulator import Simulator
 from lsvi_jax.envs.world import FiniteWorld
 from lsvi_jax.kernels.bits import packed, unpacked
 from lsvi_jax.kernels.compilation import single_kernel
-from lsvi_jax.sweeps.engine import is_native, over_runs
 from lsvi_jax.sweeps.layout import signature
+from lsvi_jax.sweeps.program import is_native, over_runs
 from lsvi_jax.sweeps.request import Model
 from lsvi_jax.task import pytree, static
 

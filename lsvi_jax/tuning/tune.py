@@ -8,7 +8,7 @@ import xarray as xr
 from tqdm import tqdm
 
 from lsvi_jax.agents.base import Agent
-from lsvi_jax.checks import probability_level, whole_number
+from lsvi_jax.checks import probability_level, seeded, whole_number
 from lsvi_jax.kernels.compilation import float64_scope, is_traced
 from lsvi_jax.results.statistics import Interval, mean_interval
 from lsvi_jax.sweeps.request import Model
@@ -71,7 +71,7 @@ def tune(
     if batch > budget:
         raise ValueError(f"a batch of {batch:,} runs is more than the budget of {budget:,}")
     evaluation_runs = whole_number("evaluation_runs", evaluation_runs, 2, smooth.MAX_RUNS)
-    rng, judging = np.random.default_rng(whole_number("seed", seed, 0, 2**32 - 1)).spawn(2)
+    rng, judging = seeded(seed).spawn(2)
     instances = Instances(env, agent, held_out, judging)
     if is_traced(agent):
         raise TypeError("tune cannot run under jit, vmap or grad; expected_regret can")
