@@ -4,21 +4,17 @@ import numpy as np
 from harness import timed
 
 
-def operations(workload):
+def operations(workload, forward):
+    """`forward` says whether the policy is scored from its own actions' features only."""
     S, A, d, H = workload[:4]
-    return H * (6 * S * A * d + 4 * S * d + 10 * d**2 + 11 * S * A)
+    scoring = 4 * S * d if forward else 2 * S * A * d + 2 * S * d
+    return H * (4 * S * A * d + 2 * S * d + 10 * d**2 + 11 * S * A + scoring)
 
 
 def own_bytes(workload):
     """Return the bytes read and written in arrays that belong to the run."""
     S, A, d, H = workload[:4]
     return H * (8 * S * d + 24 * d**2 + 32 * S * A)
-
-
-def shared_bytes(workload):
-    """Return the bytes of the model that a run reads, which runs side by side can share."""
-    S, A, d, H = workload[:4]
-    return H * (16 * S * A * d + 4 * S * d + 4 * S * A)
 
 
 def machine_limits(cores):

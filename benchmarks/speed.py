@@ -97,9 +97,9 @@ def judge(report, name, figures):
         report.require(f"{name}: standard errors from {other}'s regret", distance, most=4)
 
 
-def utilisation(workload, rate, limits):
-    operations = cost.operations(workload)
-    traffic = cost.own_bytes(workload) + cost.shared_bytes(workload)
+def utilisation(name, rate, limits):
+    operations = cost.operations(WORKLOADS[name], forward=name == "medium")
+    traffic = cost.own_bytes(WORKLOADS[name])
     return {
         "operations": operations,
         "bytes": traffic,
@@ -157,6 +157,8 @@ def plot(figures, path):
             rates = [x[name] for x in points.values()]
             ax.loglog(list(points), rates, "o-", color=colours[name], label=name)
         ax.set(xlabel=size, ylabel="episodes/s")
+        ax.set_xticks(list(points), list(map(str, points)), fontsize="small")
+        ax.set_xticks([], minor=True)
         ax.legend(fontsize="small")
     figure.savefig(path, dpi=90)
 
@@ -177,7 +179,7 @@ def main():
         judge(report, name, figures)
         found["workloads"][name] = figures
         rate = figures["lj.sweep"]["episodes_per_second"]
-        found["cost"][name] = utilisation(WORKLOADS[name], rate, limits)
+        found["cost"][name] = utilisation(name, rate, limits)
     if arguments.rlberry:
         found["rlberry"] = rlberry(os.path.abspath(arguments.rlberry))
     if not arguments.no_scaling:

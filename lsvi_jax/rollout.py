@@ -176,7 +176,7 @@ def final_records(run: Run, state: RunState, done: Array, keep: frozenset[str]) 
     if "q_values" in keep:
         records["q_values"] = fresh_plan(run, state, done).q_values
     if "weights" in keep:
-        roots = state.agent.statistics.roots  # pyright: ignore[reportAttributeAccessIssue]
+        roots = state.agent.ready().roots  # pyright: ignore[reportAttributeAccessIssue]
         roots = jnp.broadcast_to(roots, (run.world.task.horizon, *roots.shape[1:]))
         records["weights"] = fresh_plan(run, state, done).weights[:, 0]
         records["inverse_root"] = roots

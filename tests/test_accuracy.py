@@ -61,15 +61,20 @@ def test_the_layouts_of_large_models_and_of_a_gpu(name, layout):
 
 
 @pytest.mark.parametrize("name", ["dense", "rank-deficient", "one-hot"])
-def test_q_after_100_000_episodes(name):
+def test_q_after_100_000_episodes(name, **options):
     mdp, keep = MODELS[name], ["trajectories", "q_values"]
     result = sweep(
-        mdp, lj.LSVIUCB(), episodes=10**5, seeds=1, grid={"ridge": [1e-4, 10]}, keep=keep
+        mdp, lj.LSVIUCB(**options), episodes=10**5, seeds=1, grid={"ridge": [1e-4, 10]}, keep=keep
     )
     for ridge in (1e-4, 10):
         run = result.sel(ridge=ridge, seed=0)
         expected = reference.q_values(mdp.features, history(run), bonus_scale=0.3, ridge=ridge)
         assert np.abs(run["q_values"] - expected).max() < 1e-3 * mdp.horizon
+
+
+@pytest.mark.parametrize("name", ["rank-deficient", "larger"])
+def test_q_of_rare_plans_after_100_000_episodes(name):
+    test_q_after_100_000_episodes(name, replan_every=50)
 
 
 def test_the_reference_on_a_case_worked_on_paper():

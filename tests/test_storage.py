@@ -153,7 +153,7 @@ def test_loading_what_is_not_a_sweep(tmp_path):
 
 def test_format_1_results_open():
     result = lj.load(SAMPLES / "format1" / "dense" / "results.nc")
-    assert dict(result["regret"].sizes) == {"agent": 2, "seed": 2, "episode": 5}
+    assert dict(result["regret"].sizes) == {"agent": 3, "seed": 2, "episode": 5}
     assert set(result) == {"regret", "cumulative_reward", "optimal_value", "failed"}
     # Before any data every action ties, so the first episode costs what the uniform policy does.
     assert float(result["optimal_value"]) == pytest.approx(1.4375)

@@ -144,7 +144,7 @@ def test_each_term_against_numpy():
     [
         (CHAIN, lj.LSVIUCB(3, 1, pooled=True, replan_every=3), "cap_effect"),
         (BLURRED, lj.LSVIUCB(), "misspecification"),
-        (DENSE, lj.LSVIPHE(), "perturbation"),
+        (DENSE, lj.LSVIPHE(replan_growth=2), "perturbation"),
     ],
 )
 def test_the_terms_sum_only_with_those_that_sketches_drop(mdp, agent, extra):

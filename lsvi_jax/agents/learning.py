@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from lsvi_jax.agents.history import HistoryStatistics
 from lsvi_jax.agents.points import FeaturePoints, Points
-from lsvi_jax.agents.statistics import DenseStatistics, OneHotStatistics
+from lsvi_jax.agents.statistics import DeferredStatistics, DenseStatistics, OneHotStatistics
 from lsvi_jax.kernels.backup import backward_pass
 from lsvi_jax.kernels.indexing import take
 from lsvi_jax.kernels.policy import TIE_TOLERANCE, Policy
@@ -25,8 +25,13 @@ Statistics = OneHotStatistics | DenseStatistics | HistoryStatistics
 
 @pytree
 class AgentState:
-    statistics: Statistics
+    statistics: Statistics | DeferredStatistics
     log_det: Float[Array, " steps"] | None  # log det(Σ_h / ridge), if the agent needs it
+
+    def ready(self) -> Statistics:
+        """Return the statistics in a form that can answer the backward pass."""
+        kept = self.statistics
+        return kept.factorised() if isinstance(kept, DeferredStatistics) else kept
 
 
 @pytree
@@ -87,19 +92,22 @@ def init(agent: Any, task: Task, capacity: int) -> AgentState:
     # Keeping the variances current costs about 2/d of rebuilding them for a plan.
     often = not any(agent._schedules[1:]) and agent.replan_every <= max(1, task.dim // 2)
     track = agent._has_bonus and often
+    needs_log_det = agent._reads_determinant or agent.replan_determinant is not None
+    rarely = agent.replan_growth is not None or agent.replan_every > task.dim
     if task.states is None:
         statistics = HistoryStatistics.empty(task, ridge, track, capacity)
     elif task.features is None:
         statistics = OneHotStatistics.empty(task, steps, ridge)
+    elif rarely and not (needs_log_det or agent.pooled):
+        statistics = DeferredStatistics.empty(task, ridge)
     else:
         statistics = DenseStatistics.empty(task, steps, ridge, track)
-    needs_log_det = agent._reads_determinant or agent.replan_determinant is not None
     return AgentState(statistics, jnp.zeros(steps, jnp.float64) if needs_log_det else None)
 
 
 def plan(agent: Any, task: Task, state: AgentState, episode: Array, key: PRNGKeyArray) -> Plan:
     """Return the plan made from all the data, after `episode` finished episodes."""
-    statistics, horizon = state.statistics, task.horizon
+    statistics, horizon = state.ready(), task.horizon
 
     def per_step(value: Array) -> Array:
         return jnp.broadcast_to(value, (horizon,)).astype(jnp.float32)
@@ -128,7 +136,7 @@ def plan(agent: Any, task: Task, state: AgentState, episode: Array, key: PRNGKey
 
 def bonus(task: Task, state: AgentState, made: Plan) -> Float[Array, "steps actions states"]:
     """Return the bonus inside a finite model's plan that was just made from `state`."""
-    statistics = state.statistics
+    statistics = state.ready()
     assert made.table is not None
     assert not isinstance(statistics, HistoryStatistics)
     if made.scales is None:
@@ -144,6 +152,7 @@ def update(task: Task, state: AgentState, trajectory: Trajectory) -> AgentState:
     statistics, leverages = state.statistics.observe(task, trajectory)
     if state.log_det is None:
         return dataclasses.replace(state, statistics=statistics)
+    assert leverages is not None
     growth = jnp.log1p(leverages).reshape(len(state.log_det), -1).sum(axis=1)
     return AgentState(statistics, state.log_det + growth)
 

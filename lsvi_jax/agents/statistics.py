@@ -23,8 +23,8 @@ from lsvi_jax.kernels.bonus import fresh_variances, shrink_variances
 from lsvi_jax.kernels.compilation import barrier
 from lsvi_jax.kernels.indexing import add, put, take
 from lsvi_jax.kernels.products import combine, expected, largest
-from lsvi_jax.kernels.ridge import solve, update_root
-from lsvi_jax.task import Task, Trajectory, pytree
+from lsvi_jax.kernels.ridge import add_outer, inverse_roots, solve, update_root
+from lsvi_jax.task import FeatureTable, Task, Trajectory, pytree
 
 QFunction = Callable[[Points], Array]
 
@@ -116,10 +116,23 @@ class Regression:
             return roots, (gain, leverage)
 
         roots, (gains, leverages) = lax.scan(one, self.roots, jnp.arange(len(phi), dtype=jnp.int32))
-        earned = phi * rewards[:, None]
-        earned = earned if len(earned) == len(roots) else earned.sum(axis=0)
-        new = dataclasses.replace(self, roots=roots, reward_sums=self.reward_sums + earned)
-        return new, gains, leverages
+        sums = _add_rewards(self.reward_sums, phi, rewards)
+        return dataclasses.replace(self, roots=roots, reward_sums=sums), gains, leverages
+
+
+def _add_rewards(sums: Array, phi: Array, rewards: Array) -> Array:
+    earned = phi * rewards[:, None]
+    return sums + (earned if len(earned) == len(sums) else earned.sum(axis=0))
+
+
+def _visit(features: FeatureTable, next_sums: Array, seen: Trajectory) -> tuple[Array, Array]:
+    """Return each step's φ, and `next_sums` with them added."""
+    phi = jax.vmap(take, (None, 0, 0))(features.rows, seen.actions, seen.states)
+
+    def add_step(h: Array, sums: Array) -> Array:
+        return add(sums, take(phi, h), h, take(seen.next_states, h))
+
+    return phi, lax.fori_loop(0, len(phi), add_step, next_sums)
 
 
 def empty_regression(steps: int, dim: int, ridge: Array) -> tuple[Array, Array]:
@@ -169,15 +182,34 @@ class DenseStatistics(Regression):
         features = task.features
         assert features is not None
 
-        phi = jax.vmap(take, (None, 0, 0))(features.rows, trajectory.actions, trajectory.states)
+        phi, next_sums = _visit(features, self.next_sums, trajectory)
         new, gains, leverages = self._observe(phi, trajectory.rewards)
-
-        def add_step(h: Array, sums: Array) -> Array:
-            return add(sums, take(phi, h), h, take(trajectory.next_states, h))
-
-        next_sums = lax.fori_loop(0, task.horizon, add_step, self.next_sums)
         new = dataclasses.replace(new, next_sums=next_sums)
         if self.variances is not None:
             variances = shrink_variances(self.variances, gains, features.blocks)
             new = dataclasses.replace(new, variances=variances)
         return new, leverages
+
+
+@pytree
+class DeferredStatistics:
+    """`DenseStatistics` that only add to Σ, where plans are so rare that each can factorise it."""
+
+    grams: Float[Array, "steps dim dim"]  # Σ
+    reward_sums: Float[Array, "steps dim"]
+    next_sums: Float[Array, "steps states dim"]
+
+    @classmethod
+    def empty(cls, task: Task, ridge: Array) -> Self:
+        dense = DenseStatistics.empty(task, task.horizon, ridge, track=False)
+        grams = jnp.broadcast_to(ridge * jnp.eye(task.dim, dtype=jnp.float64), dense.roots.shape)
+        return cls(grams, dense.reward_sums, dense.next_sums)
+
+    def factorised(self) -> DenseStatistics:
+        return DenseStatistics(inverse_roots(self.grams), self.reward_sums, self.next_sums, None)
+
+    def observe(self, task: Task, trajectory: Trajectory) -> tuple[Self, None]:
+        assert task.features is not None
+        phi, next_sums = _visit(task.features, self.next_sums, trajectory)
+        sums = _add_rewards(self.reward_sums, phi, trajectory.rewards)
+        return type(self)(add_outer(self.grams, phi, phi), sums, next_sums), None

@@ -64,6 +64,24 @@ def update_root(roots: Float[Array, "steps dim dim"], h: Array, feature: Array) 
     return RootUpdate(put(roots, _vectorised(root), h), gain, leverage)
 
 
+def add_outer(matrices: Array, left: Array, right: Array) -> Array:
+    """Return matrices[h] + left[h]·right[h]ᵀ for every h."""
+    return barrier(_vectorised(matrices + left[:, :, None] * right[:, None]))
+
+
+def inverse_roots(grams: Float[Array, "steps dim dim"]) -> Float[Array, "steps dim dim"]:
+    """Return the inverse of each Σ's Cholesky factor, by elimination on [Σ | I], without LAPACK."""
+    dim = grams.shape[1]
+
+    def eliminate(j: Array, rows: Array) -> Array:
+        pivot = barrier(take(rows, None, j) * jax.lax.rsqrt(take(rows, None, j, j))[:, None])
+        below = barrier(jnp.where(jnp.arange(dim) > j, -pivot[:, :dim], 0))
+        return put(add_outer(rows, below, pivot), pivot, None, j)
+
+    identity = jnp.broadcast_to(jnp.eye(dim, dtype=grams.dtype), grams.shape)
+    return jax.lax.fori_loop(0, dim, eliminate, jnp.concatenate([grams, identity], 2))[..., dim:]
+
+
 def _vectorised(x: Array) -> Array:
     """Return `x`, by enough work that LLVM vectorises a short row's loop and does not unroll it."""
     return jnp.clip(x, -1e300, 1e300)

@@ -51,13 +51,13 @@ def _start(run: Run, *_: None) -> Watched:
     state, task = rollout.start(run, 0), run.world.task
     steps = 1 if run.agent.pooled else task.horizon
     visits = jnp.zeros((steps, task.actions, task.states), jnp.float64)
-    planned = None if state.standing is None else Data(state.agent.statistics, visits)
+    planned = None if state.standing is None else Data(state.agent.ready(), visits)
     return Watched(state, visits, planned, jnp.zeros(steps, jnp.float64))
 
 
 def _play(run: Run, old: Watched, k: Array) -> tuple[Data, Episode, Watched]:
     state, played = rollout.play_episode(run, old.state, k)
-    statistics, seen = old.state.agent.statistics, played.trajectory
+    statistics, seen = old.state.agent.ready(), played.trajectory
     data = Data(statistics, old.visits)
     if old.state.standing is not None:
         fresh = played.standing.plans > old.state.standing.plans

@@ -6,7 +6,11 @@ import jax.numpy as jnp
 import lsvi_jax as lj
 
 _SHARED = {
-    "agent": {"every": lj.LSVIUCB(0.5, 1, cap=0.3), "rare": lj.RLSVI(0, replan_determinant=2)},
+    "agent": {
+        "every": lj.LSVIUCB(0.5, 1, cap=0.3),
+        "rare": lj.RLSVI(0, replan_determinant=2),
+        "fixed": lj.EpsilonGreedy(replan_every=3),
+    },
     "seeds": 2,
     "keep": ["state"],
 }
