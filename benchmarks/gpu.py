@@ -17,8 +17,13 @@ H100_TARGET = 2e6  # episodes per second with 65,536 runs, estimated from memory
 
 def copy_rate(repeats):
     """Return the bytes per second, read and written, of a pass over 1 GiB."""
-    data, bump = jnp.zeros(2**28, jnp.float32), jax.jit(lambda x: x + 1)
-    seconds, _ = harness.interleaved({"pass": lambda: bump(data).block_until_ready()}, repeats)
+    data, bump = jnp.zeros(2**28, jnp.float32), jax.jit(lambda x: x + 1, donate_argnums=0)
+
+    def one_pass():
+        nonlocal data
+        data = bump(data).block_until_ready()
+
+    seconds, _ = harness.interleaved({"pass": one_pass}, repeats)
     return 2 * data.nbytes / seconds["pass"]
 
 

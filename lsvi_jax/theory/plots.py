@@ -141,6 +141,8 @@ def plot_optimism(study: xr.Dataset, *, ax: Axes | None = None) -> Figure:
         ax.set_xscale("log")
     else:
         ax.set_xscale("symlog", linthresh=scales[1] if len(scales) > 1 else 1)
+    ax.xaxis.set_major_formatter("{x:g}")
+    ax.tick_params(axis="x", which="minor", labelbottom=False)
     _finish(ax, xlabel="bonus_scale", ylabel="share of runs that ever lose optimism")
     return figure
 
