@@ -6,7 +6,8 @@
 - `observe(task, trajectory)`: add an episode; also returns each step's ‖φ‖² in the old Σ⁻¹ norm.
 
 Sums and anything that can cancel are float64. Tables that are made afresh for each plan are
-float32. Pooled statistics have a single step, which answers for all.
+float32. Pooled statistics have a single step, which answers for all. The third form, for
+simulators, is in `history`.
 """
 
 import dataclasses

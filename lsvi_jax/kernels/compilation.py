@@ -36,7 +36,9 @@ _opaque = jax.jit(jax.lax.optimization_barrier)
 @jax.custom_batching.custom_vmap
 def barrier(values: Any) -> Any:
     """Have `values` computed once and stored, not fused into each of their readers."""
-    # Older XLA drops a plain barrier before it fuses, but not one inside a call that stays a call.
+    if jax.default_backend() != "cpu":
+        return jax.lax.optimization_barrier(values)
+    # JAX 0.10 drops a plain barrier before it fuses, but not one inside a call that stays a call.
     return set_xla_metadata(_opaque(values), inlineable="false")
 
 
