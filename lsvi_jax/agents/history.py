@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int
 from lsvi_jax.agents.points import FeaturePoints
 from lsvi_jax.agents.statistics import QFunction, Regression, empty_regression
 from lsvi_jax.kernels.indexing import add, put, take
-from lsvi_jax.kernels.products import combine, largest
+from lsvi_jax.kernels.products import combine, dot, largest
 from lsvi_jax.task import Task, Trajectory, pytree
 
 _BLOCK_NUMBERS = 2**14
@@ -132,7 +132,7 @@ class HistoryStatistics(Regression):
                 return self._over_blocks(h, one_block, table)
 
             variances = lax.fori_loop(jnp.int32(1), jnp.int32(task.horizon), shrink, variances)
-            whitened = jnp.matmul(new.roots, reached.astype(jnp.float64), precision="highest")
+            whitened = dot(new.roots, reached.astype(jnp.float64))
             variances = put(variances, jnp.sum(whitened**2, axis=1), None, block, None, slot)
         return dataclasses.replace(
             new,

@@ -19,8 +19,11 @@ class FeaturePoints(NamedTuple):
 
     @classmethod
     def whitened_by(cls, root: Float[Array, "dim dim"], columns: Array) -> Self:
-        whitened = jnp.tensordot(root.astype(columns.dtype), columns, 1, precision="highest")
-        return cls(columns, lambda: jnp.sum(whitened**2, axis=0))
+        def variances() -> Array:
+            whitened = jnp.tensordot(root.astype(columns.dtype), columns, 1, precision="highest")
+            return jnp.sum(whitened**2, axis=0)
+
+        return cls(columns, variances)
 
 
 class OneHotPoints(NamedTuple):

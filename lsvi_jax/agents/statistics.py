@@ -185,11 +185,10 @@ class DenseStatistics(Regression):
 
         phi, next_sums = _visit(features, self.next_sums, trajectory)
         new, gains, leverages = self._observe(phi, trajectory.rewards)
-        new = dataclasses.replace(new, next_sums=next_sums)
-        if self.variances is not None:
-            variances = shrink_variances(self.variances, gains, features.blocks)
-            new = dataclasses.replace(new, variances=variances)
-        return new, leverages
+        variances = self.variances
+        if variances is not None:
+            variances = shrink_variances(variances, gains, features.blocks)
+        return dataclasses.replace(new, next_sums=next_sums, variances=variances), leverages
 
 
 @pytree

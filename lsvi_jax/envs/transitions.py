@@ -76,6 +76,7 @@ class Factors:
         by_state: Any = self.factors.transpose(0, 2, 1)
         # Rows too short to fill a float32 vector are quicker in float64.
         dtype = np.float32 if by_state.shape[2] >= 16 else np.float64
+        # Scoring forward skips all but the best actions, but takes a turn for each one that ties.
         large = 3 < self.features.shape[1] <= UNROLL and self.features.size >= 4096
         forward: Any = self.factors.astype(np.float32) if large else None
         cdfs: Any = search_tree(self.factors.cumsum(axis=2))
