@@ -132,3 +132,10 @@ def test_the_command_keeps_a_private_compilation_cache(tmp_path, monkeypatch):
         listings.append(sorted((tmp_path / "lsvi-jax").glob("*/*-cache")))
     assert listings[0] == listings[1] != []
     assert (tmp_path / "lsvi-jax").stat().st_mode & 0o777 == 0o700
+
+
+def test_a_simulator_on_four_devices(tmp_path):
+    words = "run continuous-linear --horizon 3 --episodes 20 --seeds 7 --no-progress --out"
+    finish(python("-m", "lsvi_jax", *words.split(), tmp_path, devices=4))
+    expected = sweep(lj.envs.continuous_linear(horizon=3), lj.LSVIUCB(), episodes=20, seeds=7)
+    xr.testing.assert_allclose(lj.load(tmp_path), expected)
