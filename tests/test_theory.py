@@ -216,3 +216,15 @@ def test_scaling_in_the_dimension():
 
     study = theory.scaling(family, lj.LinUCB(), vary="dim", values=[2, 4], episodes=100, seeds=4)
     assert study["exponent"].sel(agent="uniform policy") == pytest.approx(1)
+
+
+def test_scaling_in_the_horizon():
+    def family(horizon):  # one state, where one of two actions pays 1: a coin loses H/2
+        return lj.from_tables(np.ones((1, 2, 1)), [[0, 1]], horizon=horizon)
+
+    study = theory.scaling(family, lj.LSVIUCB(), vary="horizon", values=[2, 6], episodes=9, seeds=4)
+    np.testing.assert_allclose(study["regret"].sel(agent="uniform policy"), [9, 27])
+    assert study["exponent"].sel(agent="uniform policy") == pytest.approx(1)
+    expected = [final(sweep(family(h), lj.LSVIUCB(), episodes=9, seeds=4)).mean() for h in (2, 6)]
+    slope = np.log(expected[1] / expected[0]) / np.log(3)
+    assert study["exponent"].sel(agent="LSVIUCB") == pytest.approx(slope)
