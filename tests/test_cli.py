@@ -1,4 +1,6 @@
 import json
+import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -106,3 +108,17 @@ def test_bad_input_gets_one_message(cli, words, message):
     assert (out, err.count("\n")) == ("", 1)
     assert message in err
     assert not Path("a").exists()
+
+
+@pytest.mark.parametrize("fault", ["closed pipe", "ascii"])
+def test_a_fault_in_printing_loses_no_results(cli, monkeypatch, fault):
+    reader, writer = os.pipe()
+    if fault == "closed pipe":
+        os.close(reader)
+    with open(writer, "w", buffering=1, encoding="ascii") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        assert cli("check river-swim --episodes 30 --seeds 4 --out a") == (0, "", "")
+    assert Path("a/check.nc").is_file()
+    if fault == "ascii":
+        with open(reader) as printed:
+            assert "30 episodes, \\u03b4 = " in printed.read()

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from lsvi_jax.cli.output import show
 from lsvi_jax.results.curves import Results
 from lsvi_jax.results.directory import atomic, load
 from lsvi_jax.results.plots import plot_regret
@@ -29,7 +30,7 @@ def write_report(
     from matplotlib.figure import Figure
 
     table = summary(results, level=level)
-    print(format_summary(table, level))
+    show(format_summary(table, level))
     figure = Figure(figsize=(7, 4.2), layout="constrained")  # needs no display
     plot_regret(results, level=level, ax=figure.subplots(), **style)
     table_path.parent.mkdir(parents=True, exist_ok=True)
@@ -43,4 +44,4 @@ def _report(arguments: argparse.Namespace) -> None:
     results = {name: load(name) for name in arguments.directories}
     table, plot = arguments.out / "report.csv", arguments.out / "report.png"
     write_report(results, table, plot, arguments.level, band=arguments.band, log=arguments.log)
-    print(f"Wrote {table} and {plot}")
+    show(f"Wrote {table} and {plot}")
