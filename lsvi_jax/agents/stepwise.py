@@ -16,7 +16,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 from lsvi_jax.agents import learning
 from lsvi_jax.agents.history import HistoryStatistics
 from lsvi_jax.kernels.bits import packed, unpacked
-from lsvi_jax.kernels.compilation import in_float64
+from lsvi_jax.kernels.compilation import in_float64, unshared
 from lsvi_jax.task import Task, Trajectory, pytree
 
 
@@ -47,7 +47,8 @@ def _method(function: Callable[..., Any]) -> Callable[..., Any]:
             "data, or expected_regret"
         )
 
-    return jax.jit(guarded)
+    compiled = jax.jit(guarded)
+    return lambda *arguments: compiled(*unshared(arguments))
 
 
 @functools.cache

@@ -19,6 +19,7 @@ from lsvi_jax.envs.transitions import (
     squeeze_steps,
 )
 from lsvi_jax.envs.world import FiniteWorld
+from lsvi_jax.kernels.compilation import unshared
 from lsvi_jax.task import FeatureTable, Task
 
 MAX_TABLE = 2**28  # entries of one [H,S,A] table
@@ -188,7 +189,7 @@ class LinearMDP:
         dynamics = self._transitions.compiled()
         starts = initial.astype(np.float32), initial.cumsum()
         world = FiniteWorld(self.task, dynamics, rewards, gaps, *starts, noise)
-        return jax.tree.map(lambda array: np.asarray(array, order="C"), world)
+        return unshared(jax.tree.map(lambda array: np.asarray(array, order="C"), world))
 
     @cached_property
     def _identity(self) -> dict[str, Any]:

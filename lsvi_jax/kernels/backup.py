@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from lsvi_jax.kernels.bonus import elliptical_bonus
+from lsvi_jax.kernels.compilation import unshared
 from lsvi_jax.kernels.products import dot
 from lsvi_jax.kernels.ridge import ridge_regression
 
@@ -44,9 +45,10 @@ def backward_value_iteration(
     It is differentiable in the features, the rewards, `ridge`, `cap` and `bonus_scale`, which may
     hold one value for each step. An index past the end of `features` gives NaN.
     """
+    features, rewards, bonus_scale, cap = unshared((features, rewards, bonus_scale, cap))
     dtype = jnp.result_type(jnp.asarray(features), float)
     table, r = jnp.asarray(features, dtype), jnp.asarray(rewards, dtype)
-    s, a, s_next = jnp.asarray(states), jnp.asarray(actions), jnp.asarray(next_states)
+    s, a, s_next = map(jnp.asarray, unshared((states, actions, next_states)))
     chex.assert_rank([table, s], [3, 2])
     chex.assert_equal_shape([s, a, r, s_next])
     horizon = s.shape[1]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
-from lsvi_jax.kernels.compilation import barrier, vmap_axes
+from lsvi_jax.kernels.compilation import barrier, unshared, vmap_axes
 from lsvi_jax.kernels.indexing import add, take
 from lsvi_jax.kernels.products import combine, dot
 
@@ -24,6 +24,7 @@ def elliptical_bonus(
     features: Float[ArrayLike, "*points dim"], root: Float[ArrayLike, "dim dim"], scale: ArrayLike
 ) -> Float[Array, "*points"]:
     """Return scale · ‖φ‖ in the Σ⁻¹ norm for each φ, where `root` is a `RidgeFit`'s."""
+    features, root, scale = unshared((features, root, scale))
     features, root = jnp.asarray(features), jnp.asarray(root)
     chex.assert_shape(root, (features.shape[-1],) * 2)
     whitened = dot(features, root.T)

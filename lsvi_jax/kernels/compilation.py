@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.core
+import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 
 
@@ -19,6 +20,15 @@ def float64_scope() -> Iterator[None]:
         jax.numpy_dtype_promotion("standard"),
     ):
         yield
+
+
+def unshared(tree: Any) -> Any:
+    """Return NumPy arrays that the caller can reach as new objects over the same memory.
+
+    JAX remembers its conversion of an array by identity, whatever the float64 setting. One that
+    a jit without float64 has closed over would stay float32 with it, and the other way round.
+    """
+    return jax.tree.map(lambda x: x.view() if isinstance(x, np.ndarray) else x, tree)
 
 
 def is_traced(tree: Any) -> bool:

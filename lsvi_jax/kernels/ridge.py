@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from lsvi_jax.kernels.compilation import barrier
+from lsvi_jax.kernels.compilation import barrier, unshared
 from lsvi_jax.kernels.indexing import put, take
 from lsvi_jax.kernels.products import combine, dot, inner, matvec
 
@@ -30,6 +30,7 @@ def ridge_regression(
 
     An all-zero row has no effect, so zeros can pad a history to a fixed length.
     """
+    features, targets, ridge = unshared((features, targets, ridge))
     dtype = jnp.result_type(jnp.asarray(features), jnp.asarray(targets), float)
     features, targets = jnp.asarray(features, dtype), jnp.asarray(targets, dtype)
     chex.assert_rank([features, targets, jnp.asarray(ridge)], [2, 1, 0])

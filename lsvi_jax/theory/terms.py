@@ -13,6 +13,7 @@ from lsvi_jax.agents.statistics import DenseStatistics, OneHotStatistics
 from lsvi_jax.envs.finite import LinearMDP
 from lsvi_jax.envs.transitions import Factors, Successors
 from lsvi_jax.kernels.backup import backward_pass
+from lsvi_jax.kernels.compilation import unshared
 from lsvi_jax.kernels.indexing import take
 from lsvi_jax.kernels.products import expected
 from lsvi_jax.rollout import Run
@@ -65,7 +66,7 @@ class Truth:
             parts["probabilities"] = model.probabilities.transpose(0, 3, 2, 1)
             if model.branching is not None:
                 parts["successors"] = model.successors.transpose(0, 3, 2, 1).astype(np.int32)
-        return cls(**parts)  # pyright: ignore[reportArgumentType]
+        return cls(**unshared(parts))  # pyright: ignore[reportArgumentType]
 
     def expect(self, h: Array, values: Array) -> Array:
         if self.factors is not None:

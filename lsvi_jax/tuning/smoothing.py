@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 from lsvi_jax.agents.base import Agent
 from lsvi_jax.agents.fields import ABOVE_ONE, OPEN_PROBABILITY, PROBABILITY, traced_fields
 from lsvi_jax.checks import real_number, whole_number
+from lsvi_jax.kernels.compilation import unshared
 
 Smoothing = float | Mapping[str, float]
 DEFAULT_SMOOTHING = 0.3
@@ -55,7 +56,7 @@ def widths(smoothing: Any, names: list[str]) -> dict[str, float]:
 
 def perturbed(agent: Agent, name: str, offsets: Float[Array, "pairs ..."]) -> Array:
     """Return a field's value in each run, for the offsets σε of the pairs."""
-    value = getattr(agent, name)
+    value = unshared(getattr(agent, name))
     both = jnp.stack([offsets, -offsets], axis=1).reshape(-1, *offsets.shape[1:])
     moved = jnp.clip(value * jnp.exp(both), *limits(agent, name))
     return jnp.where((value > 0) & (value < jnp.inf), moved, value)
