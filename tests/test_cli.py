@@ -122,3 +122,13 @@ def test_a_fault_in_printing_loses_no_results(cli, monkeypatch, fault):
     if fault == "ascii":
         with open(reader) as printed:
             assert "30 episodes, \\u03b4 = " in printed.read()
+
+
+def test_a_progress_bar_without_a_reader_loses_no_results(cli, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    words = "tune river-swim --episodes 50 --budget 16 --evaluation-runs 4 --out t"
+    with open(writer, "w", buffering=1) as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", pipe)
+        assert cli(words)[0] == 0
+    assert json.loads(Path("t/tuning.json").read_text())["runs"] == 16

@@ -11,7 +11,6 @@ from lsvi_jax import theory
 from lsvi_jax.agents.explorers import LSVIUCB
 from lsvi_jax.checks import probability_level
 from lsvi_jax.cli import options
-from lsvi_jax.cli.output import show
 from lsvi_jax.envs.values import require_finite
 from lsvi_jax.results.config import FORMAT_VERSION
 from lsvi_jax.results.directory import atomic
@@ -63,7 +62,7 @@ def _save(directory: Path, experiment: str, results: dict[str, xr.Dataset]) -> N
         tree.to_netcdf(temporary, engine="h5netcdf")
     with atomic(directory / _PLOT) as temporary:
         figure.savefig(temporary, format="png", dpi=110)
-    show(f"Wrote {directory / _DATA} and {directory / _PLOT}")
+    print(f"Wrote {directory / _DATA} and {directory / _PLOT}")
 
 
 def _check(arguments: argparse.Namespace) -> None:
@@ -80,16 +79,16 @@ def _check(arguments: argparse.Namespace) -> None:
         results["optimism"] = theory.optimism(mdp, agent, delta=delta, **sizes)
     results["diagnose"] = theory.diagnose(mdp, agent, **sizes)
 
-    show(f"{mdp!r}\n{arguments.agent[0]}, {arguments.episodes:,} episodes, δ = {delta:g}\n")
+    print(f"{mdp!r}\n{arguments.agent[0]}, {arguments.episodes:,} episodes, δ = {delta:g}\n")
     verdicts = model_verdicts(results["linearity"]) + run_verdicts(results["diagnose"], delta)
     width = max(len(verdict.claim) for verdict in verdicts)
     for claim, holds, evidence in verdicts:
-        show(f"{'holds' if holds else 'FAILS'}  {claim:{width}}  {evidence}".rstrip())
+        print(f"{'holds' if holds else 'FAILS'}  {claim:{width}}  {evidence}".rstrip())
     if arguments.search:
         found = results["optimism"]
         smallest = found["smallest_bonus_scale"]
         size = f"{float(smallest):.3g}" if smallest.notnull() else "none found"
-        show(
+        print(
             f"\nSmallest bonus_scale that stays optimistic: {size}. "
             f"The paper's is c × {float(found['paper_bonus_scale']):.3g}."
         )

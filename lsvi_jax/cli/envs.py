@@ -5,7 +5,6 @@ import inspect
 from typing import Any
 
 from lsvi_jax.cli.options import bundled
-from lsvi_jax.cli.output import show
 
 _OTHERS = {
     "gym:ID": "A Gymnasium toy-text table, such as gym:FrozenLake-v1; needs --horizon.",
@@ -22,8 +21,8 @@ def _list(_: argparse.Namespace) -> None:
     for name, make in bundled().items():
         parameters = inspect.signature(make).parameters.values()
         defaults = (p.name if p.default is None else f"{p.name}={p.default}" for p in parameters)
-        show(f"{name:20}{(inspect.getdoc(make) or '').splitlines()[0]}")
-        show(f"{'':20}  {' '.join(defaults)}")
+        print(f"{name:20}{(inspect.getdoc(make) or '').splitlines()[0]}")
+        print(f"{'':20}  {' '.join(defaults)}")
     for name, what in _OTHERS.items():
-        show(f"{name:20}{what}")
-    show("\nSet a problem's arguments with --horizon H and --env-arg NAME=VALUE.")
+        print(f"{name:20}{what}")
+    print("\nSet a problem's arguments with --horizon H and --env-arg NAME=VALUE.")

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import io
 import platform
 import signal
 import sys
@@ -15,7 +14,7 @@ import platformdirs
 
 import lsvi_jax
 from lsvi_jax.cli import check, envs, report, run, tune
-from lsvi_jax.cli.output import say
+from lsvi_jax.cli.output import tolerant_streams
 
 _COMMANDS = (run, report, tune, check, envs)
 
@@ -37,9 +36,8 @@ def _use_compilation_cache() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
+@tolerant_streams()
 def main(argv: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # not every encoding has δ or ±
     parser = _Parser(prog="lsvi-jax", description=lsvi_jax.__doc__)
     parser.add_argument("--version", action="version", version=lsvi_jax.__version__)
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
@@ -51,13 +49,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+            warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
             return arguments.handler(arguments) or 0
     except KeyboardInterrupt:
-        say("interrupted. A sweep carries on when the same command is run again")
+        _say("interrupted. A sweep carries on when the same command is run again")
         return 130
     except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
-        say(f"error: {error or type(error).__name__}")
+        _say(f"error: {error or type(error).__name__}")
         return 1
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+def _say(message: str) -> None:
+    print(f"lsvi-jax: {message}", file=sys.stderr)

@@ -4,7 +4,6 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from lsvi_jax.cli.output import show
 from lsvi_jax.results.curves import Results
 from lsvi_jax.results.directory import atomic, load
 from lsvi_jax.results.plots import plot_regret
@@ -30,7 +29,7 @@ def write_report(
     from matplotlib.figure import Figure
 
     table = summary(results, level=level)
-    show(format_summary(table, level))
+    print(format_summary(table, level))
     figure = Figure(figsize=(7, 4.2), layout="constrained")  # needs no display
     plot_regret(results, level=level, ax=figure.subplots(), **style)
     table_path.parent.mkdir(parents=True, exist_ok=True)
@@ -44,4 +43,4 @@ def _report(arguments: argparse.Namespace) -> None:
     results = {name: load(name) for name in arguments.directories}
     table, plot = arguments.out / "report.csv", arguments.out / "report.png"
     write_report(results, table, plot, arguments.level, band=arguments.band, log=arguments.log)
-    show(f"Wrote {table} and {plot}")
+    print(f"Wrote {table} and {plot}")

@@ -8,7 +8,6 @@ from typing import Any
 import humanfriendly
 
 from lsvi_jax.cli import options
-from lsvi_jax.cli.output import show
 from lsvi_jax.cli.report import write_report
 from lsvi_jax.results.directory import Directory
 from lsvi_jax.sweeps.layout import LAYOUTS
@@ -83,7 +82,7 @@ def _run(arguments: argparse.Namespace) -> None:
             "again: it carries on from the last save"
         ) from error
     if "incomplete" in result.attrs:
-        show(f"Shard {arguments.shard} is done; {result.attrs['incomplete']}")
+        print(f"Shard {arguments.shard} is done; {result.attrs['incomplete']}")
         return
     write_report(result, directory / "summary.csv", directory / "regret.png")
-    show(f"Results, table and plot are in {directory}")
+    print(f"Results, table and plot are in {directory}")

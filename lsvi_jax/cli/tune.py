@@ -9,7 +9,6 @@ import numpy as np
 
 from lsvi_jax.checks import real_number
 from lsvi_jax.cli import options
-from lsvi_jax.cli.output import show
 from lsvi_jax.results.config import FORMAT_VERSION, vars_of
 from lsvi_jax.results.directory import atomic
 from lsvi_jax.results.tables import write_csv
@@ -91,11 +90,11 @@ def _tune(arguments: argparse.Namespace) -> None:
         optimizer=optimizer,
         progress=not arguments.no_progress,
     )
-    show(result)
+    print(result)
     if out is not None:
         given = "env", "horizon", "env_arg", "instances", "optimizer", "learning_rate"
         _save(result, settings | {name: getattr(arguments, name) for name in given}, out)
-        show(f"Wrote {', '.join(_FILES)} in {out}")
+        print(f"Wrote {', '.join(_FILES)} in {out}")
 
 
 def _save(result: Tuning, settings: dict[str, Any], directory: Path) -> None:
