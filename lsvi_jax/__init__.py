@@ -5,12 +5,12 @@ import importlib.metadata
 from lsvi_jax import envs, features, reference, theory
 from lsvi_jax.agents.base import Agent
 from lsvi_jax.agents.explorers import LSVIPHE, LSVIUCB, RLSVI, EpsilonGreedy, LinUCB
-from lsvi_jax.envs.finite import LinearMDP, from_tables
 from lsvi_jax.envs.gym import from_gymnasium
 from lsvi_jax.envs.gymnax import from_gymnax
-from lsvi_jax.envs.simulator import Simulator
-from lsvi_jax.envs.values import optimal_value, policy_value
 from lsvi_jax.kernels import backward_value_iteration, elliptical_bonus, ridge_regression
+from lsvi_jax.models.finite import LinearMDP, from_tables
+from lsvi_jax.models.simulator import Simulator
+from lsvi_jax.models.values import optimal_value, policy_value
 from lsvi_jax.results.directory import load
 from lsvi_jax.results.plots import plot_final, plot_regret
 from lsvi_jax.results.statistics import confidence_band

@@ -11,11 +11,11 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 from lsvi_jax.agents import learning
 from lsvi_jax.agents.base import Agent
 from lsvi_jax.agents.learning import AgentState, Plan
-from lsvi_jax.envs.regret import episode_regret
-from lsvi_jax.envs.simulator import SimulatedWorld
-from lsvi_jax.envs.world import FiniteWorld
 from lsvi_jax.kernels.indexing import put, take
 from lsvi_jax.task import Trajectory
+from lsvi_jax.worlds.finite import FiniteWorld
+from lsvi_jax.worlds.regret import episode_regret
+from lsvi_jax.worlds.simulated import SimulatedWorld
 
 World = FiniteWorld | SimulatedWorld
 Records = dict[str, Array]

@@ -10,12 +10,12 @@ from support import DENSE, RIVER, final, finish, python, sweep
 
 import lsvi_jax as lj
 from lsvi_jax.kernels.compilation import float64_scope
-from lsvi_jax.sweeps import layout, request, schedule, workers
+from lsvi_jax.sweeps import layout, machine, request, schedule, workers
 from lsvi_jax.sweeps.program import Program, over_runs
 
 AGENT = lj.LSVIUCB()
 FAMILY = [lj.envs.random_linear(5, 3, 4, 4, seed=seed) for seed in range(3)]
-GPU = layout.Machine("gpu", 1, 1, 40 * 2**30)
+GPU = machine.Machine("gpu", 1, 1, 40 * 2**30)
 
 
 def test_the_dataset():
@@ -96,13 +96,13 @@ def test_37_runs_in_chunks_of_8(kind, monkeypatch):
     assert lj.summary(chunked)["runs"].item() == 37
 
 
-def laid_out(mdp, seeds, machine, budget, episodes=250):
+def laid_out(mdp, seeds, hardware, budget, episodes=250):
     made = request.make_request(mdp, AGENT, episodes, seeds, None, None, ())
-    return made, layout.choose_layout(made, 0, seeds, machine, None, budget, 0.5)
+    return made, layout.choose_layout(made, 0, seeds, hardware, None, budget, 0.5)
 
 
 def test_the_memory_budget_limits_the_runs_in_progress():
-    mdp, cpu = lj.envs.random_linear(100, 10, 16, 20), layout.Machine("cpu", 1, 8, 0)
+    mdp, cpu = lj.envs.random_linear(100, 10, 16, 20), machine.Machine("cpu", 1, 8, 0)
     for budget in (10**7, 10**8, 10**9):
         made, chosen = laid_out(mdp, 10**5, cpu, budget)
         assert 0 < 4 * chosen.threads * chosen.tile * layout.footprint(made, 0).state <= budget

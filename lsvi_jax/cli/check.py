@@ -11,7 +11,7 @@ from lsvi_jax import theory
 from lsvi_jax.agents.explorers import LSVIUCB
 from lsvi_jax.checks import probability_level
 from lsvi_jax.cli import options
-from lsvi_jax.envs.values import require_finite
+from lsvi_jax.models.values import require_finite
 from lsvi_jax.results.config import FORMAT_VERSION
 from lsvi_jax.results.directory import atomic
 from lsvi_jax.theory.verdicts import model_verdicts, run_verdicts

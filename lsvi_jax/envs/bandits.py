@@ -3,9 +3,9 @@
 import numpy as np
 
 from lsvi_jax.checks import seeded, whole_number
-from lsvi_jax.envs.finite import MAX_TABLE, LinearMDP, from_successors
-from lsvi_jax.envs.source import named_by_call
-from lsvi_jax.envs.transitions import Successors
+from lsvi_jax.models.finite import MAX_TABLE, LinearMDP, from_successors
+from lsvi_jax.models.source import named_by_call
+from lsvi_jax.models.transitions import Successors
 
 MAX_SIGNS = 16  # a hypercube lists all its 2^n corners as actions
 

@@ -8,10 +8,10 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from lsvi_jax.checks import seeded, whole_number
-from lsvi_jax.envs.simulator import Simulator
-from lsvi_jax.envs.source import named_by_call
 from lsvi_jax.kernels.indexing import take
 from lsvi_jax.kernels.products import dot
+from lsvi_jax.models.simulator import Simulator
+from lsvi_jax.models.source import named_by_call
 
 CELLS = 4  # along each side; every Ψ_h,i has a constant density on each cell
 _NODES = 64  # along each side of a cell, for the integrals in V*

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lsvi_jax.envs.finite import LinearMDP, from_tables
+from lsvi_jax.models.finite import LinearMDP, from_tables
 
 
 def from_npz(path: Path, **overrides: Any) -> LinearMDP:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from lsvi_jax.checks import real_array, whole_number
-from lsvi_jax.envs.finite import LinearMDP, from_successors, require_size
-from lsvi_jax.envs.source import named_by_call
-from lsvi_jax.envs.transitions import Successors, check_rows
+from lsvi_jax.models.finite import LinearMDP, from_successors, require_size
+from lsvi_jax.models.source import named_by_call
+from lsvi_jax.models.transitions import Successors, check_rows
 
 
 def make_gymnasium(name: str, **options: Any) -> Any:

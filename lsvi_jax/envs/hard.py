@@ -4,9 +4,9 @@ import numpy as np
 
 from lsvi_jax.checks import seeded, whole_number
 from lsvi_jax.envs.bandits import MAX_SIGNS, corners
-from lsvi_jax.envs.finite import LinearMDP, checked_sizes, from_successors
-from lsvi_jax.envs.source import named_by_call
-from lsvi_jax.envs.transitions import Successors
+from lsvi_jax.models.finite import LinearMDP, checked_sizes, from_successors
+from lsvi_jax.models.source import named_by_call
+from lsvi_jax.models.transitions import Successors
 
 _GAMMA = 0.25
 _DIMS = (16, 32, 64, 128, 256)

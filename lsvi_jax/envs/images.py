@@ -9,11 +9,11 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from lsvi_jax.checks import real_number, seeded, whole_number
-from lsvi_jax.envs.conformance import require_actions
-from lsvi_jax.envs.simulator import Simulator
-from lsvi_jax.envs.source import named_by_call
 from lsvi_jax.features import from_function
 from lsvi_jax.kernels.indexing import take
+from lsvi_jax.models.conformance import require_actions
+from lsvi_jax.models.simulator import Simulator
+from lsvi_jax.models.source import named_by_call
 
 SIDE, SQUARE = 32, 8
 BAD = 2  # hidden states 0 and 1 are good

@@ -3,9 +3,9 @@
 import numpy as np
 
 from lsvi_jax.checks import seeded, whole_number
-from lsvi_jax.envs.finite import LinearMDP, checked_sizes, from_successors, require_size
-from lsvi_jax.envs.source import named_by_call
-from lsvi_jax.envs.transitions import Successors
+from lsvi_jax.models.finite import LinearMDP, checked_sizes, from_successors, require_size
+from lsvi_jax.models.source import named_by_call
+from lsvi_jax.models.transitions import Successors
 
 
 @named_by_call

@@ -10,12 +10,11 @@ import math
 from typing import Any, NamedTuple
 
 import jax
-import joblib
 import numpy as np
-import psutil
 
 from lsvi_jax import rollout
 from lsvi_jax.kernels.compilation import float64_scope
+from lsvi_jax.sweeps.machine import Machine
 from lsvi_jax.sweeps.request import Request
 
 LAYOUTS = ("serial", "tiled", "wide")
@@ -23,27 +22,6 @@ _CPU_TILE = 16
 _WIDE_TILE = 16384
 # Features in float32, beyond which a run on its own waits for them to come from memory.
 _CACHE_BYTES = 2**19
-
-
-class Machine(NamedTuple):
-    backend: str
-    devices: int
-    threads: int  # chunks at work at once
-    memory: int  # the default budget, in bytes
-
-    @classmethod
-    def local(cls) -> "Machine":
-        devices = jax.local_devices()
-        if devices[0].platform == "cpu":
-            # XLA keeps a loop on one core, so each core is given its own chunk.
-            threads = max(1, joblib.cpu_count() // len(devices))
-            return cls("cpu", len(devices), threads, min(free_memory() // 4, threads * 2**31))
-        limit = min(device.memory_stats()["bytes_limit"] for device in devices)
-        return cls(devices[0].platform, len(devices), 1, limit * len(devices) // 2)
-
-
-def free_memory() -> int:
-    return psutil.virtual_memory().available
 
 
 def nbytes(tree: Any) -> int:
@@ -161,6 +139,7 @@ def choose_layout(
     devices = min(machine.devices, budget // (need + fixed))
     threads = min(machine.threads, budget // (devices * (need + fixed)))
     room = (budget // (threads * devices) - fixed) // need
+    threads *= machine.workers
     if kind == "serial":
         wanted = min(_CPU_TILE, max(1, 2**25 // working))
     else:

@@ -11,10 +11,10 @@ import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from lsvi_jax import rollout
-from lsvi_jax.envs.world import FiniteWorld
 from lsvi_jax.kernels.compilation import single_kernel
 from lsvi_jax.kernels.indexing import put, take
 from lsvi_jax.rollout import Run, RunState
+from lsvi_jax.worlds.finite import FiniteWorld
 
 _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,

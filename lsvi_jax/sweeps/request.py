@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import importlib.metadata
-import platform
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
@@ -13,12 +11,14 @@ import numpy as np
 from lsvi_jax.agents.base import Agent
 from lsvi_jax.agents.fields import checked, traced_fields
 from lsvi_jax.checks import real_array, require_distinct, whole_number, whole_numbers
-from lsvi_jax.envs.finite import LinearMDP
-from lsvi_jax.envs.simulator import Simulator
-from lsvi_jax.envs.values import optimal_value
 from lsvi_jax.kernels.compilation import is_traced
+from lsvi_jax.models.finite import LinearMDP
+from lsvi_jax.models.simulator import Simulator
+from lsvi_jax.models.values import optimal_value
 from lsvi_jax.results.config import Config, vars_of
 from lsvi_jax.rollout import Run
+from lsvi_jax.sweeps.identity import describe_agent, describe_model, library_versions
+from lsvi_jax.worlds.build import world_of
 
 Model = LinearMDP | Simulator
 KEEP = ("trajectories", "q_values", "snapshots", "weights", "switches", "state")
@@ -132,17 +132,6 @@ def _keep_of(keep: Any, models: list[Model]) -> list[str]:
     return names
 
 
-def _describe(agent: Agent, grid: Mapping[str, Any]) -> dict[str, Any]:
-    fields = {k: np.asarray(v).tolist() for k, v in vars_of(agent).items() if k not in grid}
-    return {"type": type(agent).__name__, **fields}
-
-
-@functools.cache
-def library_versions() -> dict[str, str]:
-    names = ("lsvi-jax", "jax", "jaxlib", "numpy", "xarray")
-    return {"python": platform.python_version()} | {n: importlib.metadata.version(n) for n in names}
-
-
 @dataclasses.dataclass(frozen=True)
 class Request:
     models: list[Model]
@@ -164,7 +153,7 @@ class Request:
         """
         config = self.config
         instances = config.position(runs, "instance")
-        worlds = [self.models[i]._world for i in instances[: 1 if shared else None]]
+        worlds = [world_of(self.models[i]) for i in instances[: 1 if shared else None]]
         world = worlds[0] if shared else jax.tree.map(lambda *rows: np.stack(rows), *worlds)
         agent = self.agents[config.position(runs[:1], "agent")[0]]
         agent = jax.tree.map(lambda x: np.broadcast_to(x, (len(runs), *np.shape(x))), agent)
@@ -196,12 +185,12 @@ def make_request(
     values = [m.optimal_value if isinstance(m, Simulator) else optimal_value(m) for m in models]
     known = [value for value in values if value is not None]
     config = Config(
-        models=[model._identity for model in models],
+        models=[describe_model(model) for model in models],
         model_names=[repr(model) for model in models],
         optimal_values=known if len(known) == len(values) else None,
         exact_regret=isinstance(models[0], LinearMDP),
         family=not isinstance(env, Model),
-        agents={name: _describe(one, axes) for name, one in agents.items()},
+        agents={name: describe_agent(one, axes) for name, one in agents.items()},
         named_agents=isinstance(agent, Mapping),
         grid={name: values.tolist() for name, values in axes.items()},
         seeds=seeds,

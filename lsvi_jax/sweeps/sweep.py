@@ -21,7 +21,8 @@ from lsvi_jax.results.dataset import Collector, open_netcdf
 from lsvi_jax.results.directory import Directory, IncompleteSweepError, shard_runs
 from lsvi_jax.results.pieces import Piece
 from lsvi_jax.sweeps.checkpoints import Saver
-from lsvi_jax.sweeps.layout import LAYOUTS, footprint, free_memory
+from lsvi_jax.sweeps.layout import LAYOUTS, footprint
+from lsvi_jax.sweeps.machine import free_memory
 from lsvi_jax.sweeps.request import Model, Request, make_request
 from lsvi_jax.sweeps.schedule import make_groups, run_to_end
 from lsvi_jax.sweeps.workers import Cluster, Threads

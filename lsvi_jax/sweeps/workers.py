@@ -7,7 +7,8 @@ from typing import Any
 
 from lsvi_jax.results.pieces import Piece
 from lsvi_jax.sweeps.engine import advance
-from lsvi_jax.sweeps.layout import Layout, Machine
+from lsvi_jax.sweeps.layout import Layout
+from lsvi_jax.sweeps.machine import Machine
 from lsvi_jax.sweeps.request import Request
 
 

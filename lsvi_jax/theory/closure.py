@@ -8,9 +8,9 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from lsvi_jax.checks import real_array, whole_number
-from lsvi_jax.envs.finite import MAX_TABLE, LinearMDP
-from lsvi_jax.envs.transitions import ROW_TOLERANCE, Factors, on_step
-from lsvi_jax.envs.values import policy_table, require_finite
+from lsvi_jax.models.finite import MAX_TABLE, LinearMDP
+from lsvi_jax.models.transitions import ROW_TOLERANCE, Factors, on_step
+from lsvi_jax.models.values import policy_table, require_finite
 
 MAX_WORK = 10**12  # multiplications to fit every next state's column of the transitions
 _BLOCK = 2**20  # entries of the transition table held at once

@@ -9,8 +9,8 @@ from jaxtyping import Array
 from numpy.typing import ArrayLike
 
 from lsvi_jax.agents.base import Agent
-from lsvi_jax.envs.finite import LinearMDP
-from lsvi_jax.envs.transitions import ROW_TOLERANCE
+from lsvi_jax.models.finite import LinearMDP
+from lsvi_jax.models.transitions import ROW_TOLERANCE
 from lsvi_jax.rollout import Episode, Records, Run
 from lsvi_jax.theory.closure import tolerance
 from lsvi_jax.theory.terms import TERMS, Data, Truth, dissect

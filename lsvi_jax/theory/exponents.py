@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 
 from lsvi_jax.agents.base import Agent
 from lsvi_jax.checks import probability_level, whole_number, whole_numbers
-from lsvi_jax.envs.finite import LinearMDP
-from lsvi_jax.envs.values import optimal_value, policy_value, require_finite
+from lsvi_jax.models.finite import LinearMDP
+from lsvi_jax.models.values import optimal_value, policy_value, require_finite
 from lsvi_jax.results.statistics import mean_interval
 from lsvi_jax.results.tables import exponent_shares
 from lsvi_jax.sweeps.request import make_request, models_of

@@ -8,8 +8,8 @@ import numpy as np
 import xarray as xr
 
 from lsvi_jax.checks import whole_number
-from lsvi_jax.envs.finite import LinearMDP
-from lsvi_jax.envs.values import require_finite
+from lsvi_jax.models.finite import LinearMDP
+from lsvi_jax.models.values import require_finite
 from lsvi_jax.results.plots import axes_or_new, legend
 from lsvi_jax.theory.exponents import UNIFORM
 from lsvi_jax.theory.terms import TERMS

@@ -10,12 +10,12 @@ from jaxtyping import Array, Float
 from lsvi_jax.agents.base import Agent
 from lsvi_jax.agents.learning import Plan
 from lsvi_jax.agents.statistics import DenseStatistics, OneHotStatistics
-from lsvi_jax.envs.finite import LinearMDP
-from lsvi_jax.envs.transitions import Factors, Successors
 from lsvi_jax.kernels.backup import backward_pass
 from lsvi_jax.kernels.compilation import unshared
 from lsvi_jax.kernels.indexing import take
 from lsvi_jax.kernels.products import expected
+from lsvi_jax.models.finite import LinearMDP
+from lsvi_jax.models.transitions import Factors, Successors
 from lsvi_jax.rollout import Run
 from lsvi_jax.task import pytree
 from lsvi_jax.theory.closure import Span

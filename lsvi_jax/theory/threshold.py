@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 
 from lsvi_jax.agents.explorers import LSVIUCB
 from lsvi_jax.checks import probability_level, real_array, whole_number
-from lsvi_jax.envs.finite import LinearMDP
-from lsvi_jax.envs.values import require_finite
+from lsvi_jax.models.finite import LinearMDP
+from lsvi_jax.models.values import require_finite
 from lsvi_jax.theory.closure import tolerance
 from lsvi_jax.theory.diagnostics import Seeds, optimism_margin
 from lsvi_jax.theory.watch import watch

@@ -19,12 +19,13 @@ from jaxtyping import Array, Float
 from lsvi_jax import rollout
 from lsvi_jax.agents.base import Agent
 from lsvi_jax.checks import whole_number, whole_numbers
-from lsvi_jax.envs.finite import LinearMDP
-from lsvi_jax.envs.values import require_finite
 from lsvi_jax.kernels.compilation import float64_scope
 from lsvi_jax.kernels.indexing import put
+from lsvi_jax.models.finite import LinearMDP
+from lsvi_jax.models.values import require_finite
 from lsvi_jax.rollout import Episode, Records, Run, RunState
-from lsvi_jax.sweeps.layout import Machine, free_memory, nbytes
+from lsvi_jax.sweeps.layout import nbytes
+from lsvi_jax.sweeps.machine import Machine, free_memory
 from lsvi_jax.sweeps.program import over_runs
 from lsvi_jax.sweeps.request import check_agent, make_request
 from lsvi_jax.theory.terms import Data, Truth

@@ -12,8 +12,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from lsvi_jax.agents.base import Agent
 from lsvi_jax.agents.fields import traced_fields
 from lsvi_jax.checks import whole_number
-from lsvi_jax.envs.simulator import Simulator
 from lsvi_jax.kernels.compilation import in_float64, is_traced
+from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.sweeps.request import Model, check_agent, models_of
 from lsvi_jax.tuning import smoothing as smooth
 from lsvi_jax.tuning.smoothing import DEFAULT_SMOOTHING, Smoothing

@@ -8,7 +8,7 @@ import numpy as np
 
 from lsvi_jax.agents.base import Agent
 from lsvi_jax.checks import whole_number
-from lsvi_jax.envs.simulator import Simulator
+from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.sweeps.request import Model, check_agent, models_of
 
 _MADE_FOR_JUDGING = 16

@@ -12,14 +12,15 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from lsvi_jax import rollout
 from lsvi_jax.agents.base import Agent
-from lsvi_jax.envs.simulator import Simulator
-from lsvi_jax.envs.world import FiniteWorld
 from lsvi_jax.kernels.bits import packed, unpacked
 from lsvi_jax.kernels.compilation import single_kernel
+from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.sweeps.layout import signature
 from lsvi_jax.sweeps.program import is_native, over_runs
 from lsvi_jax.sweeps.request import Model
 from lsvi_jax.task import pytree, static
+from lsvi_jax.worlds.build import world_of
+from lsvi_jax.worlds.finite import FiniteWorld
 
 
 @pytree
@@ -36,10 +37,10 @@ class Family:
         alike: dict[Any, list[Any]] = defaultdict(list)
         places: Any = np.empty((len(models), 2), np.int32)
         for i, model in enumerate(models):
-            members = alike[structure := signature(model._world)]
+            members = alike[structure := signature(world_of(model))]
             places[i] = list(alike).index(structure), len(members)
             best = np.float64(model.optimal_value) if isinstance(model, Simulator) else None
-            members.append((model._world, best))
+            members.append((world_of(model), best))
         groups = [
             packed(jax.tree.map(lambda *x: np.stack(x), *members)) for members in alike.values()
         ]

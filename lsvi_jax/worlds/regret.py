@@ -12,12 +12,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from lsvi_jax.envs.world import FactoredDynamics, FiniteWorld
 from lsvi_jax.kernels.backup import backward_pass
 from lsvi_jax.kernels.compilation import barrier, vmap_axes
 from lsvi_jax.kernels.indexing import gather, take
 from lsvi_jax.kernels.policy import Policy
 from lsvi_jax.kernels.products import combine, inner
+from lsvi_jax.worlds.finite import FactoredDynamics, FiniteWorld
 
 
 def _backward(world: FiniteWorld, policy: Policy, q: Array, values: Array) -> Array:

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
 from lsvi_jax.checks import real_array, real_number, whole_number
-from lsvi_jax.envs.transitions import (
+from lsvi_jax.models.tasks import finite_task
+from lsvi_jax.models.transitions import (
     ROW_TOLERANCE,
     Factors,
     Successors,
@@ -18,9 +18,7 @@ from lsvi_jax.envs.transitions import (
     on_step,
     squeeze_steps,
 )
-from lsvi_jax.envs.world import FiniteWorld
-from lsvi_jax.kernels.compilation import unshared
-from lsvi_jax.task import FeatureTable, Task
+from lsvi_jax.task import Task
 
 MAX_TABLE = 2**28  # entries of one [H,S,A] table
 
@@ -167,29 +165,13 @@ class LinearMDP:
         return q
 
     @cached_property
-    def task(self) -> Task:
-        """What an agent may know: the features, the sizes and the reward bounds."""
-        features, branching = None, None
-        if self._features is None or _one_hot_order(self._features) is not None:
-            assert isinstance(self._transitions, Successors)
-            branching = self._transitions.branching
-        else:
-            features = FeatureTable.of(self._features)
-        bounds: Any = np.maximum(1.0, [self._rewards.max(), np.abs(self._rewards).max()])
-        sizes = self.horizon, self.actions, self.dim, self.states
-        return Task(features, bounds[0], bounds[1], *sizes, branching)
+    def _one_hot(self) -> bool:
+        return self._features is None or _one_hot_order(self._features) is not None
 
     @cached_property
-    def _world(self) -> FiniteWorld:
-        q: Any = self.optimal_q.swapaxes(1, 2)
-        rewards: Any = self._rewards.swapaxes(1, 2)
-        initial: Any = self.initial
-        noise: Any = np.float64(self.reward_noise) if self.reward_noise else None
-        gaps = (q.max(axis=1, keepdims=True) - q).astype(np.float32)
-        dynamics = self._transitions.compiled()
-        starts = initial.astype(np.float32), initial.cumsum()
-        world = FiniteWorld(self.task, dynamics, rewards, gaps, *starts, noise)
-        return unshared(jax.tree.map(lambda array: np.asarray(array, order="C"), world))
+    def task(self) -> Task:
+        """What an agent may know: the features, the sizes and the reward bounds."""
+        return finite_task(self)
 
     @cached_property
     def _identity(self) -> dict[str, Any]:

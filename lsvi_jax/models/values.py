@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lsvi_jax.checks import real_array
-from lsvi_jax.envs.finite import LinearMDP
-from lsvi_jax.envs.transitions import ROW_TOLERANCE
+from lsvi_jax.models.finite import LinearMDP
+from lsvi_jax.models.transitions import ROW_TOLERANCE
 
 
 def require_finite(mdp: object) -> LinearMDP:

@@ -4,13 +4,8 @@ The first axis of every array is the step, of length one in a stationary model.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-
-from lsvi_jax.envs.world import FactoredDynamics, TabularDynamics
-from lsvi_jax.kernels.products import UNROLL
-from lsvi_jax.kernels.sampling import search_tree
 
 # Accepts rows rounded to float32 or typed with six decimals.
 ROW_TOLERANCE = 1e-5
@@ -72,16 +67,6 @@ class Factors:
     def arrays(self) -> list[np.ndarray]:
         return [self.factors]
 
-    def compiled(self) -> FactoredDynamics:
-        by_state: Any = self.factors.transpose(0, 2, 1)
-        # Rows too short to fill a float32 vector are quicker in float64.
-        dtype = np.float32 if by_state.shape[2] >= 16 else np.float64
-        # Scoring forward skips all but the best actions, but takes a turn for each one that ties.
-        large = 3 < self.features.shape[1] <= UNROLL and self.features.size >= 4096
-        forward: Any = self.factors.astype(np.float32) if large else None
-        cdfs: Any = search_tree(self.factors.cumsum(axis=2))
-        return FactoredDynamics(by_state.astype(dtype), forward, cdfs)
-
 
 @dataclass(frozen=True)
 class Successors:
@@ -124,12 +109,3 @@ class Successors:
 
     def arrays(self) -> list[np.ndarray]:
         return [self.successors.astype(np.int32), self.probabilities]
-
-    def compiled(self) -> TabularDynamics:
-        successors: Any = self.successors.transpose(0, 3, 2, 1)
-        probabilities: Any = self.probabilities
-        return TabularDynamics(
-            None if self.branching is None else successors.astype(np.int32),
-            probabilities.transpose(0, 3, 2, 1).astype(np.float32),
-            probabilities.transpose(0, 2, 1, 3).cumsum(axis=-1),
-        )

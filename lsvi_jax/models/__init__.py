@@ -1,0 +1,1 @@
+"""What a model is, in NumPy: finite or simulated, and its exact values."""
