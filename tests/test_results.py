@@ -11,6 +11,7 @@ from scipy import stats
 import lsvi_jax as lj
 from lsvi_jax.results import curves
 from lsvi_jax.results.tables import write_csv
+from lsvi_jax.sweeps.request import default_record_at, make_request
 
 EPISODES = np.arange(1, 101)
 
@@ -104,3 +105,70 @@ def test_names_stay_text(tmp_path):
     assert figure.axes[0].get_legend().get_texts()[1].get_text() == r"_\$\broken{\$ (3 seeds)"
     write_csv(lj.summary(results), tmp_path / "table.csv")
     assert pd.read_csv(tmp_path / "table.csv")["sweep"][0] == "'=1+1"
+
+
+SQUARES = made(np.array([[1.0], [3]]) * EPISODES**2)
+
+
+@pytest.mark.parametrize(
+    ("recorded", "late_rate", "exponent"),
+    [
+        (EPISODES, 380, 2),  # 2·(100² − 90²)/10
+        (EPISODES[::-1], 380, 2),
+        ([10, 90, 100], 380, 2),
+        ([1, 10, 100], np.nan, 2),
+        ([90, 100], 380, np.nan),
+        ([5, 50, 95, 100], np.nan, np.nan),
+        ([88, 92, 100], 379.2, np.nan),  # read off the line between its two neighbours
+        ([100], np.nan, np.nan),
+    ],
+)
+def test_a_column_covers_its_stated_window_or_is_nan(recorded, late_rate, exponent):
+    row = lj.summary(SQUARES.sel(episode=recorded)).iloc[0]
+    found = row["final"], row["late_rate"], row["exponent"]
+    assert found == pytest.approx((20000, late_rate, exponent), nan_ok=True)
+
+
+def test_the_default_records_suffice_for_every_column():
+    lengths = np.exp(np.random.default_rng(0).uniform(np.log(2), np.log(2**31 - 1), 25))
+    for last in [2, 11, 1001, 2**31 - 1, *lengths.astype(int)]:
+        episodes = default_record_at(int(last))
+        line = xr.Dataset({"regret": ("episode", 3.0 * episodes)}, {"episode": episodes})
+        row = lj.summary(line).iloc[0]
+        assert (row["late_rate"], row["exponent"]) == pytest.approx((3, 1)), last
+
+
+def swept(env, offset):
+    """Return made-up curves with the attributes of a real sweep."""
+    config = make_request(env, lj.LSVIUCB(), 100, 3, None, None, ()).config
+    result = made(walks(3) + offset).assign_attrs(format_version=1, config=config.to_json())
+    return result.expand_dims(instance=range(len(env))) if isinstance(env, list) else result
+
+
+def test_differences_stay_within_one_problem():
+    a, b, c = (lj.envs.combination_lock(3, seed=seed) for seed in range(3))  # all have V* = 1
+    problems = [a, b, a, b, [c, a], [c, b], [c, a, b]]
+    table = lj.summary({str(i): swept(env, i**2) for i, env in enumerate(problems)})
+    np.testing.assert_allclose(table["difference"], [np.nan, np.nan, 4, 8, np.nan, np.nan, 20])
+    assert table["pairs"].tolist() == [0, 0, 3, 3, 0, 0, 2]
+
+
+def test_what_tells_problems_apart_in_a_dataset_made_elsewhere():
+    def differences(results):
+        return lj.summary(results)["difference"].fillna(-1).round(9).tolist()
+
+    one, two = made(walks(3)), made(walks(3) + 2)
+    assert differences({"a": one, "b": two}) == [-1, 2]
+    valued = {"a": one.assign(optimal_value=1), "b": two.assign(optimal_value=2)}
+    named = {"a": one.assign_attrs(problem="river"), "b": two.assign_attrs(problem="sea")}
+    assert differences(valued) == differences(named) == [-1, -1]
+    values = walks(3) + np.array([[0, 10], [1, 30]])[..., None, None]
+    both = made(values, "agent", "width", agent=["x", "y"], width=["thin", "wide"])
+    both.attrs["problem_parameters"] = "width"
+    assert differences(both) == [-1, -1, 1, 20]
+    assert differences({w: both.sel(width=w) for w in ("thin", "wide")}) == [-1, 1, -1, 20]
+
+
+def test_seeds_without_a_coordinate_are_paired_in_order():
+    results = {name: made(walks(3) + i).drop_vars("seed") for i, name in enumerate("ab")}
+    assert lj.summary(results).loc[1, ["difference", "pairs"]].tolist() == pytest.approx([1, 3])

@@ -7,8 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
+from lsvi_jax.results.problems import Problem, problem_of
+
 Results = xr.Dataset | Mapping[str, xr.Dataset]
 _BLOCK_VALUES = 2**21
+
+
+def value_text(value: Any) -> str:
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def setting_text(name: str, value: Any) -> str:
+    return str(value) if name in ("sweep", "env", "agent") else f"{name}={value_text(value)}"
 
 
 class Curve(NamedTuple):
@@ -16,17 +26,20 @@ class Curve(NamedTuple):
 
     setting: dict[str, Any]
     runs: xr.DataArray  # over some of (instance, seed), and episode
+    problem: Problem
 
     @property
     def label(self) -> str:
-        return ", ".join(
-            str(value) if name in ("sweep", "agent") else f"{name}={value:g}"
-            for name, value in self.setting.items()
-        )
+        return ", ".join(setting_text(*pair) for pair in self.setting.items())
 
     @property
     def quantity(self) -> str:
         return self.runs.attrs.get("long_name", str(self.runs.name).replace("_", " "))
+
+    @property
+    def sign(self) -> int:
+        """1 if less is better, as with regret, and −1 for a reward."""
+        return 1 if self.runs.name == "regret" else -1
 
     @property
     def episodes(self) -> np.ndarray:
@@ -64,6 +77,14 @@ class Curve(NamedTuple):
         values = np.concatenate([block[:, columns] for _, block in self.blocks()])
         return values.reshape(self.runs.sizes.get("instance", 1), -1, len(columns))
 
+    def labelled(self, values: np.ndarray) -> xr.DataArray:
+        """Name the axes of [instances, seeds], so that two curves' runs line up."""
+        seeds = np.atleast_1d(self.runs.coords.get("seed", range(values.shape[1])))
+        return xr.DataArray(values, [("instance", self.problem.instances), ("seed", seeds)])
+
+    def finals(self) -> xr.DataArray:
+        return self.labelled(self.at(np.array([-1]))[..., 0])
+
 
 def measure(result: xr.Dataset) -> xr.DataArray:
     """Return regret or, where V* is unknown, the reward."""
@@ -72,8 +93,10 @@ def measure(result: xr.Dataset) -> xr.DataArray:
     for name in ("regret", "cumulative_reward"):
         if name in result and "episode" in result[name].coords:
             runs = result[name]
-            return runs if "episode" in runs.dims else runs.expand_dims("episode")
-    raise ValueError(result.attrs.get("incomplete", "the Dataset holds no curves of a sweep"))
+            runs = runs if "episode" in runs.dims else runs.expand_dims("episode")
+            return runs if (np.diff(runs["episode"]) > 0).all() else runs.sortby("episode")
+    lacking = "the Dataset holds no curves: it needs `regret` or `cumulative_reward` by `episode`"
+    raise ValueError(result.attrs.get("incomplete", lacking))
 
 
 def settings_of(runs: xr.DataArray) -> list[str]:
@@ -86,13 +109,14 @@ def curves(results: Results) -> list[Curve]:
         if not results:
             raise ValueError("there are no sweeps to read")
         return [
-            Curve({"sweep": name, **curve.setting}, curve.runs)
+            curve._replace(setting={"sweep": name, **curve.setting})
             for name, result in results.items()
             for curve in curves(result)
         ]
     runs = measure(results)
     dims, found = settings_of(runs), []
     for index in np.ndindex(*(runs.sizes[dim] for dim in dims)):
-        one = runs.isel(dict(zip(dims, index, strict=True)))
-        found.append(Curve({dim: one[dim].item() for dim in dims}, one))
+        position = dict(zip(dims, index, strict=True))
+        setting = {dim: runs[dim][i].item() for dim, i in position.items()}
+        found.append(Curve(setting, runs.isel(position), problem_of(results, position)))
     return found

@@ -24,6 +24,20 @@ def _t_quantile(count: int, level: float) -> float:
     return float(special.stdtrit(count - 1, (1 + level) / 2)) if count > 1 else np.nan
 
 
+def independent(values: np.ndarray) -> np.ndarray:
+    """Turn [instances, seeds, …] into independent samples, leaving out NaN."""
+    if len(values) > 1:
+        counts = (~np.isnan(values)).sum(axis=1)
+        with np.errstate(invalid="ignore"):
+            values = (np.nansum(values, axis=1) / counts)[None]
+    return values[0][~np.isnan(values[0]).reshape(values.shape[1], -1).any(axis=1)]
+
+
+def corrected(level: float, comparisons: int) -> float:
+    """Return the level at which that many intervals all hold with probability `level`."""
+    return 1 - (1 - level) / max(comparisons, 1)  # Bonferroni's
+
+
 def mean_interval(samples: np.ndarray, level: float = 0.95) -> Interval:
     """Return the mean over the first axis, with Student's t interval."""
     level, samples = probability_level("level", level), np.asarray(samples, np.float64)

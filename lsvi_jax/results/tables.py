@@ -1,25 +1,18 @@
 """One row of figures for each setting of one or more sweeps."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from lsvi_jax.results.curves import Curve, Results, curves
-from lsvi_jax.results.statistics import mean_interval, spread_over_log
+from lsvi_jax.results.statistics import corrected, independent, mean_interval, spread_over_log
 
 _FIT_POINTS = 9
-
-
-def _independent(values: np.ndarray) -> np.ndarray:
-    """Turn [instances, seeds, …] into independent samples, leaving out NaN."""
-    if len(values) > 1:
-        counts = (~np.isnan(values)).sum(axis=1)
-        with np.errstate(invalid="ignore"):
-            values = (np.nansum(values, axis=1) / counts)[None]
-    return values[0][~np.isnan(values[0]).reshape(values.shape[1], -1).any(axis=1)]
+# The default records are closer together than this share of the episode number.
+_WIDEST_GAP = 0.05
 
 
 def _with_interval(name: str, samples: np.ndarray, level: float) -> dict[str, float]:
@@ -35,10 +28,31 @@ def exponent_shares(episodes: np.ndarray, samples: np.ndarray) -> np.ndarray:
     return (np.log(mean) + samples / mean - 1) @ (x / (x @ x))
 
 
-def _finals(curve: Curve, values: np.ndarray) -> xr.DataArray:
-    runs = curve.runs.coords
-    coords = {dim: np.atleast_1d(runs.get(dim, 0)) for dim in ("instance", "seed")}
-    return xr.DataArray(values, coords=coords, dims=list(coords))
+def _figures(curve: Curve, level: float) -> tuple[dict[str, Any], xr.DataArray]:
+    """Return the columns that need no other curve, and the runs' final values, in one pass."""
+    episodes, last = curve.episodes, int(curve.episodes[-1])
+    fitted, start = spread_over_log(episodes, _FIT_POINTS, last / 10), 9 * last // 10
+    before, after = np.searchsorted(episodes, start, "right") - 1, np.searchsorted(episodes, start)
+    values = curve.at(np.array([before, after, *fitted]))
+    final, samples = values[..., -1], independent(values)
+    sound = final[~np.isnan(final)]
+    row: dict[str, Any] = {
+        "measure": curve.quantity,
+        "episodes": last,
+        "runs": final.size,
+        "failed": final.size - sound.size,
+        **_with_interval("final", samples[:, -1], level),
+    }
+    for percent in (10, 50, 90):
+        row[f"q{percent}"] = np.percentile(sound, percent) if sound.size else np.nan
+
+    row["late_rate"], shares = np.nan, np.empty(0)
+    if len(samples) and before >= 0 and episodes[after] - episodes[before] <= _WIDEST_GAP * last:
+        early = np.interp(start, episodes[[before, after]], samples[:, :2].mean(axis=0))
+        row["late_rate"] = (row["final"] - early) / (last - start)
+    if episodes[fitted[0]] <= np.ceil(last / 10 * (1 + _WIDEST_GAP)):
+        shares = exponent_shares(episodes[fitted], samples[:, 2:])
+    return row | _with_interval("exponent", shares, level), curve.labelled(final)
 
 
 def summary(results: Results, *, level: float = 0.95) -> pd.DataFrame:
@@ -46,47 +60,41 @@ def summary(results: Results, *, level: float = 0.95) -> pd.DataFrame:
 
     Columns: `final` (the mean), its quantiles over runs, `late_rate` (regret per episode over the
     last tenth), `exponent` (of mean regret against episodes, from K/10 to K) and `difference`
-    (from the first row, paired over the seeds and instances that both have, if their lengths
-    agree). `_low` and `_high` are confidence limits. Failed runs are counted and left out.
+    (from the first row of the same problem, paired over the seeds and instances that both have,
+    if their lengths agree). `_low` and `_high` are confidence limits. A figure is NaN if the
+    episodes that it needs were not recorded. Failed runs are counted and left out.
     """
-    rows, settings, baseline = [], [], None
-    for curve in curves(results):
-        episodes = curve.episodes
-        fitted = spread_over_log(episodes, _FIT_POINTS, episodes[-1] / 10)
-        late = int(np.searchsorted(episodes, 0.9 * episodes[-1], side="right")) - 1
-        values = curve.at(np.array([*fitted, late]))
-        final, samples = values[..., -2], _independent(values)
-        sound = final[~np.isnan(final)]
-        row: dict[str, Any] = {
-            "measure": curve.quantity,
-            "episodes": int(episodes[-1]),
-            "runs": final.size,
-            "failed": final.size - sound.size,
-            **_with_interval("final", samples[:, -2], level),
-        }
-        for percent in (10, 50, 90):
-            row[f"q{percent}"] = np.percentile(sound, percent) if sound.size else np.nan
-        gain, span = samples[:, -2] - samples[:, -1], episodes[-1] - episodes[late]
-        row["late_rate"] = gain.mean() / span if late >= 0 and sound.size else np.nan
-        row |= _with_interval("exponent", exponent_shares(episodes[fitted], samples[:, :-1]), level)
-
-        kind, finals, paired = (row["measure"], row["episodes"]), _finals(curve, final), np.empty(0)
-        if baseline is None:
-            baseline = kind, finals
-        elif baseline[0] == kind and (shared := (finals - baseline[1]).values).size:
-            paired = _independent(shared)
-        rows.append(row | _with_interval("difference", paired, level) | {"pairs": len(paired)})
-        settings.append(curve.setting)
-    return pd.concat([pd.DataFrame(settings), pd.DataFrame(rows)], axis=1)
+    found = curves(results)
+    settings = pd.DataFrame([curve.setting for curve in found])
+    return pd.concat([settings, summarise(found, level)], axis=1)
 
 
-def write_csv(table: pd.DataFrame, path: Path) -> None:
+def summarise(found: list[Curve], level: float, comparisons: int = 1) -> pd.DataFrame:
+    """Return `summary`'s figures. The intervals of that many differences hold all at once."""
+    rows: list[dict[str, Any]] = []
+    firsts: list[tuple[Curve, xr.DataArray]] = []  # of each problem
+    for curve in found:
+        (row, finals), paired = _figures(curve, level), np.empty(0)
+        for first, baseline in firsts:
+            if first.problem.matches(curve.problem):
+                alike = (first.quantity, first.episodes[-1]) == (curve.quantity, row["episodes"])
+                if alike and (shared := (finals - baseline).values).size:
+                    paired = independent(shared)
+                break
+        else:
+            firsts.append((curve, finals))
+        row |= _with_interval("difference", paired, corrected(level, comparisons))
+        rows.append(row | {"pairs": len(paired)})
+    return pd.DataFrame(rows)
+
+
+def write_csv(table: pd.DataFrame, path: Path | TextIO) -> None:
     """Write a table whose text a spreadsheet will not run as a formula."""
 
     def as_text(cell: Any) -> Any:
         return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
 
-    table.map(as_text).to_csv(path, index=False)
+    table.map(as_text).to_csv(path, index=False, lineterminator="\n")
 
 
 def format_summary(table: pd.DataFrame, level: float = 0.95) -> str:
@@ -122,7 +130,9 @@ def format_summary(table: pd.DataFrame, level: float = 0.95) -> str:
     ):
         shown[name] = table[column].map(number)
     shown["exponent"] = [number(round(value, 2)) for value in table["exponent"]]
-    if len(table) > 1:
+    if paired := table["pairs"].any():
         shown["vs first row"] = interval("difference")
     note = f"{' or '.join(measures)}; ± is a {level:.0%} confidence interval of the mean"
+    if paired and not table["pairs"][1:].all():
+        note += "; a difference is from the first row of the same problem"
     return f"{shown.to_string(index=False)}\n({note})"
