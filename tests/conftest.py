@@ -26,6 +26,21 @@ def compilations():
     return _compiled
 
 
+@pytest.fixture
+def played(monkeypatch):
+    """The episodes that sweeps really compute."""
+    from lsvi_jax.sweeps import workers
+
+    counts, advance = [], workers.advance
+
+    def counted(request, layout, piece, until):
+        counts.append(len(piece.runs) * (until - piece.done))
+        return advance(request, layout, piece, until)
+
+    monkeypatch.setattr(workers, "advance", counted)
+    return counts
+
+
 @pytest.fixture(autouse=True)
 def _close_figures():
     yield

@@ -59,7 +59,7 @@ def test_tune(cli):
     words += " --evaluation-runs 4 --out t"
     status, out, _ = cli(words)
     stored = json.loads(Path("t/tuning.json").read_text())
-    assert (status, stored["runs"], stored["format_version"]) == (0, 16, 1)
+    assert (status, stored["runs"], stored["format_version"]) == (0, 16, 2)
     assert "4 fresh seeds" in out
     assert pd.read_csv("t/history.csv")["ridge"].iloc[-1] == pytest.approx(stored["agent"]["ridge"])
     assert "already holds" in cli(words)[2]

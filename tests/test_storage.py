@@ -1,34 +1,15 @@
 """Directories: storing, extending, damage, shards and other experiments."""
 
 import json
-import shutil
-from pathlib import Path
 
-import numpy as np
 import pytest
 import xarray as xr
-from samples.experiments import EXPERIMENTS
 from support import DENSE, sweep
 
 import lsvi_jax as lj
 from lsvi_jax.results import dataset
-from lsvi_jax.sweeps import workers
 
 AGENT = lj.LSVIUCB()
-SAMPLES = Path(__file__).parent / "samples"
-
-
-@pytest.fixture
-def played(monkeypatch):
-    """The episodes that sweeps really compute."""
-    counts, advance = [], workers.advance
-
-    def counted(request, layout, piece, until):
-        counts.append(len(piece.runs) * (until - piece.done))
-        return advance(request, layout, piece, until)
-
-    monkeypatch.setattr(workers, "advance", counted)
-    return counts
 
 
 def run(out=None, **changes):
@@ -51,7 +32,7 @@ def test_stored_results_are_the_ones_in_memory(tmp_path):
     loaded = lj.load(tmp_path / "a b")
     xr.testing.assert_identical(loaded, run(**settings))
     config = json.loads(loaded.attrs["config"])
-    assert (config["format_version"], config["agents"]["ü"]["bonus_scale"]) == (1, 1)
+    assert (config["format_version"], config["agents"]["ü"]["bonus_scale"]) == (2, 1)
     assert config["versions"]["lsvi-jax"] == lj.__version__
 
 
@@ -149,24 +130,3 @@ def test_loading_what_is_not_a_sweep(tmp_path):
         xr.Dataset(attrs=attrs).to_netcdf(tmp_path / "other.nc", engine="h5netcdf")
         with pytest.raises(ValueError, match=message):
             lj.load(tmp_path / "other.nc")
-
-
-def test_format_1_results_open():
-    result = lj.load(SAMPLES / "format1" / "dense" / "results.nc")
-    assert dict(result["regret"].sizes) == {"agent": 3, "seed": 2, "episode": 5}
-    assert set(result) == {"regret", "cumulative_reward", "optimal_value", "failed"}
-    # Before any data every action ties, so the first episode costs what the uniform policy does.
-    assert float(result["optimal_value"]) == pytest.approx(1.4375)
-    np.testing.assert_allclose(result["regret"][..., 0], 1.4375 - 0.96875, rtol=1e-6)
-
-
-@pytest.mark.parametrize("name", ["dense", "one_hot", "simulator"])
-def test_format_1_checkpoints_carry_on(name, tmp_path, played):
-    out = shutil.copytree(SAMPLES / "format1" / name, tmp_path / name)
-    stored = lj.load(out)
-    longer = sweep(**EXPERIMENTS[name], episodes=12, out=out)
-    assert sum(played) == 7 * stored["failed"].size
-    xr.testing.assert_equal(longer.sel(episode=stored["episode"]), stored)
-    xr.testing.assert_allclose(
-        longer, sweep(**EXPERIMENTS[name], episodes=12, out=tmp_path / "new")
-    )

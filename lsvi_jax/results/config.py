@@ -3,27 +3,48 @@
 import dataclasses
 import json
 import math
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# In the description of an agent or a model. With its space, it can be no field's name.
+CODE = "code digests"
 
 
 def require_known_format(version: Any, source: object) -> None:
     if version is None:
         raise ValueError(f"{source} was not written by lsvi_jax: it has no format version")
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise ValueError(
-            f"{source} has format {version}, and this lsvi_jax reads format {FORMAT_VERSION}. "
-            "Upgrade lsvi_jax"
+            f"{source} has format {version}, and this lsvi_jax reads formats 1 to "
+            f"{FORMAT_VERSION}. Upgrade lsvi_jax"
         )
+
+
+def plain(value: Any) -> Any:
+    """Return `value` as strict JSON holds it: "inf", "-inf" and "nan" are text there."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: plain(x) for key, x in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(x) for x in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def strict_json(value: Any, indent: int | None = None) -> str:
+    return json.dumps(plain(value), allow_nan=False, indent=indent)
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """Runs are numbered in the order of the dataset's dimensions, so the seed varies fastest."""
+    """Runs are numbered in the order of the dataset's dimensions, so the seed varies fastest.
+
+    A field that is added needs a default, which is what stored configurations without it mean.
+    """
 
     models: list[dict[str, Any]]  # sizes and digests
     model_names: list[str]
@@ -38,9 +59,15 @@ class Config:
     record_at: list[int] | None  # None: every episode
     keep: list[str]
     versions: dict[str, str]
+    format_version: int = FORMAT_VERSION
+    default_records: bool = False  # whether `record_at` was left to the library
+    # For each agent, the fields at their defaults, which a stored sweep need not know of.
+    at_defaults: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    # What made the pieces of format 1, which do not say so themselves.
+    format1_versions: dict[str, str] | None = None
 
     def to_json(self) -> str:
-        return json.dumps({"format_version": FORMAT_VERSION, **vars_of(self)})
+        return strict_json(vars_of(self))
 
     @classmethod
     def from_json(cls, text: str, source: object) -> Self:
@@ -48,10 +75,23 @@ class Config:
             fields = dict(json.loads(text))
         except (ValueError, TypeError) as error:
             raise ValueError(f"the configuration in {source} is damaged: {error}") from error
-        require_known_format(fields.pop("format_version", None), source)
-        if odd := set(fields) ^ {field.name for field in dataclasses.fields(cls)}:
-            raise ValueError(f"the configuration in {source} is damaged at {sorted(odd)}")
-        return cls(**fields)
+        require_known_format(fields.get("format_version"), source)
+        if fields["format_version"] == 1:
+            fields.setdefault("format1_versions", fields.get("versions"))
+        known = {field.name for field in dataclasses.fields(cls)}
+        try:
+            fields["grid"] = {name: _numbers(values) for name, values in fields["grid"].items()}
+            return cls(**{name: value for name, value in fields.items() if name in known})
+        except (KeyError, ValueError, TypeError, AttributeError) as error:
+            raise ValueError(f"the configuration in {source} is damaged: {error}") from error
+
+    def made_with(self, versions: Iterable[tuple[str, str]]) -> Self:
+        """Return this configuration with every (library, version) that computed some run."""
+        found: dict[str, list[str]] = {}
+        for name, version in sorted(versions):
+            found.setdefault(name, []).append(version)
+        listed = {name: ", ".join(each) for name, each in found.items()}
+        return dataclasses.replace(self, versions=self.versions | listed)
 
     @cached_property
     def seed_values(self) -> np.ndarray:
@@ -104,19 +144,33 @@ class Config:
         return np.where(self.seed_values[positions] == seeds, runs, -1)
 
     def differences(self, stored: "Config") -> list[str]:
-        """Say how this experiment differs from `stored`, seeds and episodes aside."""
+        """Say how this experiment differs from `stored`, seeds, episodes and code aside."""
 
-        def identity(config: Config) -> dict[str, Any]:
+        def identity(config: Config, agents: dict[str, dict[str, Any]]) -> dict[str, Any]:
+            models = [without_code(model) for model in config.models]
+            agents = {name: without_code(agent) for name, agent in agents.items()}
             return {
-                "model": config.models if config.family else config.models[0],
-                "agent": config.agents if config.named_agents else config.agents[""],
+                "model": models if config.family else models[0],
+                "agent": agents if config.named_agents else agents[""],
                 "grid": config.grid,
                 "dimensions": ", ".join(config.sizes),
                 "agent names": ", ".join(config.agents),
                 "keep": ", ".join(sorted(set(config.keep) - {"state"})) or None,
             }
 
-        return _differences("", identity(stored), identity(self))
+        filled = {
+            name: {k: self.agents[name][k] for k in self.at_defaults.get(name, ())} | agent
+            for name, agent in stored.agents.items()
+        }
+        return differences(identity(stored, filled), identity(self, self.agents))
+
+    def edits(self, stored: "Config") -> list[str]:
+        """Say how the user's own code differs from that of the same experiment in `stored`."""
+        if stored.format_version == 1:  # it recorded none
+            return []
+        pairs = [("the model", *pair) for pair in zip(stored.models, self.models, strict=True)]
+        pairs += [(new["type"], stored.agents[name], new) for name, new in self.agents.items()]
+        return list(dict.fromkeys(edit for pair in pairs for edit in code_edits(*pair)))
 
     def losses(self, stored: "Config") -> list[str]:
         """Say what finished results of `stored` this sweep would not reproduce."""
@@ -125,9 +179,19 @@ class Config:
             lost.append(f"{dropped:,} of its {stored.sizes['seed']:,} seeds")
         if self.episodes < stored.episodes:
             lost.append(f"its episodes after {self.episodes:,} (it has {stored.episodes:,})")
-        elif self.episodes == stored.episodes and not np.isin(stored.recorded, self.recorded).all():
-            lost.append("some of its recorded episodes")
+        else:
+            dropped = self.unrecorded(stored)
+            # The default thins out as runs grow, and a last episode is recorded unasked. The
+            # directory keeps the earlier file in those cases.
+            if self.episodes > stored.episodes:
+                dropped = () if self.default_records else dropped[dropped < stored.episodes]
+            if len(dropped):
+                lost.append(f"{len(dropped):,} of its recorded episodes (add them to record_at)")
         return lost
+
+    def unrecorded(self, stored: "Config") -> np.ndarray:
+        """Return the episodes that `stored` records and this sweep does not."""
+        return np.setdiff1d(stored.recorded, self.recorded)
 
 
 def vars_of(instance: Any) -> dict[str, Any]:
@@ -135,14 +199,42 @@ def vars_of(instance: Any) -> dict[str, Any]:
     return {field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)}
 
 
+def _numbers(values: Any) -> Any:
+    if isinstance(values, list):
+        return [_numbers(x) for x in values]
+    return float(values) if values in ("inf", "-inf") else values
+
+
+def without_code(description: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in description.items() if key != CODE}
+
+
+def code_edits(who: str, old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """Compare the digests in two descriptions of an agent or a model."""
+    before, now = old.get(CODE, {}), new.get(CODE, {})
+    if before and now and before["python"] != now["python"]:
+        return [
+            f"the code of {who} was recorded under Python {before['python']}, and cannot be "
+            f"compared under {now['python']}"
+        ]
+    before, now = before.get("parts", {}), now.get("parts", {})
+    parts = [name for name in before | now if before.get(name) != now.get(name)]
+    return [f"the code or data behind {', '.join(parts)} of {who} has changed"] if parts else []
+
+
+def differences(old: Any, new: Any) -> list[str]:
+    """Say where two descriptions differ. A key that is absent equals one that is None."""
+    return _differences("", plain(old), plain(new))
+
+
 def _differences(path: str, old: Any, new: Any) -> list[str]:
     if isinstance(old, dict) and isinstance(new, dict):
         pairs = {key: (old.get(key), new.get(key)) for key in old | new}
-    elif isinstance(old, list) and isinstance(new, list) and old and isinstance(old[0], dict):
+    elif isinstance(old, list) and isinstance(new, list) and path == "model":
         if len(old) != len(new):
             return [f"there are {len(old)} instances there and {len(new)} here"]
         pairs = {str(i): pair for i, pair in enumerate(zip(old, new, strict=True))}
-    elif "behaviour" in path and isinstance(old, list) and isinstance(new, list):
+    elif path.startswith("model") and "behaviour" in path and np.shape(old) == np.shape(new) != ():
         # A simulator's sample sums round differently from one machine to another.
         return [] if np.allclose(old, new, rtol=1e-5, atol=1e-7) else [f"{path} differs"]
     else:

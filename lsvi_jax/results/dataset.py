@@ -4,6 +4,8 @@ import contextlib
 import io
 import itertools
 import json
+import os
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -31,6 +33,9 @@ _DIMENSIONS = {
 }
 # Larger files stay on disk and are read as they are indexed.
 EAGER_BYTES = 2**27
+RESULTS = "results.nc"
+# A group that xarray leaves behind when it saves a dataset again, perhaps changed.
+_SEAL = "checksums"
 
 
 def _skeleton(config: Config) -> xr.Dataset:
@@ -92,17 +97,19 @@ class Collector:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.arrays: dict[str, np.ndarray] = {}
+        self.libraries: set[tuple[str, str]] = set()
 
     def accept(self, piece: Piece) -> None:
         if piece.done < self.config.episodes:
             return
+        self.libraries |= piece.libraries
         for name, rows in _variables(self.config, piece).items():
             if name not in self.arrays:
                 self.arrays[name] = np.empty((self.config.runs, *rows.shape[1:]), rows.dtype)
             self.arrays[name][piece.runs] = rows
 
     def dataset(self) -> xr.Dataset:
-        dataset = _skeleton(self.config)
+        dataset = _skeleton(self.config.made_with(self.libraries))
         for name, rows in sorted(self.arrays.items()):
             layout = _layout(self.config, name, rows)
             values = rows.reshape(tuple(layout.values()))
@@ -162,8 +169,12 @@ def write_netcdf(path: Path, config: Config, pieces: Iterable[Piece]) -> None:
     """Write the dataset with one piece in memory at a time."""
     with _DeferringFile(path, "w+") as raw, contextlib.ExitStack() as stack:
         stack.callback(raw.check)
-        file = stack.enter_context(h5netcdf.File(raw, "w"))
-        _skeleton(config).dump_to_store(H5NetCDFStore(file, mode="w", lock=False))  # pyright: ignore[reportArgumentType]
+        # From version 1.10 on, the index of a variable's chunks has checksums too.
+        file = stack.enter_context(h5netcdf.File(raw, "w", libver=("v110", "v110")))
+        skeleton = _skeleton(config)
+        store = H5NetCDFStore(file, mode="w", lock=False)  # pyright: ignore[reportArgumentType]
+        skeleton.dump_to_store(store, encoding=checksummed(skeleton))
+        file.create_group(_SEAL).attrs["attributes"] = _checksum(skeleton)
         for piece in pieces:
             stretches = list(_stretches(config, piece.runs))
             for name, rows in sorted(_variables(config, piece).items()):
@@ -175,17 +186,74 @@ def write_netcdf(path: Path, config: Config, pieces: Iterable[Piece]) -> None:
                     raw.check()
 
 
-def open_netcdf(path: Path) -> xr.Dataset:
+def checksummed(dataset: xr.Dataset) -> dict[Any, dict[str, Any]]:
+    """Return the encoding that adds a checksum wherever HDF5 can: not to text or a scalar."""
+    arrays = {k: x for k, x in dataset.variables.items() if x.ndim and x.size}
+    return {k: {"fletcher32": True} for k, x in arrays.items() if x.dtype.kind in "biuf"}
+
+
+def _checksum(dataset: xr.Dataset) -> int:
+    return zlib.crc32(f"{dataset.attrs['config']}{dataset.attrs['versions']}".encode())
+
+
+class _HeldFile(io.FileIO):
+    """The file that is at a path now, whatever takes its place later.
+
+    Given a path, xarray shares one handle among its readers, and HDF5 wants a lock.
+    """
+
+    def __init__(self, path: Path, expected: tuple[int, int] | None = None) -> None:
+        super().__init__(path.absolute())
+        status = os.fstat(self.fileno())
+        self.stamp = status.st_size, status.st_mtime_ns
+        if expected not in (None, self.stamp):
+            raise ValueError(f"{path} has been replaced since it was opened. Load it again")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (Path(str(self.name)), self.stamp)
+
+    def __deepcopy__(self, memo: Any) -> "_HeldFile":
+        return self
+
+    def __del__(self) -> None:
+        self.close()
+
+
+def _verify(dataset: xr.Dataset, held: _HeldFile, path: Path) -> None:
+    """Check what HDF5's checksums miss against the configuration, which says it all again."""
+    with h5netcdf.File(held, "r") as file:
+        seal = file[_SEAL].attrs["attributes"] if _SEAL in file.groups else None
+    if seal is not None and seal != _checksum(dataset):
+        raise ValueError("its configuration fails its checksum")
+    if seal is None and path.name != RESULTS:
+        return
+    expected = _skeleton(Config.from_json(dataset.attrs["config"], path))
+    for name, variable in expected.variables.items():
+        if not variable.equals(dataset[name].variable):
+            raise ValueError(f"`{name}` disagrees with its configuration")
+
+
+@contextlib.contextmanager
+def _reporting_damage(path: Path) -> Iterator[None]:
     try:
-        dataset = xr.open_dataset(path, engine="h5netcdf", cache=False)
-        if dataset.nbytes <= EAGER_BYTES:
-            with dataset:
-                dataset.load()
+        yield
     except PermissionError:
         raise
-    except (OSError, KeyError, RuntimeError, ValueError) as error:
+    except (OSError, KeyError, RuntimeError, ValueError, TypeError) as error:
         raise ValueError(
             f"{path} is damaged or is not NetCDF ({error}). Running its sweep again rebuilds it"
         ) from error
+
+
+def open_netcdf(path: Path) -> xr.Dataset:
+    with _reporting_damage(path):
+        held = _HeldFile(path)
+        dataset = xr.open_dataset(held, engine="h5netcdf", cache=False)
     require_known_format(dataset.attrs.get("format_version"), path)
+    with _reporting_damage(path):
+        _verify(dataset, held, path)
+        if dataset.nbytes <= EAGER_BYTES:
+            with held, dataset:
+                dataset.load()
+            dataset.set_close(None)  # or a copy or a pickle would carry the file along
     return dataset

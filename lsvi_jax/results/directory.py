@@ -5,7 +5,10 @@ work but cannot corrupt anything.
 """
 
 import contextlib
+import dataclasses
+import errno
 import os
+import shutil
 import uuid
 import warnings
 from collections.abc import Iterator
@@ -18,11 +21,12 @@ from filelock import FileLock, Timeout
 
 from lsvi_jax.results import pieces
 from lsvi_jax.results.config import Config
-from lsvi_jax.results.dataset import open_netcdf, write_netcdf
+from lsvi_jax.results.dataset import RESULTS, open_netcdf, write_netcdf
 from lsvi_jax.results.pieces import DamagedPieceError, Piece
 
-RESULTS = "results.nc"
 _OUTPUTS = (RESULTS, "summary.csv", "regret.png", "pieces")
+# A file system without locks (524 is the kernel's own ENOTSUPP), or one that may only be read.
+_NO_LOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524, errno.EROFS, errno.EACCES)
 
 
 class IncompleteSweepError(ValueError):
@@ -53,6 +57,7 @@ class Survey(NamedTuple):
     source: np.ndarray  # an index into `files`, or −1
     done: np.ndarray
     spare: list[Path]  # pieces whose every run is in this sweep, and further along elsewhere
+    libraries: frozenset[tuple[str, str]]  # those behind the pieces in use
 
     def pieces(self, config: Config, wanted: np.ndarray, *, state: bool) -> Iterator[Piece]:
         """Yield the stored progress of the runs marked in `wanted`, each exactly once."""
@@ -65,13 +70,28 @@ class Survey(NamedTuple):
 
 
 class Directory:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+    def __init__(self, path: str | os.PathLike[str], *, same_code: bool = False) -> None:
+        self.path, self.same_code = Path(path).expanduser(), same_code
         self.manifest, self.results = self.path / "sweep.json", self.path / RESULTS
         self.pieces = self.path / "pieces"
 
-    def _lock(self, name: str) -> FileLock:
-        return FileLock(self.pieces / f".{name}.lock")
+    @contextlib.contextmanager
+    def _lock(self, name: str, *, blocking: bool = True) -> Iterator[bool]:
+        """Yield whether the lock is held. Where there are none, nothing of others is deleted."""
+        # A marker file in its place would outlive a killed job, and block the next one.
+        lock = FileLock(self.pieces / f".{name}.lock", fallback_to_soft=False)
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(lock.acquire(blocking=blocking))
+            except Timeout:
+                raise ValueError(
+                    f"another process is already running this sweep in {self.path}. Wait for it, "
+                    "or give each process its own shard"
+                ) from None
+            except OSError as error:
+                if error.errno not in _NO_LOCK:
+                    raise
+            yield lock.is_locked
 
     def requested(self) -> Config | None:
         """Return the configuration of the latest sweep begun here."""
@@ -87,7 +107,8 @@ class Directory:
         except (ValueError, KeyError):
             return None
 
-    def _admit(self, config: Config) -> None:
+    def _admit(self, config: Config) -> tuple[Config | None, Config | None]:
+        """Refuse what would mix or lose runs. Return the latest and the finished configuration."""
         finished = self.finished()
         try:
             stored = self.requested() or finished
@@ -102,40 +123,42 @@ class Directory:
                         f"{path} is in the way and is not from a sweep that lsvi_jax can "
                         "identify. Choose another directory"
                     )
-        elif found := config.differences(stored):
+        elif found := config.differences(stored) or config.differences(finished or stored):
             more = f"; and {len(found) - 5} more" if len(found) > 5 else ""
             raise ValueError(
                 f"{self.path} holds a different experiment: {'; '.join(found[:5])}{more}. "
                 "Choose another directory"
+            )
+        elif not self.same_code and (found := config.edits(stored)):
+            raise ValueError(
+                f"{self.path} holds a different experiment: {'; '.join(found[:5])}. Choose another "
+                "directory or, if the results cannot have changed, pass same_code=True "
+                "(--same-code) once"
             )
         if finished is not None and (lost := config.losses(finished)):
             raise ValueError(
                 f"{self.path} holds a larger sweep, and this one would drop {' and '.join(lost)}. "
                 "Load it and select from it, or choose another directory"
             )
+        return stored, finished
 
     @contextlib.contextmanager
-    def claimed(self, config: Config, owner: str) -> Iterator[None]:
-        """Register `config` here, and hold the lock of the share called `owner`."""
+    def claimed(self, config: Config, owner: str) -> Iterator[Config]:
+        """Register `config` and yield it as stored, holding the lock of the shard `owner`."""
         if self.path.exists() and not self.path.is_dir():
             raise ValueError(f"{self.path} is a file; the output must be a directory")
         self._admit(config)  # before anything is created in what may be a stranger's directory
         self.pieces.mkdir(parents=True, exist_ok=True)
-        try:
-            share = self._lock(owner).acquire(blocking=False)
-        except Timeout:
-            raise ValueError(
-                f"another process is already running this sweep in {self.path}. Wait for it, or "
-                "give each process its own shard"
-            ) from None
-        with share:
-            with self._lock("directory"):
-                self._admit(config)
-                for leftover in (*self.path.glob(".join-*.part"), *self.pieces.glob(f".{owner}-*")):
+        with self._lock(owner, blocking=False):
+            with self._lock("directory") as alone:
+                if (stored := self._admit(config)[0]) is not None:
+                    config = dataclasses.replace(config, format1_versions=stored.format1_versions)
+                leftovers = (*self.path.glob(".join-*.part"), *self.pieces.glob(f".{owner}-*"))
+                for leftover in leftovers if alone else ():
                     leftover.unlink()
                 with atomic(self.manifest, "join") as temporary:
                     temporary.write_text(config.to_json(), "utf-8")
-            yield
+            yield config
 
     def save(self, piece: Piece, config: Config, owner: str) -> Path:
         path = self.pieces / f"{owner}-{uuid.uuid4().hex[:16]}.npz"
@@ -147,7 +170,7 @@ class Directory:
         """Read and verify every piece."""
         files = sorted(self.pieces.glob("*.npz"))
         source, rank = np.full(config.runs, -1, np.int32), np.zeros(config.runs, np.int64)
-        disposable = []
+        disposable, libraries = [], {}
         for i, path in enumerate(files):
             try:
                 piece = pieces.read(path, config)
@@ -158,27 +181,33 @@ class Directory:
                 continue
             if piece is None:
                 continue
-            if (piece.runs >= 0).all():
+            if (piece.runs >= 0).all() and not piece.trimmed:
                 disposable.append(i)
             if piece.state or (piece.done == config.episodes and "state" not in config.keep):
                 # Furthest first; then one that can be continued.
                 runs, merit = piece.runs[piece.runs >= 0], 2 * piece.done + bool(piece.state)
                 runs = runs[rank[runs] < merit]
-                source[runs], rank[runs] = i, merit
+                source[runs], rank[runs], libraries[i] = i, merit, piece.libraries
         used = set(np.unique(source).tolist())
-        return Survey(files, source, rank // 2, [files[i] for i in disposable if i not in used])
+        spare = [files[i] for i in disposable if i not in used]
+        behind = frozenset().union(*(each for i, each in libraries.items() if i in used))
+        return Survey(files, source, rank // 2, spare, behind)
 
     def join(self, config: Config) -> None:
         """Write results.nc from the pieces, or say which runs are missing."""
-        with self._lock("directory"):
-            self._admit(config)
+        with self._lock("directory") as alone:
+            finished = self._admit(config)[1]
             survey = self.survey(config)
             if (survey.done < config.episodes).any():
                 raise IncompleteSweepError(self._missing(config, survey))
             with atomic(self.results, "join") as temporary:
                 everything = np.ones(config.runs, bool)
-                write_netcdf(temporary, config, survey.pieces(config, everything, state=False))
-            for path in survey.spare:
+                found = survey.pieces(config, everything, state=False)
+                write_netcdf(temporary, config.made_with(survey.libraries), found)
+                if finished is not None and len(config.unrecorded(finished)):
+                    with atomic(self.path / f"results-{finished.episodes}.nc", "join") as earlier:
+                        shutil.copyfile(self.results, earlier)
+            for path in survey.spare if alone else ():
                 path.unlink(missing_ok=True)
 
     def _missing(self, config: Config, survey: Survey) -> str:
@@ -213,7 +242,7 @@ def load(directory: str | os.PathLike[str]) -> xr.Dataset:
     Shards are joined, and an incomplete sweep raises a ValueError that says what is missing. A
     large dataset stays on disk and is read as it is indexed.
     """
-    folder = Directory(directory)
+    folder = Directory(directory, same_code=True)  # the code was judged when the sweep began
     if folder.path.is_file():
         return open_netcdf(folder.path)
     requested = folder.requested()
@@ -221,7 +250,10 @@ def load(directory: str | os.PathLike[str]) -> xr.Dataset:
         raise FileNotFoundError(f"{folder.path} holds no sweep: it has no sweep.json or {RESULTS}")
     if requested is not None:
         finished = folder.finished()
-        outdated = finished is None or bool(finished.losses(requested))
+        outdated = finished is None or not all(
+            np.array_equal(getattr(finished, name), getattr(requested, name))
+            for name in ("seed_values", "recorded")
+        )
         if outdated and (folder.pieces.is_dir() or not folder.results.exists()):
             folder.join(requested)
     return open_netcdf(folder.results)

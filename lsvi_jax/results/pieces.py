@@ -23,10 +23,13 @@ class Piece:
     finals: Arrays = dataclasses.field(default_factory=dict)  # only once finished
     # Enough to carry on. It may still be on a device, padded with further rows.
     state: Arrays = dataclasses.field(default_factory=dict)
+    version: int = FORMAT_VERSION  # the format in which `state` was written
+    libraries: frozenset[tuple[str, str]] = frozenset()  # each (name, version) that computed it
+    trimmed: bool = False  # whether its file holds further records, which were not asked for
 
     def rows(self, rows: np.ndarray | slice) -> "Piece":
-        groups = [{k: np.asarray(x)[rows] for k, x in getattr(self, g).items()} for g in _GROUPS]
-        return Piece(self.runs[rows], self.done, *groups)
+        groups = {g: {k: np.asarray(x)[rows] for k, x in getattr(self, g).items()} for g in _GROUPS}
+        return dataclasses.replace(self, runs=self.runs[rows], **groups)
 
     def on_host(self) -> "Piece":
         return self.rows(slice(len(self.runs)))
@@ -39,25 +42,28 @@ class Piece:
     def kind(self) -> tuple[Any, ...]:
         """Pieces of one kind can be joined."""
         shapes = ((k, x.shape[1:]) for g in _GROUPS for k, x in getattr(self, g).items())
-        return self.done, *shapes
+        return self.done, self.version, *shapes
 
 
 def join(pieces: Sequence[Piece]) -> Piece:
     if len(pieces) == 1:
         return pieces[0]
     pieces = [piece.on_host() for piece in pieces]
-    groups = [
+    records, finals, state = (
         {k: np.concatenate([getattr(p, g)[k] for p in pieces]) for k in getattr(pieces[0], g)}
         for g in _GROUPS
-    ]
-    return Piece(np.concatenate([piece.runs for piece in pieces]), pieces[0].done, *groups)
+    )
+    runs, first = np.concatenate([piece.runs for piece in pieces]), pieces[0]
+    libraries = frozenset().union(*(piece.libraries for piece in pieces))
+    return Piece(runs, first.done, records, finals, state, first.version, libraries)
 
 
 def write(file: IO[bytes], piece: Piece, config: Config) -> None:
     piece = piece.on_host()
     cells, seeds = config.names_of(piece.runs)
     arrays: Arrays = {
-        "format_version": FORMAT_VERSION,
+        "format_version": piece.version,
+        "libraries": np.array(sorted(piece.libraries), str).reshape(-1, 2),
         "cells": cells,
         "seeds": seeds,
         "done": piece.done,
@@ -96,4 +102,9 @@ def read(path: Path, config: Config, *, state: bool = True) -> Piece | None:
     if len(wanted) < len(recorded):
         records = {k: x[:, np.searchsorted(recorded, wanted)] for k, x in records.items()}
     finals = finals if done == config.episodes else {}
-    return Piece(config.runs_named(cells, seeds), done, records, finals, kept)
+    if "libraries" in arrays:
+        libraries = frozenset(map(tuple, arrays["libraries"].tolist()))
+    else:
+        libraries = frozenset((config.format1_versions or {}).items())
+    runs, trimmed = config.runs_named(cells, seeds), len(wanted) < len(recorded)
+    return Piece(runs, done, records, finals, kept, version, libraries, trimmed)

@@ -1,5 +1,6 @@
 """What tells one experiment from another."""
 
+import dataclasses
 import functools
 import importlib.metadata
 import platform
@@ -15,6 +16,11 @@ from lsvi_jax.results.config import vars_of
 def describe_agent(agent: Agent, grid: Mapping[str, Any]) -> dict[str, Any]:
     fields = {k: np.asarray(v).tolist() for k, v in vars_of(agent).items() if k not in grid}
     return {"type": type(agent).__name__, **fields}
+
+
+def fields_at_defaults(agent: Any) -> list[str]:
+    simple = [f for f in dataclasses.fields(agent) if isinstance(f.default, float | int | str)]
+    return [f.name for f in simple if np.array_equal(getattr(agent, f.name), f.default)]
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """`sweep`: instances × grid × seeds, in memory or through a directory."""
 
+import dataclasses
 import functools
 import os
 import re
@@ -21,6 +22,7 @@ from lsvi_jax.results.dataset import Collector, open_netcdf
 from lsvi_jax.results.directory import Directory, IncompleteSweepError, shard_runs
 from lsvi_jax.results.pieces import Piece
 from lsvi_jax.sweeps.checkpoints import Saver
+from lsvi_jax.sweeps.identity import fields_at_defaults
 from lsvi_jax.sweeps.layout import LAYOUTS, footprint
 from lsvi_jax.sweeps.machine import free_memory
 from lsvi_jax.sweeps.request import Model, Request, make_request
@@ -67,7 +69,15 @@ def sweep(
         `optimal_value`, `failed`, and whatever was kept.
     """
     request = make_request(env, agent, episodes, seeds, grid, record_at, keep)
-    config = request.config
+    at_defaults = {
+        name: [field for field in fields_at_defaults(one) if field in described]
+        for (name, described), one in zip(
+            request.config.agents.items(), request.agents, strict=True
+        )
+    }
+    config = dataclasses.replace(
+        request.config, default_records=record_at is None, at_defaults=at_defaults
+    )
     if layout not in (None, *LAYOUTS):
         raise ValueError(f"layout must be one of {', '.join(LAYOUTS)}, not {layout!r}")
     if max_memory is not None:
@@ -95,7 +105,7 @@ def sweep(
             run_to_end(request, groups, fresh, workers, collector.accept, shown.update)
         return _reported(collector.dataset())
 
-    with directory.claimed(config, owner):
+    with directory.claimed(config, owner) as config:
         survey, wanted = directory.survey(config), np.zeros(config.runs, bool)
         wanted[share.start : share.stop] = True
         begun = int(survey.done[wanted].sum())
