@@ -1,7 +1,8 @@
 """Feature maps for simulators. Each has ‖φ‖ ≤ 1 and gives every action its own coordinates.
 
 A map is called as `features(state, h)`, ignores `h`, which may be left off, and returns float32
-of shape [actions, actions · size].
+of shape [actions, actions · size]. Widths, bounds and `max_norm` may be values that JAX is tracing,
+under jit, vmap or grad. Only their shapes can be checked then.
 """
 
 import dataclasses
@@ -9,13 +10,14 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 from numpy.typing import ArrayLike
 
 from lsvi_jax.checks import real_array, real_number, seeded, whole_number
-from lsvi_jax.kernels.products import dot
+from lsvi_jax.models.arguments import as_vector
 
 __all__ = ["from_function", "one_hot", "radial_basis", "random_fourier"]
 
@@ -41,7 +43,15 @@ class FeatureMap:
         return f"<{self.name} features for {self.actions} actions>"
 
 
-def _positive(name: str, value: Any) -> float:
+def _is_traced(value: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
+def _positive(name: str, value: Any) -> Any:
+    if _is_traced(value):
+        if jnp.ndim(value):
+            raise ValueError(f"{name} must be one number, not an array of shape {jnp.shape(value)}")
+        return jnp.where(value > 0, value, jnp.nan).astype(jnp.float32)
     if (number := real_number(name, value)) <= 0:
         raise ValueError(f"{name} must be positive, not {number:g}")
     return number
@@ -49,12 +59,17 @@ def _positive(name: str, value: Any) -> float:
 
 def _unit_box(low: ArrayLike, high: ArrayLike) -> tuple[Callable[[Any], Array], int]:
     """Return the map from the box to the unit cube, and the number of coordinates."""
-    start, end = real_array("low", low).ravel(), real_array("high", high).ravel()
+    start, end = (
+        (jnp.asarray(bound) if _is_traced(bound) else real_array(name, bound)).ravel()
+        for name, bound in (("low", low), ("high", high))
+    )
     if start.shape != end.shape or not start.size:
         raise ValueError(
             f"low and high need one number for each coordinate, not {start.size} and {end.size}"
         )
-    if (start >= end).any():
+    if _is_traced((start, end)):
+        end = jnp.where(start < end, end, jnp.nan)
+    elif (start >= end).any():
         raise ValueError(f"low must be below high, but is not at index {(start >= end).argmax()}")
 
     def rescale(state: Any) -> Array:
@@ -90,6 +105,7 @@ def radial_basis(
     """
     rescale, coordinates = _unit_box(low, high)
     given, width = real_array("centres", centres), _positive("width", width)
+    given = as_vector(given, coordinates)
     if given.shape not in ((), (coordinates,)):
         raise ValueError(f"centres must be one number or {coordinates}, not shape {given.shape}")
     counts = [whole_number("centres", n) for n in np.broadcast_to(given, coordinates)]
@@ -133,7 +149,7 @@ def random_fourier(
     frequencies = rng.standard_normal((pairs, coordinates)) / _positive("width", width)
 
     def vector(state: Any) -> Array:
-        angles = dot(frequencies.astype(np.float32), rescale(state))
+        angles = jnp.matmul(frequencies.astype(np.float32), rescale(state), precision="highest")
         return jnp.concatenate([jnp.cos(angles), jnp.sin(angles)]) * pairs**-0.5
 
     return FeatureMap(vector, actions, "random Fourier")

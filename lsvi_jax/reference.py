@@ -1,8 +1,9 @@
 """The paper's algorithm in plain float64 NumPy, refitting from the raw history for every plan.
 
 It is slow on purpose and shares no code with the library, which is tested against it. A model is
-anything with `features` [S,A,d], `rewards` [H,S,A], `initial` [S], `reward_noise` and
-`backup(step, values)`, as `LinearMDP` has.
+anything with `features` [S,A,d] or [H,S,A,d], `rewards` [H,S,A], `initial` [S], `reward_noise` and
+`backup(step, values)`, as `LinearMDP` has. A Q of −inf marks a forbidden action. A switching model
+is anything with such `models` and the episodes `at` which they change.
 """
 
 from typing import Any, NamedTuple
@@ -30,44 +31,60 @@ def q_values(
     cap: Any = None,
     pooled: bool = False,
     perturbations: Any = None,
+    available: Any = None,
 ) -> np.ndarray:
     """Return the plan Q, [H,S,A].
 
     `bonus_scale` and `cap` (by default H) may have a value for each step. `pooled` fits each step
     on the data of all. `perturbations` [H,M,d] are added to the weights, and Q takes the best.
+    Q is −inf where `available`, [S,A] or [H,S,A], is false.
     """
     features = np.asarray(features, np.float64)
     states, actions, rewards, next_states = map(np.asarray, history)
-    (S, A, d), H = features.shape, states.shape[1]
+    (S, A, d), H = features.shape[-3:], states.shape[1]
+    features = np.broadcast_to(features, (H, S, A, d))
+    available = np.broadcast_to(True if available is None else available, (H, S, A))
     scales, caps = np.broadcast_to(bonus_scale, H), np.broadcast_to(H if cap is None else cap, H)
-    table = features.reshape(S * A, d)
     q, values = np.zeros((H, S, A)), np.zeros(S)
     for h in reversed(range(H)):
-        steps = slice(None) if pooled else h
-        phi = features[states[:, steps].ravel(), actions[:, steps].ravel()]
+        steps = np.arange(H) if pooled else [h]
+        table = features[h].reshape(S * A, d)
+        phi = features[steps, states[:, steps], actions[:, steps]].reshape(-1, d)
         targets = rewards[:, steps].ravel() + values[next_states[:, steps].ravel()]
         sigma = ridge * np.eye(d) + phi.T @ phi
         w = np.linalg.solve(sigma, phi.T @ targets)
         variances = np.sum(table * np.linalg.solve(sigma, table.T).T, axis=1)
         draws = w[None] if perturbations is None else w + perturbations[h]
         optimistic = (draws @ table.T).max(axis=0) + scales[h] * np.sqrt(np.maximum(variances, 0))
-        q[h] = np.minimum(caps[h], optimistic).reshape(S, A)
+        q[h] = np.where(available[h], np.minimum(caps[h], optimistic).reshape(S, A), -np.inf)
         values = q[h].max(axis=1)
     return q
 
 
 def greedy_policy(q: np.ndarray, *, reward_size: float = 1.0, epsilon: float = 0.0) -> np.ndarray:
-    """Return action probabilities [H,S,A]: uniform within 1e-6·H·reward_size of the best Q."""
+    """Return action probabilities [H,S,A]: uniform within 1e-6·H·reward_size of the best Q.
+
+    With chance `epsilon` the action is instead uniform over those whose Q is not −inf.
+    """
     best = q >= q.max(axis=2, keepdims=True) - 1e-6 * len(q) * reward_size
-    return (1 - epsilon) * best / best.sum(axis=2, keepdims=True) + epsilon / q.shape[2]
+    allowed = q > -np.inf
+    greedy, uniform = (chosen / chosen.sum(axis=2, keepdims=True) for chosen in (best, allowed))
+    return (1 - epsilon) * greedy + epsilon * uniform
 
 
-def regret(model: Any, policy: np.ndarray) -> float:
-    """Return V* − V^π under the start distribution."""
+def _in_force(model: Any, finished: int) -> Any:
+    if not hasattr(model, "models"):
+        return model
+    return model.models[sum(finished >= switch for switch in model.at)]
+
+
+def regret(model: Any, policy: np.ndarray, *, finished: int = 0) -> float:
+    """Return V* − V^π under the start distribution, in the episode after `finished` others."""
+    model = _in_force(model, finished)
     best = followed = np.zeros(len(model.initial))
     for h in reversed(range(len(policy))):
         best = model.backup(h, best).max(axis=1)
-        followed = (policy[h] * model.backup(h, followed)).sum(axis=1)
+        followed = (policy[h] * np.where(policy[h] == 0, 0, model.backup(h, followed))).sum(axis=1)
     return float(model.initial @ (best - followed))
 
 
@@ -80,22 +97,29 @@ def run(
     library's in distribution only.
     """
     rng = np.random.default_rng(seed)
-    features, factors, means = model.features, model.transition_factors, model.rewards
-    H, S, A = means.shape
+    means = np.array([one.rewards for one in getattr(model, "models", [model])])
+    _, H, S, A = means.shape
+    features, available = model.features, getattr(model, "available", None)
+    features = np.broadcast_to(features, (H, S, A, features.shape[-1]))
     cap, size = H * max(1.0, means.max()), max(1.0, np.abs(means).max())
     data = History(*(np.zeros((episodes, H), kind) for kind in (int, int, float, int)))
     losses = np.zeros(episodes)
     for k in range(episodes):
         past = History(*(field[:k] for field in data))
-        q = q_values(features, past, bonus_scale=bonus_scale, ridge=ridge, cap=cap)
-        policy = greedy_policy(q, reward_size=size)
-        losses[k] = regret(model, policy)
-        s = rng.choice(S, p=model.initial)
+        q = q_values(
+            features, past, bonus_scale=bonus_scale, ridge=ridge, cap=cap, available=available
+        )
+        policy, now = greedy_policy(q, reward_size=size), _in_force(model, k)
+        losses[k] = regret(now, policy)
+        s, factors = rng.choice(S, p=now.initial), now.transition_factors
         for h in range(H):
             a = rng.choice(A, p=policy[h, s])
-            p = np.maximum(features[s, a] @ factors[h], 0)
+            p = np.maximum(features[h, s, a] @ factors[h], 0)
             s_next = rng.choice(S, p=p / p.sum())
-            r = means[h, s, a] + model.reward_noise * rng.normal()
+            if now.reward_noise == "bernoulli":
+                r = float(rng.random() < now.rewards[h, s, a])
+            else:
+                r = now.rewards[h, s, a] + now.reward_noise * rng.normal()
             for field, value in zip(data, (s, a, r, s_next), strict=True):
                 field[k, h] = value
             s = s_next

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from lsvi_jax import features
+from lsvi_jax import Simulator, features
 
 BOX = [0, -2], [1, 2]
 MAPS = {
@@ -49,3 +49,33 @@ def test_fourier_features_approach_the_gaussian_kernel():
 def test_bad_input_names_the_cause(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+TRACED = {
+    "radial width": lambda x: features.radial_basis(*BOX, 1, width=x),
+    "radial bounds": lambda x: features.radial_basis([0, -x], [x, 2], 1),
+    "fourier width": lambda x: features.random_fourier(*BOX, 1, width=x),
+    "max_norm": lambda x: features.from_function(lambda s: s, 1, max_norm=x),
+}
+
+
+@pytest.mark.parametrize("name", TRACED)
+def test_a_traced_setting_gives_the_same_features_and_their_slope(name):
+    def see(x):
+        return TRACED[name](x)(jnp.array([0.3, 0.1]))
+
+    traced = jax.jit(lambda x: jax.jvp(see, (x,), (1.0,)))
+    phi, slope = traced(0.7)
+    np.testing.assert_allclose(phi, see(0.7), atol=1e-5)
+    np.testing.assert_allclose(slope, (see(0.701) - see(0.699)) / 0.002, atol=5e-3)
+    assert np.isnan(traced(-3.0)[0]).any()
+
+
+def test_a_simulator_can_be_built_around_a_traced_setting():
+    def dim(width):
+        see = features.radial_basis([0], [1], 2, width=width)
+        return Simulator(
+            lambda k: jnp.zeros(1), lambda k, s, a, h: (s, 0, False), see, horizon=2
+        ).dim
+
+    assert jax.jit(dim)(0.3) == 10

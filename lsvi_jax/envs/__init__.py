@@ -4,7 +4,8 @@ from lsvi_jax.envs.bandits import hypercube, linear_bandit
 from lsvi_jax.envs.continuous import continuous_linear
 from lsvi_jax.envs.hard import hard_chain, linear_q_star
 from lsvi_jax.envs.images import image_lock
-from lsvi_jax.envs.problems import combination_lock, deep_sea, random_linear, river_swim
+from lsvi_jax.envs.linear import misspecified_linear, random_linear
+from lsvi_jax.envs.problems import combination_lock, deep_sea, river_swim, stochastic_deep_sea
 
 __all__ = [
     "combination_lock",
@@ -15,6 +16,8 @@ __all__ = [
     "image_lock",
     "linear_bandit",
     "linear_q_star",
+    "misspecified_linear",
     "random_linear",
     "river_swim",
+    "stochastic_deep_sea",
 ]

@@ -3,7 +3,9 @@
 import numpy as np
 
 from lsvi_jax.checks import seeded, whole_number
-from lsvi_jax.models.finite import MAX_TABLE, LinearMDP, from_successors
+from lsvi_jax.models.finite import LinearMDP, from_parts
+from lsvi_jax.models.parts import Parts
+from lsvi_jax.models.sizes import require_entries
 from lsvi_jax.models.source import named_by_call
 from lsvi_jax.models.transitions import Successors
 
@@ -22,7 +24,9 @@ def _bandit(features: np.ndarray, weights: np.ndarray, reward_noise: float) -> L
     shape = (1, contexts, actions, 1)
     nowhere = Successors(np.zeros(shape, int), np.ones(shape))
     initial = np.full(contexts, 1 / contexts)
-    return from_successors(nowhere, (features @ weights)[None], 1, initial, features, reward_noise)
+    return from_parts(
+        Parts(nowhere, (features @ weights)[None], 1, features), initial, reward_noise
+    )
 
 
 @named_by_call
@@ -35,11 +39,7 @@ def linear_bandit(
     """
     actions, dim = whole_number("actions", actions), whole_number("dim", dim)
     contexts, rng = whole_number("contexts", contexts), seeded(seed)
-    if contexts * actions * dim > MAX_TABLE:
-        raise ValueError(
-            f"contexts × actions × dim is {contexts * actions * dim:,}, above the limit of "
-            f"{MAX_TABLE:,}. Make it smaller"
-        )
+    require_entries("contexts × actions × dim", contexts * actions * dim)
     weights, features = rng.normal(size=dim), rng.normal(size=(contexts, actions, dim))
     features /= np.linalg.norm(features, axis=2, keepdims=True)
     return _bandit(features, weights / np.linalg.norm(weights), reward_noise)

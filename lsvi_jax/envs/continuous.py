@@ -8,8 +8,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from lsvi_jax.checks import seeded, whole_number
-from lsvi_jax.kernels.indexing import take
-from lsvi_jax.kernels.products import dot
+from lsvi_jax.envs.lookup import take
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.models.source import named_by_call
 
@@ -62,10 +61,11 @@ def continuous_linear(
 
     def step(key: PRNGKeyArray, state: Array, action: Array, h: Array) -> Any:
         phi, u = take(features(state), action), jax.random.uniform(key, (3,), jnp.float32)
-        cdf = dot(phi, take(jnp.asarray(cdfs), h))
+        cdf = jnp.matmul(phi, take(jnp.asarray(cdfs), h), precision="highest")
         cell = jnp.sum(cdf[:-1] <= u[0] * cdf[-1], dtype=jnp.int32)
         corner = jnp.stack([cell // CELLS, cell % CELLS]).astype(jnp.float32)
-        return (corner + u[1:]) / CELLS, dot(take(jnp.asarray(weights), h), phi), False
+        reward = jnp.matmul(take(jnp.asarray(weights), h), phi, precision="highest")
+        return (corner + u[1:]) / CELLS, reward, False
 
     return Simulator(
         lambda key: jax.random.uniform(key, (2,), jnp.float32),

@@ -1,14 +1,31 @@
 """Finite models from Gymnasium's toy-text environments."""
 
+import warnings
 from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from lsvi_jax.checks import real_array, whole_number
-from lsvi_jax.models.finite import LinearMDP, from_successors, require_size
+from lsvi_jax.models.arguments import settle_available
+from lsvi_jax.models.finite import LinearMDP, from_parts
+from lsvi_jax.models.parts import Parts
+from lsvi_jax.models.sizes import require_size
 from lsvi_jax.models.source import named_by_call
+from lsvi_jax.models.sparse import require_even_rows
 from lsvi_jax.models.transitions import Successors, check_rows
+
+# Gymnasium's wrappers that change no state, action or reward. `horizon` replaces a time limit.
+_HARMLESS = {
+    "HumanRendering",
+    "OrderEnforcing",
+    "PassiveEnvChecker",
+    "RecordEpisodeStatistics",
+    "RecordVideo",
+    "RenderCollection",
+    "TimeLimit",
+}
 
 
 def make_gymnasium(name: str, **options: Any) -> Any:
@@ -20,8 +37,11 @@ def make_gymnasium(name: str, **options: Any) -> Any:
         ) from error
     try:
         return gymnasium.make(name, **options)
-    except gymnasium.error.Error as error:
-        raise ValueError(f"Gymnasium cannot make {name!r}: {error}") from error
+    except Exception as error:  # an environment's constructor can raise anything
+        given = "".join(f", {key}={value!r}" for key, value in options.items())
+        raise ValueError(
+            f"Gymnasium cannot make {name!r}{given}: {type(error).__name__}: {error}"
+        ) from error
 
 
 @named_by_call
@@ -29,11 +49,12 @@ def from_gymnasium(env_or_id: Any, *, horizon: int) -> LinearMDP:
     """Read the table `P` and the start distribution of a toy-text environment.
 
     A terminated step leads to an added last state that pays nothing. An action pays its mean
-    reward. Wrappers, time limits among them, are ignored.
+    reward, and is forbidden in a state that does not list it. `horizon` replaces a time limit; any
+    other wrapper that could change the problem is left out with a warning.
     """
     horizon = whole_number("horizon", horizon)
-    env = make_gymnasium(env_or_id) if isinstance(env_or_id, str) else env_or_id
-    env = getattr(env, "unwrapped", env)
+    wrapped = make_gymnasium(env_or_id) if isinstance(env_or_id, str) else env_or_id
+    env = getattr(wrapped, "unwrapped", wrapped)
     for needed in ("P", "initial_state_distrib"):
         if not hasattr(env, needed):
             raise ValueError(
@@ -42,25 +63,63 @@ def from_gymnasium(env_or_id: Any, *, horizon: int) -> LinearMDP:
             )
     if getattr(env, "fickle_passenger", False):
         raise ValueError("Taxi's fickle passenger is not in its table: pass fickle_passenger=False")
+    _warn_of_wrappers(wrapped, env)
+    return from_parts(_read_table(env.P, horizon), np.append(env.initial_state_distrib, 0))
 
-    sink, actions = len(env.P), len(env.P[0])
+
+def _warn_of_wrappers(wrapper: Any, env: Any) -> None:
+    # A wrapper may keep state or draw numbers, so none can be safely applied to the table.
+    dropped = []
+    while wrapper is not env:
+        kind = type(wrapper)
+        if not (kind.__module__.startswith("gymnasium.") and kind.__name__ in _HARMLESS):
+            dropped.append(kind.__name__)
+        wrapper = getattr(wrapper, "env", env)
+    if dropped:
+        warnings.warn(
+            f"the model is read from the bare environment's table, without the wrapper "
+            f"{', '.join(dropped)}. Make that change in `env.unwrapped.P` or in the arguments of "
+            "from_tables, or pass `env.unwrapped` to go without it",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+
+
+def _numbered(name: str, entries: Any, high: int = 2**31 - 1) -> Iterator[tuple[int, Any]]:
+    for key, entry in entries.items() if isinstance(entries, Mapping) else enumerate(entries):
+        yield whole_number(name, key, 0, high), entry
+
+
+def _read_table(table: Any, horizon: int) -> Parts:
+    sink = len(table)
+    outcomes = {
+        (s, a): listed
+        for s, by_action in _numbered("a state of P", table, sink - 1)
+        for a, listed in _numbered(f"an action in P[{s}]", by_action)
+    }
+    actions = 1 + max((a for _, a in outcomes), default=0)
     require_size(horizon, sink + 1, actions)
-    rewards = np.zeros((1, sink + 1, actions))
+    rewards, counts = np.zeros((1, sink + 1, actions)), np.zeros((1, sink + 1, actions), int)
     rows: dict[tuple[int, int], dict[int, float]] = {(sink, a): {sink: 1} for a in range(actions)}
-    for s, a in np.ndindex(sink, actions):
+    for (s, a), listed in outcomes.items():
         rows[s, a] = row = defaultdict(float)
-        for probability, next_state, reward, terminated in env.P[s][a]:
+        for probability, next_state, reward, terminated in listed:
             next_state = whole_number(f"a next state in P[{s}][{a}]", next_state, 0, sink - 1)
             row[sink if terminated else next_state] += probability
             rewards[0, s, a] += probability * reward
+    for (s, a), row in rows.items():
+        counts[0, s, a] = len(row)
+    allowed = (counts > 0) & (rewards != -np.inf)
+    available = settle_available(allowed)
+    require_even_rows(counts)
 
-    shape = (1, sink + 1, actions, max(map(len, rows.values())))
+    shape = (*counts.shape, counts.max())
     successors, probabilities = np.zeros(shape, int), np.zeros(shape)
     for (s, a), row in rows.items():
         successors[0, s, a, : len(row)] = list(row)
         probabilities[0, s, a, : len(row)] = list(row.values())
+    probabilities[~allowed] = np.arange(shape[-1]) == 0
     sums = real_array("the probabilities of P", probabilities).sum(axis=-1, keepdims=True)
-    check_rows(0, sums[0, ..., 0], probabilities[0].min(axis=-1))
-    transitions = Successors(successors, probabilities / sums)
-    initial = np.append(env.initial_state_distrib, 0)
-    return from_successors(transitions, real_array("the rewards of P", rewards), horizon, initial)
+    check_rows(0, sums[0, ..., 0], probabilities[0].min(axis=-1), allowed[0])
+    rewards = real_array("the rewards of P", np.where(allowed, rewards, 0))
+    return Parts(Successors(successors, probabilities / sums), rewards, horizon, None, available)

@@ -33,6 +33,21 @@ def _make(name: str) -> Any:
         raise ValueError(f"gymnax cannot make {name!r}: {error}") from error
 
 
+def _observation(seen: Any, final: Any, over: Array) -> Any:
+    """Return what a step shows, as the wrappers have it.
+
+    After the end gymnax shows the next episode's start, and puts the last observation in `info`,
+    which a wrapper may have left as it was. Nothing is learnt from that one.
+    """
+    if jax.tree.map(_form, seen) != jax.tree.map(_form, final):
+        return seen
+    return jax.tree.map(lambda last, usual: jnp.where(over, last, usual), final, seen)
+
+
+def _form(array: Any) -> tuple[Any, Any]:
+    return jnp.shape(array), jnp.result_type(array)
+
+
 @named_by_call
 def from_gymnax(
     env_or_id: Any,
@@ -47,7 +62,7 @@ def from_gymnax(
     """Wrap a gymnax environment with discrete actions. Its own time limit ends an episode too.
 
     Args:
-        env_or_id: an environment, or a name for `gymnax.make`.
+        env_or_id: an environment, with any wrappers, or a name for `gymnax.make`.
         features: `features(observation, h) -> [A,d]`, such as a map from `lsvi_jax.features`.
         horizon: the most decisions in an episode.
         repeat: the environment's steps for which each action is held; their rewards add up.
@@ -70,9 +85,8 @@ def from_gymnax(
     def step(key: PRNGKeyArray, state: GymnaxState, action: Array, h: Array) -> Any:
         def once(carry: Any, key: PRNGKeyArray) -> tuple[Any, Array]:
             state, over = carry
-            _, inner, reward, ended, cut, info = env.step(key, state.inner, action, params)
-            # gymnax starts anew after the end; the last real observation is in `info`.
-            moved = GymnaxState(info["final_observation"], inner)
+            seen, inner, reward, ended, cut, info = env.step(key, state.inner, action, params)
+            moved = GymnaxState(_observation(seen, info["final_observation"], ended | cut), inner)
             moved = jax.tree.map(lambda old, new: jnp.where(over, old, new), state, moved)
             return (moved, over | ended | cut), jnp.where(over, 0, reward)
 
@@ -80,7 +94,9 @@ def from_gymnax(
         (state, over), rewards = lax.scan(once, first, jax.random.split(key, repeat))
         return state, rewards.sum(), over
 
-    require_actions(features, jax.eval_shape(reset, jax.random.key(0)).observation, space.n)
+    observation = jax.eval_shape(reset, jax.random.key(0)).observation
+    require_actions(features, observation, space.n)
+    one_array = isinstance(observation, jax.ShapeDtypeStruct)
     return Simulator(
         reset,
         step,
@@ -88,4 +104,5 @@ def from_gymnax(
         horizon=horizon,
         max_reward=repeat * real_number("max_reward", max_reward),
         optimal_value=optimal_value,
+        observe=(lambda state, h: state.observation) if one_array else None,
     )

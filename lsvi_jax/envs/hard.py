@@ -4,7 +4,9 @@ import numpy as np
 
 from lsvi_jax.checks import seeded, whole_number
 from lsvi_jax.envs.bandits import MAX_SIGNS, corners
-from lsvi_jax.models.finite import LinearMDP, checked_sizes, from_successors
+from lsvi_jax.models.finite import LinearMDP, from_parts
+from lsvi_jax.models.parts import Parts
+from lsvi_jax.models.sizes import checked_sizes
 from lsvi_jax.models.source import named_by_call
 from lsvi_jax.models.transitions import Successors
 
@@ -42,7 +44,7 @@ def linear_q_star(dim: int = 16, horizon: int = 5, *, seed: int = 0) -> LinearMD
     successors = np.stack([target, np.full_like(target, m)], axis=-1)
     transitions = Successors(successors[None], np.stack([survives, 1 - survives], axis=-1)[None])
     initial = np.append(np.full(m, 1 / m), 0)
-    return from_successors(transitions, rewards, horizon, initial, features)
+    return from_parts(Parts(transitions, rewards, horizon, features), initial)
 
 
 @named_by_call

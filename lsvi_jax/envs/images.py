@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from lsvi_jax.checks import real_number, seeded, whole_number
+from lsvi_jax.envs.lookup import take
 from lsvi_jax.features import from_function
-from lsvi_jax.kernels.indexing import take
 from lsvi_jax.models.conformance import require_actions
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.models.source import named_by_call
@@ -92,4 +92,5 @@ def image_lock(
         lambda state, h: see(state.image, h),
         horizon=horizon,
         optimal_value=1.0 if noise <= 0.5 else None,
+        observe=lambda state, h: state.image,
     )

@@ -3,31 +3,16 @@
 import numpy as np
 
 from lsvi_jax.checks import seeded, whole_number
-from lsvi_jax.models.finite import LinearMDP, checked_sizes, from_successors, require_size
+from lsvi_jax.models.arguments import Noise
+from lsvi_jax.models.finite import LinearMDP, from_parts
+from lsvi_jax.models.parts import Parts
+from lsvi_jax.models.sizes import checked_sizes, require_size
 from lsvi_jax.models.source import named_by_call
 from lsvi_jax.models.transitions import Successors
 
 
 @named_by_call
-def random_linear(
-    states: int = 12,
-    actions: int = 4,
-    dim: int = 8,
-    horizon: int = 10,
-    *,
-    seed: int = 0,
-    reward_noise: float = 0.0,
-) -> LinearMDP:
-    """A random linear MDP with features on the simplex, one for each seed."""
-    horizon, states, actions = checked_sizes(horizon, states, actions)
-    dim, rng = whole_number("dim", dim), seeded(seed)
-    features = rng.dirichlet(np.full(dim, 0.2), (states, actions))
-    factors = rng.dirichlet(np.full(states, 0.1), (horizon, dim))
-    return LinearMDP(features, factors, rng.random((horizon, dim)), reward_noise=reward_noise)
-
-
-@named_by_call
-def river_swim(states: int = 6, horizon: int = 20, *, reward_noise: float = 0.0) -> LinearMDP:
+def river_swim(states: int = 6, horizon: int = 20, *, reward_noise: Noise = 0.0) -> LinearMDP:
     """RiverSwim: a small sure reward on the left, a large one upstream on the right."""
     horizon, states, _ = checked_sizes(horizon, whole_number("states", states, low=2), 2)
     left, right = 0, 1
@@ -41,7 +26,7 @@ def river_swim(states: int = 6, horizon: int = 20, *, reward_noise: float = 0.0)
     rewards = np.zeros((1, states, 2))
     rewards[0, 0, left], rewards[0, -1, right] = 0.005, 1
     transitions = Successors(successors[None], probabilities[None])
-    return from_successors(transitions, rewards, horizon, reward_noise=reward_noise)
+    return from_parts(Parts(transitions, rewards, horizon), reward_noise=reward_noise)
 
 
 @named_by_call
@@ -51,6 +36,28 @@ def deep_sea(size: int | None = None, *, horizon: int | None = None, seed: int =
     The row is the step and the column the state, so `size` (10 by default) is also the horizon.
     `seed` fixes which action means right in each cell.
     """
+    return from_parts(_sea(size, horizon, seed))
+
+
+@named_by_call
+def stochastic_deep_sea(
+    size: int | None = None, *, horizon: int | None = None, seed: int = 0, reward_noise: float = 0.0
+) -> LinearMDP:
+    """DeepSea with bsuite's wind: a move to the right stays in its column with chance 1/size.
+
+    Transitions and mean rewards are bsuite's. Its unit noise on the rewards of the last row's two
+    corners is left out; `reward_noise` applies to every reward.
+    """
+    calm = _sea(size, horizon, seed)
+    assert isinstance(calm.transitions, Successors)
+    n, intended = calm.horizon, calm.transitions.successors
+    blown = (calm.rewards != 0) / n  # a move to the right always costs
+    stays = np.broadcast_to(np.arange(n)[:, None, None], intended.shape)
+    windy = Successors(np.concatenate([intended, stays], -1), np.stack([1 - blown, blown], -1))
+    return from_parts(calm._replace(transitions=windy), reward_noise=reward_noise)
+
+
+def _sea(size: int | None, horizon: int | None, seed: int) -> Parts:
     if size is not None and horizon is not None and size != horizon:
         raise ValueError(f"DeepSea's size is its horizon, but they are {size} and {horizon}")
     chosen = next(n for n in (size, horizon, 10) if n is not None)
@@ -64,7 +71,7 @@ def deep_sea(size: int | None = None, *, horizon: int | None = None, seed: int =
     column = np.arange(n)[:, None]
     successors = np.clip(column + np.where(goes_right, 1, -1), 0, n - 1)[..., None]
     rewards = goes_right * ((column == n - 1) - 0.01 / n)
-    return from_successors(Successors(successors, np.ones(successors.shape)), rewards, n)
+    return Parts(Successors(successors, np.ones(successors.shape)), rewards, n)
 
 
 @named_by_call
@@ -79,4 +86,4 @@ def combination_lock(horizon: int = 10, actions: int = 4, *, seed: int = 0) -> L
     successors[np.arange(horizon), 0, secret] = 0
     rewards = np.zeros((horizon, 2, actions))
     rewards[-1, 0, secret[-1]] = 1
-    return from_successors(Successors(successors, np.ones(successors.shape)), rewards, horizon)
+    return from_parts(Parts(Successors(successors, np.ones(successors.shape)), rewards, horizon))

@@ -1,18 +1,27 @@
 """Explain what is wrong with a simulator's functions, and tell one simulator from another."""
 
-import hashlib
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
-import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 
-from lsvi_jax.task import Trajectory
+from lsvi_jax.models.programs import digest_constants, reads
+from lsvi_jax.models.sample import Sample
 
 Function = Callable[..., Any]
+
+
+class Traced(NamedTuple):
+    """What tracing shows of a simulator's functions."""
+
+    actions: int
+    dim: int
+    digests: dict[str, str]  # of the constants in the code
+    observation: jax.ShapeDtypeStruct | None
+    stationary: bool
 
 
 def _trace(signature: str, function: Function, *arguments: Any) -> tuple[Any, Any]:
@@ -52,29 +61,14 @@ def _agree(old: Any, new: Any) -> bool:
     return weak.weak_type and jnp.result_type(weak.dtype.type(0).item(), other.dtype) == other.dtype
 
 
-def _constants(program: Any) -> Iterator[Any]:
-    yield from getattr(program, "consts", ())
-    program = getattr(program, "jaxpr", program)
-    atoms = [*program.outvars, *(atom for line in program.eqns for atom in line.invars)]
-    yield from (atom.val for atom in atoms if isinstance(atom, jax.extend.core.Literal))
-    for line in program.eqns:
-        for inner in jax.tree.leaves(line.params):
-            if hasattr(inner, "eqns"):
-                yield from _constants(inner)
-
-
-def _digest(programs: list[Any]) -> str:
-    """Digest the numbers in the code: a distant goal's reward is one that no sample would meet."""
-    found = set()
-    for value in (value for program in programs for value in _constants(program)):
-        if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
-            value = jax.random.key_data(value)
-        found.add(hashlib.sha256(np.asarray(value).tobytes()).digest())
-    return hashlib.sha256(b"".join(sorted(found))).hexdigest()[:16]
-
-
-def check_functions(reset: Function, step: Function, features: Function) -> dict[str, Any]:
-    """Check shapes and types by tracing. Return the sizes and a digest of the code's constants."""
+def check_functions(
+    reset: Function,
+    step: Function,
+    features: Function,
+    available: Function | None,
+    observe: Function | None,
+) -> Traced:
+    """Check shapes and types by tracing."""
     key, index = jax.random.key(0, impl="threefry2x32"), jnp.int32(0)
     starting, state = _trace("reset(key)", reset, key)
     seeing, phi = _trace("features(state, h)", features, state, index)
@@ -99,8 +93,28 @@ def check_functions(reset: Function, step: Function, features: Function) -> dict
             raise ValueError(
                 f"the simulator's step must return a real scalar {name}, not {_describe(value)}"
             )
-    constants = _digest([starting, seeing, stepping])
-    return {"actions": phi.shape[0], "dim": phi.shape[1], "constants": constants}
+    digests = {"constants": digest_constants(starting, seeing, stepping)}
+    stationary, observation = not (reads(seeing) or reads(stepping)), None
+    if available is not None:
+        masking, mask = _trace("available(state, h)", available, state, index)
+        if not _is_real(mask, rank=1) or (mask.shape, mask.dtype) != (phi.shape[:1], bool):
+            raise ValueError(
+                f"the simulator's available(state, h) must return bool[{phi.shape[0]}], one for "
+                f"each row of its features, not {_describe(mask)}"
+            )
+        digests["available"] = digest_constants(masking)
+        stationary &= not reads(masking)
+    if observe is not None:
+        observing, seen = _trace("observe(state, h)", observe, state, index)
+        if not _is_real(seen, rank=getattr(seen, "ndim", 0)):
+            raise ValueError(
+                f"the simulator's observe(state, h) must return one real array, not "
+                f"{_describe(seen)}"
+            )
+        observation = jax.ShapeDtypeStruct(seen.shape, seen.dtype)
+        if observing.eqns:  # handing over a part of the state adds no numbers
+            digests["observe"] = digest_constants(observing)
+    return Traced(phi.shape[0], phi.shape[1], digests, observation, stationary)
 
 
 def require_actions(features: Function, observation: Any, actions: int) -> None:
@@ -113,15 +127,23 @@ def require_actions(features: Function, observation: Any, actions: int) -> None:
         )
 
 
-def check_episodes(sample: Trajectory, max_reward: float, optimal_value: float | None) -> None:
+def check_episodes(sample: Sample, max_reward: float, optimal_value: float | None) -> None:
     """Check a stack of episodes of the uniform policy."""
-    phi, rewards = np.asarray(sample.states), np.asarray(sample.rewards)
+    phi, rewards = np.asarray(sample.features), np.asarray(sample.rewards)
     for _, h, a, i in np.argwhere(~np.isfinite(phi))[:1]:
         raise ValueError(
             f"the simulator's features are not finite at step {h}, action {a}, coordinate {i}. "
             "Look for a division by zero, the log or root of a negative number, or a state "
             "outside one_hot's range"
         )
+    if sample.available is not None:
+        for _, h in np.argwhere(~sample.available.any(axis=2) & ~sample.over)[:1]:
+            raise ValueError(
+                f"the simulator has no available action in a state met at step {h}. Every state "
+                "needs one, unless the step into it returns done"
+            )
+    for _, h in np.argwhere(~sample.finite_observation & ~sample.over)[:1]:
+        raise ValueError(f"the simulator's observation is not finite at step {h}")
     for k, h in np.argwhere(~np.isfinite(rewards))[:1]:
         raise ValueError(
             f"the simulator's reward is not finite at step {h}, action {sample.actions[k, h]}"
@@ -140,7 +162,7 @@ def check_episodes(sample: Trajectory, max_reward: float, optimal_value: float |
             )
 
 
-def behaviour(sample: Trajectory) -> dict[str, list[float]]:
+def behaviour(sample: Sample) -> dict[str, list[float]]:
     """Return sums with irregular weights. Unlike a digest, they survive a machine's rounding."""
 
     def sketch(values: Any) -> list[float]:
@@ -149,4 +171,5 @@ def behaviour(sample: Trajectory) -> dict[str, list[float]]:
         # Positive and negative parts apart: a sum that cancelled would keep only its rounding.
         return [*map(float, weights @ flat.clip(min=0)), *map(float, weights @ flat.clip(max=0))]
 
-    return {"features": sketch(sample.states), "rewards": sketch(sample.rewards)}
+    seen = {"features": sample.features, "rewards": sample.rewards, "available": sample.available}
+    return {name: sketch(values) for name, values in seen.items() if values is not None}

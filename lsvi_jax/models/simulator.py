@@ -11,10 +11,10 @@ from jaxtyping import Array, PRNGKeyArray
 
 from lsvi_jax.checks import real_number, whole_number
 from lsvi_jax.kernels.compilation import float64_scope
-from lsvi_jax.models.conformance import behaviour, check_episodes, check_functions
+from lsvi_jax.models.conformance import Traced, behaviour, check_episodes, check_functions
+from lsvi_jax.models.sample import random_episodes
 from lsvi_jax.models.tasks import simulated_task
 from lsvi_jax.task import Task
-from lsvi_jax.worlds.simulated import random_episodes
 
 MAX_STEP_NUMBERS = 2**26  # horizon × dim × (dim + actions): what a run holds before any history
 
@@ -29,10 +29,12 @@ class Simulator:
     Args:
         reset: `reset(key) -> state`.
         step: `step(key, state, action, h) -> (state, reward, done)`.
-        features: `features(state, h) -> [A,d]`, all that an agent sees of a state.
+        features: `features(state, h) -> [A,d]`, what an agent sees of a state.
         horizon: the most steps in an episode.
         max_reward: the largest mean reward of a step, which sets the default cap.
         optimal_value: V*, if known. Results then hold regret estimated from the rewards.
+        available: `available(state, h) -> bool[A]`, the actions that may be played; by default all.
+        observe: `observe(state, h) -> array`, a raw observation that an algorithm may keep.
     """
 
     reset: Callable[[PRNGKeyArray], Any]
@@ -42,12 +44,15 @@ class Simulator:
     horizon: int
     max_reward: float = 1.0
     optimal_value: float | None = None
+    available: Callable[[Any, Array], Array] | None = None
+    observe: Callable[[Any, Array], Array] | None = None
     _x64: bool = dataclasses.field(
         init=False, repr=False, default_factory=lambda: jax.enable_x64.value
     )
 
     def __post_init__(self) -> None:
-        for name in ("reset", "step", "features"):
+        optional = [name for name in ("available", "observe") if getattr(self, name) is not None]
+        for name in ("reset", "step", "features", *optional):
             if not callable(getattr(self, name)):
                 raise TypeError(f"{name} must be a function, not {getattr(self, name)!r:.60}")
         settle = functools.partial(object.__setattr__, self)
@@ -57,10 +62,12 @@ class Simulator:
             settle("optimal_value", real_number("optimal_value", self.optimal_value))
 
     @functools.cached_property
-    def _traced(self) -> dict[str, Any]:
+    def _traced(self) -> Traced:
         with jax.core.eval_context(), float64_scope(), jax.enable_x64(self._x64):
-            traced = check_functions(self.reset, self.step, self.features)
-        size = self.horizon * traced["dim"] * (traced["dim"] + traced["actions"])
+            traced = check_functions(
+                self.reset, self.step, self.features, self.available, self.observe
+            )
+        size = self.horizon * traced.dim * (traced.dim + traced.actions)
         if size > MAX_STEP_NUMBERS:
             raise ValueError(
                 f"horizon × dim × (dim + actions) is {size:,}, above the limit of "
@@ -83,11 +90,20 @@ class Simulator:
 
     @property
     def actions(self) -> int:
-        return self._traced["actions"]
+        return self._traced.actions
 
     @property
     def dim(self) -> int:
-        return self._traced["dim"]
+        return self._traced.dim
+
+    @property
+    def stationary(self) -> bool:
+        """Whether `step`, `features` and `available` all ignore h, as `pooled=True` needs."""
+        return self._traced.stationary
+
+    @property
+    def _observation(self) -> jax.ShapeDtypeStruct | None:
+        return self._traced.observation
 
     @functools.cached_property
     def task(self) -> Task:
@@ -98,7 +114,8 @@ class Simulator:
     def _identity(self) -> dict[str, Any]:
         """Sizes, constants and sample behaviour, since functions cannot be compared."""
         settings = {"max_reward": self.max_reward, "optimal_value": self.optimal_value}
-        return {"horizon": self.horizon, **settings, **self._traced, "behaviour": self._behaviour}
+        code = {"actions": self.actions, "dim": self.dim, **self._traced.digests}
+        return {"horizon": self.horizon, **settings, **code, "behaviour": self._behaviour}
 
     def __getstate__(self) -> dict[str, Any]:
         # The world refers back to this object; a cluster's worker makes its own.

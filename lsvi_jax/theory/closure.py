@@ -1,5 +1,6 @@
 """Bellman closure: is every backup linear in the features? Exact, in float64 NumPy."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +9,8 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from lsvi_jax.checks import real_array, whole_number
-from lsvi_jax.models.finite import MAX_TABLE, LinearMDP
+from lsvi_jax.models.finite import LinearMDP
+from lsvi_jax.models.sizes import MAX_TABLE
 from lsvi_jax.models.transitions import ROW_TOLERANCE, Factors, on_step
 from lsvi_jax.models.values import policy_table, require_finite
 
@@ -17,17 +19,25 @@ _BLOCK = 2**20  # entries of the transition table held at once
 
 
 class Span:
-    """Least squares on features [S,A,d], of tables [S,A]. None stands for one-hot features."""
+    """Least squares on features [S,A,d], of tables [S,A]. None stands for one-hot features.
 
-    def __init__(self, features: np.ndarray | None) -> None:
-        self.rows = None if features is None else features.reshape(-1, features.shape[2])
-        self.inverse = None
-        if self.rows is not None:
+    Pairs that are not `available` take no part.
+    """
+
+    def __init__(self, features: np.ndarray | None, available: np.ndarray | None = None) -> None:
+        self.available, self.rows, self.inverse = available, None, None
+        if features is not None:
+            self.rows = self._flat(features)
             self.inverse = np.linalg.pinv(self.rows, max(self.rows.shape) * np.finfo(float).eps)
+
+    def _flat(self, table: np.ndarray) -> np.ndarray:
+        if self.available is not None:
+            table = np.where(self.available.T, table.T, 0).T
+        return table.reshape(-1, *table.shape[2:])
 
     def fit(self, table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the shortest best weights, and what they leave over for each pair."""
-        flat = table.reshape(-1, *table.shape[2:])
+        flat = self._flat(table)
         if self.rows is None or self.inverse is None:
             return flat, np.zeros_like(flat)
         weights = self.inverse @ flat
@@ -35,6 +45,19 @@ class Span:
 
     def error(self, table: np.ndarray) -> float:
         return np.abs(self.fit(table)[1]).max()
+
+
+def span_at(mdp: LinearMDP, features: np.ndarray | None, h: int) -> Span:
+    """Return the span of features [S,A,d] or [H,S,A,d] over the pairs available at a step."""
+    phi = features if features is None or features.ndim == 3 else features[h]
+    return Span(phi, None if mdp._available is None else on_step(mdp._available, h))
+
+
+def _spans(mdp: LinearMDP, features: np.ndarray | None) -> list[Span]:
+    """Return a span for each step, or one if all steps have the same."""
+    varies = features is not None and features.ndim == 4
+    varies |= mdp._available is not None and len(mdp._available) > 1
+    return [span_at(mdp, features, h) for h in range(mdp.horizon if varies else 1)]
 
 
 def tolerance(mdp: LinearMDP) -> float:
@@ -48,7 +71,8 @@ def _transition_columns(mdp: LinearMDP, h: int) -> Iterator[np.ndarray]:
     width = max(1, _BLOCK // pairs)
     blocks = [slice(at, at + width) for at in range(0, mdp.states, width)]
     if isinstance(model, Factors):
-        yield from (model.features @ on_step(model.factors, h)[:, block] for block in blocks)
+        phi = model.features_at(h)
+        yield from (phi @ on_step(model.factors, h)[:, block] for block in blocks)
         return
     from scipy.sparse import csc_array
 
@@ -58,11 +82,11 @@ def _transition_columns(mdp: LinearMDP, h: int) -> Iterator[np.ndarray]:
     yield from (table[:, block].toarray().reshape(mdp.states, mdp.actions, -1) for block in blocks)
 
 
-def _fit_transitions(mdp: LinearMDP, span: Span) -> tuple[np.ndarray, np.ndarray]:
+def _fit_transitions(mdp: LinearMDP, spans: list[Span]) -> tuple[np.ndarray, np.ndarray]:
     """Return Ψ [steps,d,S] and each step's largest Σ_s' |P − φ·Ψ|. A stationary P has one step."""
-    assert span.rows is not None
-    model = mdp._transitions
-    steps, dim = 1 if model.stationary else mdp.horizon, span.rows.shape[1]
+    model, rows = mdp._transitions, spans[0].rows
+    assert rows is not None
+    steps, dim = len(spans) if model.stationary else mdp.horizon, rows.shape[1]
     width = 2 * dim + (mdp.dim if isinstance(model, Factors) else 0)
     work = steps * mdp.states**2 * mdp.actions * width
     if work > MAX_WORK or steps * dim * mdp.states > MAX_TABLE:
@@ -73,9 +97,9 @@ def _fit_transitions(mdp: LinearMDP, span: Span) -> tuple[np.ndarray, np.ndarray
         )
     factors, errors = [], []
     for h in range(steps):
-        columns, distance = [], np.zeros(len(span.rows))
+        columns, distance = [], np.zeros(len(rows))
         for block in _transition_columns(mdp, h):
-            weights, residual = span.fit(block)
+            weights, residual = spans[h % len(spans)].fit(block)
             columns.append(weights)
             distance += np.abs(residual).sum(axis=1)
         factors.append(np.concatenate(columns, axis=1))
@@ -91,9 +115,10 @@ def backup_weights(mdp: LinearMDP, step: int, values: ArrayLike) -> np.ndarray:
     backup = require_finite(mdp).backup(step, values)
     if mdp._linear is not None:
         factors, weights = (on_step(array, int(step)) for array in mdp._linear)
-        return weights + factors @ real_array("values", values)
-    weights, residual = Span(mdp._features).fit(backup)
-    if (error := np.abs(residual).max()) > ROW_TOLERANCE * max(1.0, np.abs(backup).max()):
+        return weights + factors @ real_array("values", values).ravel()
+    weights, residual = span_at(mdp, mdp._features, int(step)).fit(backup)
+    size = max(1.0, np.abs(backup[backup > -np.inf]).max())
+    if (error := np.abs(residual).max()) > ROW_TOLERANCE * size:
         raise ValueError(
             f"this backup is not linear in the features: the least-squares fit is off by "
             f"{error:.3g}. linearity(mdp, values=...) reports that distance"
@@ -118,11 +143,11 @@ def policy_factors(mdp: LinearMDP, policy: ArrayLike) -> xr.Dataset:
         features = np.einsum("hsa,st->hsta", table, np.eye(mdp.states))
         features = features.reshape(mdp.horizon, mdp.states, mdp.dim)
     else:
-        features = np.einsum("hsa,sad->hsd", table, mdp.features)
+        features = np.einsum("...sa,...sad->...sd", table, mdp.features)
     if mdp._linear is not None or mdp._features is None:
         factors = mdp.transition_factors
     else:
-        factors, errors = _fit_transitions(mdp, Span(mdp.features))
+        factors, errors = _fit_transitions(mdp, _spans(mdp, mdp.features))
         if errors.max() > ROW_TOLERANCE:
             raise ValueError(
                 f"the transitions are not linear in the features: a row is off by "
@@ -138,9 +163,11 @@ def policy_factors(mdp: LinearMDP, policy: ArrayLike) -> xr.Dataset:
 
 def _other_features(mdp: LinearMDP, features: ArrayLike) -> np.ndarray:
     phi = real_array("features", features)
-    if phi.ndim != 3 or phi.shape[:2] != (mdp.states, mdp.actions) or not phi.size:
+    pairs = mdp.states, mdp.actions
+    if phi.shape[:-1] not in (pairs, (mdp.horizon, *pairs)) or not phi.size:
         raise ValueError(
-            f"features must have shape ({mdp.states}, {mdp.actions}, d), not {phi.shape}"
+            f"features must have shape ({mdp.states}, {mdp.actions}, d), with or without a leading "
+            f"horizon, not {phi.shape}"
         )
     return phi
 
@@ -148,10 +175,11 @@ def _other_features(mdp: LinearMDP, features: ArrayLike) -> np.ndarray:
 def linearity(
     mdp: LinearMDP, features: ArrayLike | None = None, *, values: ArrayLike | None = None
 ) -> xr.Dataset:
-    """Report how far a finite model is from linear in `features` [S,A,d], by default its own.
+    """Report how far a finite model is from linear in `features`, by default its own.
 
-    Errors are the largest left by a least-squares fit. They are zero exactly when the table is
-    linear, and otherwise bound the best uniform error from above.
+    Features are [S,A,d] or [H,S,A,d]. Errors are the largest left by a least-squares fit on the
+    available actions. They are zero exactly when the table is linear, and otherwise bound the best
+    uniform error from above.
 
     Returns:
         Over `step`: `reward_error`, `transition_error` (the sum over next states),
@@ -163,21 +191,22 @@ def linearity(
     """
     steps, own = range(require_finite(mdp).horizon), features is None
     phi = mdp._features if features is None else _other_features(mdp, features)
-    dim = mdp.dim if phi is None else phi.shape[2]
-    span = Span(None if own and mdp.task.features is None else phi)
+    dim = mdp.dim if phi is None else phi.shape[-1]
+    spans = _spans(mdp, None if own and mdp._one_hot else phi)
+    span = [spans[h % len(spans)] for h in steps]
     errors = {
-        "reward_error": [span.error(table) for table in mdp.rewards],
-        "optimal_q_error": [span.error(table) for table in mdp.optimal_q],
+        "reward_error": [span[h].error(mdp.rewards[h]) for h in steps],
+        "optimal_q_error": [span[h].error(mdp.optimal_q[h]) for h in steps],
     }
     if values is not None:
-        errors["backup_error"] = [span.error(mdp.backup(h, values)) for h in steps]
-    weights, distance = np.array([span.fit(table)[0] for table in mdp.rewards]), np.zeros(1)
+        errors["backup_error"] = [span[h].error(mdp.backup(h, values)) for h in steps]
+    weights, distance = np.array([span[h].fit(mdp.rewards[h])[0] for h in steps]), np.zeros(1)
     if own and mdp._linear is not None:
         factors, weights = mdp._linear  # the model is defined by them
-    elif span.rows is None:
+    elif spans[0].rows is None:
         factors = np.ones((1, dim, 1))  # the rows of a one-hot Ψ are distributions
     else:
-        factors, distance = _fit_transitions(mdp, span)
+        factors, distance = _fit_transitions(mdp, spans)
     by_step = errors | {
         "transition_error": distance,
         "weight_norm": np.linalg.norm(weights, axis=1),
@@ -185,9 +214,9 @@ def linearity(
         "factor_variation": np.linalg.norm(np.abs(factors).sum(axis=2), axis=1),
     }
     found = {name: mdp._over_steps(np.asarray(x)).copy() for name, x in by_step.items()}
-    length = 1.0 if phi is None else np.linalg.norm(phi, axis=2).max()
+    length = 1.0 if phi is None else (np.linalg.norm(phi, axis=-1) * mdp.available).max()
     longest = max(found["weight_norm"].max(), found["factor_norm"][:-1].max(initial=0))
-    rounding = tolerance(mdp)
+    rounding = ROW_TOLERANCE * mdp.horizon * np.abs(mdp._rewards).max()
     scalars = {
         "dim": dim,
         "feature_norm": length,
@@ -204,16 +233,18 @@ def linearity(
 def survival(mdp: LinearMDP, sink: int | None = None) -> xr.Dataset:
     """Return the chance of being outside state `sink`, by default the last, at each step.
 
-    `best` is the largest chance that any policy has, and `uniform` that of the uniform policy.
+    `best` is the largest chance that any policy has, and `uniform` that of the policy that is
+    uniform over the available actions.
     """
     last = require_finite(mdp).states - 1
     outside = np.arange(mdp.states) != (
         last if sink is None else whole_number("sink", sink, 0, last)
     )
     chances = {}
-    for name, choose in (("best", np.max), ("uniform", np.mean)):
+    for name, choose in (("best", functools.partial(np.max, initial=0)), ("uniform", np.mean)):
         later = np.empty((mdp.states, 0))  # one column for each later step
         for h in reversed(range(mdp.horizon)):
-            later = np.column_stack([outside, choose(mdp._transitions.expect(h, later), axis=1)])
+            after, allowed = mdp._transitions.expect(h, later), mdp.available[h, :, :, None]
+            later = np.column_stack([outside, choose(after, axis=1, where=allowed)])
         chances[name] = ("step", mdp.initial @ later)
     return xr.Dataset(chances, {"step": np.arange(mdp.horizon)}, {"model": repr(mdp)})

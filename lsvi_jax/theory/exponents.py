@@ -10,22 +10,31 @@ from numpy.typing import ArrayLike
 from lsvi_jax.agents.base import Agent
 from lsvi_jax.checks import probability_level, whole_number, whole_numbers
 from lsvi_jax.models.finite import LinearMDP
-from lsvi_jax.models.values import optimal_value, policy_value, require_finite
+from lsvi_jax.models.switching import Switching
+from lsvi_jax.models.values import optimal_value, policy_value, require_finite, uniform_policy
 from lsvi_jax.results.statistics import mean_interval
 from lsvi_jax.results.tables import exponent_shares
 from lsvi_jax.sweeps.request import make_request, models_of
 from lsvi_jax.sweeps.sweep import sweep
 from lsvi_jax.theory.diagnostics import Seeds
 
-Models = LinearMDP | Sequence[LinearMDP]
+Model = LinearMDP | Switching
+Models = Model | Sequence[Model]
 Agents = Agent | Mapping[str, Agent]
 PAPER_EXPONENTS = {"episodes": 0.5, "dim": 1.5, "horizon": 2.0}
 UNIFORM = "uniform policy"
 
 
-def _uniform_gap(mdp: LinearMDP) -> float:
-    policy = np.full((mdp.states, mdp.actions), 1 / mdp.actions)
-    return optimal_value(mdp) - policy_value(mdp, policy)
+def _uniform_regret(model: Model, at: np.ndarray) -> np.ndarray:
+    """Return the regret of uniformly random available actions, after each count of episodes."""
+    models, switches = (model.models, model.at) if isinstance(model, Switching) else ([model], ())
+    gaps = [optimal_value(mdp) - policy_value(mdp, uniform_policy(mdp)) for mdp in models]
+    episodes_in_force = np.diff(np.minimum(at[:, None], [0, *switches, at.max()]))
+    return episodes_in_force @ gaps
+
+
+def _with_exact_regret(model: Any) -> Model:
+    return model if isinstance(model, Switching) else require_finite(model)
 
 
 def _named(agent: Any) -> dict[str, Agent]:
@@ -36,12 +45,12 @@ def _named(agent: Any) -> dict[str, Agent]:
 
 
 def _samples(
-    models: list[LinearMDP], agents: dict[str, Agent], at: np.ndarray, seeds: Seeds, progress: bool
+    models: list[Any], agents: dict[str, Agent], at: np.ndarray, seeds: Seeds, progress: bool
 ) -> np.ndarray:
     """Return regret as [samples, agents + 1, len(at)]. Samples are seeds, or instances' means."""
     result = sweep(models, agents, episodes=at[-1], seeds=seeds, record_at=at, progress=progress)
     regret = result["regret"].transpose("instance", "seed", "agent", "episode").values
-    uniform = np.array([_uniform_gap(mdp) for mdp in models])[:, None, None, None] * at
+    uniform = np.array([_uniform_regret(model, at) for model in models])[:, None, None]
     uniform = np.broadcast_to(uniform, regret[:, :, :1].shape)
     regret = np.concatenate([regret, uniform], axis=2)
     return regret.mean(axis=1) if len(models) > 1 else regret[0]
@@ -62,7 +71,8 @@ def scaling(
 
     Args:
         env: a function from the varied size to a model or a family. Over episodes it may also be
-            a fixed model or family.
+            a fixed model or family. A switching model's regret is dynamic, which the paper's
+            exponents do not cover.
         agent: an agent, a mapping from names to agents, or a function from the size to either.
         vary: which size takes the `values`.
         episodes: the length of each run, unless that is what varies.
@@ -82,7 +92,7 @@ def scaling(
         raise ValueError("pass episodes= when varying dim or horizon, and only then")
     lengths = sizes if episodes is None else np.full(len(sizes), whole_number("episodes", episodes))
     families = [
-        [require_finite(mdp) for mdp in models_of(env(size) if callable(env) else env)]
+        [_with_exact_regret(model) for model in models_of(env(size) if callable(env) else env)]
         for size in sizes.tolist()
     ]
     teams = [_named(agent(size) if callable(agent) else agent) for size in sizes.tolist()]

@@ -1,0 +1,46 @@
+"""Read what a traced function does: the numbers in it, and whether it looks at the step."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.core
+import jax.extend.core
+import jax.numpy as jnp
+import numpy as np
+
+
+def _constants(program: Any) -> Iterator[Any]:
+    yield from getattr(program, "consts", ())
+    program = getattr(program, "jaxpr", program)
+    atoms = [*program.outvars, *(atom for line in program.eqns for atom in line.invars)]
+    yield from (atom.val for atom in atoms if isinstance(atom, jax.extend.core.Literal))
+    for line in program.eqns:
+        for inner in jax.tree.leaves(line.params):
+            if hasattr(inner, "eqns"):
+                yield from _constants(inner)
+
+
+def digest_constants(*programs: Any) -> str:
+    """Digest the numbers in the code: a distant goal's reward is one that no sample would meet."""
+    found = set()
+    for value in (value for program in programs for value in _constants(program)):
+        if isinstance(value, jax.core.Tracer):  # a parameter that the caller is varying
+            continue
+        if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+            value = jax.random.key_data(value)
+        found.add(hashlib.sha256(np.asarray(value).tobytes()).digest())
+    return hashlib.sha256(b"".join(sorted(found))).hexdigest()[:16]
+
+
+def reads(program: Any, argument: int = -1) -> bool:
+    """Say whether a program uses an argument for more than handing it to a jitted function."""
+    program = getattr(program, "jaxpr", program)
+    variable = program.invars[argument]
+    return any(atom is variable for atom in program.outvars) or any(
+        line.primitive.name != "jit" or reads(line.params["jaxpr"], i)
+        for line in program.eqns
+        for i, atom in enumerate(line.invars)
+        if atom is variable
+    )
