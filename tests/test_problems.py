@@ -4,7 +4,7 @@ import gymnasium
 import jax
 import numpy as np
 import pytest
-from support import table_of
+from support import sweep, table_of
 
 import lsvi_jax as lj
 from lsvi_jax.envs.control import mountain_car
@@ -83,3 +83,10 @@ def test_mountain_car_step_by_step_against_gymnasium(repeat):
     starts = np.asarray(jax.vmap(car.reset)(jax.random.split(jax.random.key(0), 1000)))
     np.testing.assert_allclose([starts.min(0), starts.max(0)], [[-0.6, 0], [-0.4, 0]], atol=2e-3)
     assert car.stationary
+
+
+@pytest.mark.slow
+def test_the_default_agent_drives_up_the_mountain():
+    result = sweep(mountain_car(), lj.LSVIUCB(), episodes=300, seeds=3, record_at=[200])
+    # Gymnasium counts a mean of −110 as solved, and random actions earn −200.
+    assert result["cumulative_reward"].diff("episode").mean() / 100 > -110
