@@ -10,11 +10,13 @@ import mdptoolbox.example
 import mdptoolbox.mdp
 import numpy as np
 import pytest
+import scipy.io
 import scipy.sparse as sp
 from support import DENSE, RIVER, table_of
 
 import lsvi_jax as lj
 from lsvi_jax.envs.files import from_npz
+from lsvi_jax.envs.gym import make_gymnasium
 
 P, R = table_of(RIVER)[0], RIVER.rewards[0]
 PHI, PSI, THETA = DENSE.features, DENSE.transition_factors, DENSE.reward_weights
@@ -129,6 +131,16 @@ def test_sparse_transitions(form):
     mdp = lj.from_tables(transitions, R, horizon=20, **options)
     np.testing.assert_allclose(mdp.optimal_q, RIVER.optimal_q, atol=1e-5)
     assert (mdp.stationary, mdp._transitions.branching) == (True, 3)
+
+
+def test_a_model_as_matlab_saves_it(tmp_path):
+    cells = np.array([sp.csc_matrix(P[:, a]) for a in (0, 1)])
+    arrays = {"transitions": cells, "rewards": sp.csc_matrix(R), "initial": np.eye(6)[0]}
+    arrays |= {"horizon": 20.0, "layout": "action-first", "reward_noise": "bernoulli"}
+    scipy.io.savemat(tmp_path / "river.mat", arrays)
+    loaded = scipy.io.loadmat(tmp_path / "river.mat")
+    mdp = lj.from_tables(**{name: loaded[name] for name in arrays})
+    assert lj.optimal_value(mdp) == pytest.approx(3.397264)
 
 
 def ring(states, actions=4):
@@ -258,6 +270,7 @@ BAD = {
     "negative probability -1": lambda: lj.from_tables(-STACKED, R, horizon=2),
     "stored entries of transitions must not be NaN": lambda: lj.from_tables(STACKED * np.nan, R),
     "sparse rewards must have": lambda: lj.from_tables(STACKED, STACKED[:6], horizon=2),
+    "map_name='8X8': KeyError": lambda: make_gymnasium("FrozenLake-v1", map_name="8X8"),
     "as in MATLAB": lambda: lj.from_tables(P.swapaxes(1, 2), R, horizon=2),
 }
 

@@ -20,9 +20,9 @@ def is_matrix(value: Any) -> bool:
 
 
 def unpacked(value: Any) -> Any:
-    """Return an object array of matrices, which pymdptoolbox also takes, as a list."""
-    boxed = isinstance(value, np.ndarray) and value.dtype == object and value.ndim
-    return list(value) if boxed else value
+    """Return an object array of matrices, from pymdptoolbox or a MATLAB cell array, as a list."""
+    boxed = isinstance(value, np.ndarray) and value.dtype == object and value.size in value.shape
+    return list(value.ravel()) if boxed else value
 
 
 def is_sparse(value: Any) -> bool:
