@@ -138,7 +138,7 @@ def test_a_model_as_matlab_saves_it(tmp_path):
     arrays = {"transitions": cells, "rewards": sp.csc_matrix(R), "initial": np.eye(6)[0]}
     arrays |= {"horizon": 20.0, "layout": "action-first", "reward_noise": "bernoulli"}
     scipy.io.savemat(tmp_path / "river.mat", arrays)
-    loaded = scipy.io.loadmat(tmp_path / "river.mat")
+    loaded = scipy.io.loadmat(tmp_path / "river.mat", spmatrix=True)
     mdp = lj.from_tables(**{name: loaded[name] for name in arrays})
     assert lj.optimal_value(mdp) == pytest.approx(3.397264)
 
