@@ -13,8 +13,8 @@ Results = xr.Dataset | Mapping[str, xr.Dataset]
 _BLOCK_VALUES = 2**21
 
 
-def value_text(value: Any) -> str:
-    return f"{value:g}" if isinstance(value, float) else str(value)
+def value_text(value: Any, digits: int = 6) -> str:
+    return f"{value:.{digits}g}" if isinstance(value, float) else str(value)
 
 
 def setting_text(name: str, value: Any) -> str:
