@@ -39,7 +39,7 @@ def panels(titles: Sequence[str], size: Size, figure: Figure | None) -> tuple[Fi
         ax.set_title("\n".join(map(plain, lines)), size=_POINTS, pad=3)
         ax.tick_params(which="both", labelsize=_POINTS - 1, pad=1.5)
         for axis in (ax.xaxis, ax.yaxis):
-            axis.get_offset_text().set_size(_POINTS - 1)
+            axis.get_offset_text().set_fontsize(_POINTS - 1)
     return figure, axes
 
 

@@ -130,9 +130,9 @@ def format_summary(table: pd.DataFrame, level: float = 0.95) -> str:
     ):
         shown[name] = table[column].map(number)
     shown["exponent"] = [number(round(value, 2)) for value in table["exponent"]]
-    if paired := table["pairs"].any():
+    if paired := any(table["pairs"]):
         shown["vs first row"] = interval("difference")
     note = f"{' or '.join(measures)}; ± is a {level:.0%} confidence interval of the mean"
-    if paired and not table["pairs"][1:].all():
+    if paired and not all(table["pairs"][1:]):
         note += "; a difference is from the first row of the same problem"
     return f"{shown.to_string(index=False)}\n({note})"
