@@ -55,7 +55,7 @@ def cli(capsys, tmp_path, monkeypatch):
     from lsvi_jax.cli import main
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(main, "_use_compilation_cache", lambda: None)
+    monkeypatch.setattr(main, "use_compilation_cache", lambda: None)
 
     def run(words):
         try:

@@ -1,3 +1,4 @@
+import argparse
 import json
 import os
 import sys
@@ -10,8 +11,10 @@ import xarray as xr
 from support import DENSE, RIVER, final, sweep, table_of
 
 import lsvi_jax as lj
+from lsvi_jax.cli import options
 
 SIZES = "--episodes 30 --seeds 4 --no-progress"
+LAKE = "gym:FrozenLake-v1 --horizon 6"
 
 
 def test_run_and_report(cli):
@@ -56,9 +59,10 @@ def test_models_from_files_and_functions(cli):
 
 def test_tune(cli):
     words = "tune river-swim --episodes 50 --budget 16 --bounds ridge=1e-5:1"
-    words += " --evaluation-runs 4 --out t"
+    words += " --evaluation-runs 4 --cap inf --out t"
     status, out, _ = cli(words)
-    stored = json.loads(Path("t/tuning.json").read_text())
+    stored = json.loads(Path("t/tuning.json").read_text(), parse_constant=pytest.fail)
+    assert float(stored["agent"]["cap"]) == np.inf
     assert (status, stored["runs"], stored["format_version"]) == (0, 16, 2)
     assert "4 fresh seeds" in out
     assert pd.read_csv("t/history.csv")["ridge"].iloc[-1] == pytest.approx(stored["agent"]["ridge"])
@@ -93,6 +97,17 @@ def test_check(cli):
         (f"run os:getcwd {SIZES} --out a", "env must be a LinearMDP"),
         ("run river-swim --episodes 1e3 --seeds 1e9 --out a", "cannot fit"),
         ("run river-swim --episodes many --seeds 1 --out a", "not a whole number"),
+        ("run river-swim --episodes 1.000 --seeds 1 --out a", "could mean 1 or 1000"),
+        (f"run river-swim {SIZES} --env-arg states=12.000 --out a", "could mean 12 or 12000"),
+        (f"run river-swim {SIZES} --max-memory 1.000MB --out a", "could mean"),
+        (f"run river-swim {SIZES} --horizon 3 --env-arg horizon=4 --out a", "disagree"),
+        (f"run river-swim {SIZES} --ridge 1 --grid ridge=2,3 --out a", "given in two ways"),
+        (f"run river-swim {SIZES} --grid replan_every=2,3 --out a", "cannot vary"),
+        (f"run river-swim {SIZES} --agent ucb --out a", "or give module:Class"),
+        (f"run river-swim {SIZES} --agent nowhere:Mine --out a", "cannot be loaded"),
+        (f"run river-swim {SIZES} --agent os:getcwd --out a", "must be the class of an agent"),
+        (f"run {LAKE} {SIZES} --env-arg is_slippery=flase --out a", "must be true or false"),
+        (f"run {LAKE} {SIZES} --env-arg map_name=8X8 --out a", "map_name='8X8'"),
         ("report a", "holds no sweep"),
         ("tune river-swim --episodes 9 --budget 8 --bounds ridge=2:1", "0 < low < high"),
         ("tune river-swim --episodes 9 --budget 8 --optimizer newton", "no optimiser 'newton'"),
@@ -132,3 +147,68 @@ def test_a_progress_bar_without_a_reader_loses_no_results(cli, monkeypatch):
         patch.setattr(sys, "stderr", pipe)
         assert cli(words)[0] == 0
     assert json.loads(Path("t/tuning.json").read_text())["runs"] == 16
+
+
+@pytest.mark.parametrize("word", ["FALSE", "False", "false", "no", "Off", "0"])
+def test_every_way_to_ask_for_the_dry_lake(word):
+    parser = argparse.ArgumentParser()
+    options.add_env_arguments(parser)
+    arguments = parser.parse_args(f"{LAKE} --env-arg is_slippery={word}".split())
+    assert lj.optimal_value(options.env_from(arguments)) == 1  # the goal is six sure steps away
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("NONE", None),
+        ("-Inf", -np.inf),
+        ("[True, 1]", [True, 1]),
+        ("['SF', 'FG']", ["SF", "FG"]),
+        ('"false"', "false"),
+        ("0,5", "0,5"),
+        ("8x8", "8x8"),
+    ],
+)
+def test_values_as_people_type_them(text, value):
+    assert options.typed_value(text) == value
+
+
+MINE = """
+from lsvi_jax import LSVIUCB
+from lsvi_jax.agents.fields import POSITIVE, agent_class, traced
+
+@agent_class
+class Mine(LSVIUCB):
+    boost: float = traced(default=1.0, valid=POSITIVE)
+
+    def _bonus_scales(self, task, state, episode):
+        return {body}
+"""
+
+
+@pytest.mark.slow
+def test_an_agent_of_one_s_own_on_a_grid_and_after_an_edit(cli, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    words = f"run river-swim {SIZES} --agent my_agent:Mine --bonus-scale 0.25 --ridge 1 --out a"
+    words += " --grid boost=2,4"
+    Path("my_agent.py").write_text(MINE.format(body="self.boost * self.bonus_scale"))
+    assert cli(words)[0] == 0
+    grid = {"bonus_scale": [0.5, 1]}
+    expected = sweep(RIVER, lj.LSVIUCB(ridge=1), episodes=30, seeds=4, grid=grid)
+    np.testing.assert_allclose(lj.load("a")["regret"], expected["regret"], rtol=1e-5)
+
+    Path("my_agent.py").write_text(MINE.format(body="self.bonus_scale * self.boost"))
+    del sys.modules["my_agent"]
+    assert "behind _bonus_scales of Mine has changed" in cli(words)[2]
+    assert cli(f"{words} --same-code")[0] == cli(words)[0] == 0
+    del sys.modules["my_agent"]
+
+
+@pytest.mark.parametrize(("command", "resumes"), [("check", False), ("run", True)])
+def test_only_a_command_that_can_resume_says_so(cli, monkeypatch, command, resumes):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(options, "env_from", interrupt)
+    status, _, err = cli(f"{command} river-swim --episodes 1 --seeds 1 --out a")
+    assert (status, "carries on" in err) == (130, resumes)

@@ -4,6 +4,7 @@ import json
 import signal
 import time
 
+import jax
 import numpy as np
 import pytest
 import xarray as xr
@@ -12,6 +13,7 @@ from support import RIVER, finish, python, sweep
 import lsvi_jax as lj
 from lsvi_jax.results.directory import Directory
 
+pytestmark = pytest.mark.slow
 EPISODES, SEEDS = 120_000, 7
 # The command line, saving after every block so that a test need not wait for it.
 MAIN = """
@@ -123,7 +125,8 @@ def test_processes_on_one_directory(tmp_path, uninterrupted):
     xr.testing.assert_identical(lj.load(tmp_path), uninterrupted)
 
 
-def test_the_command_keeps_a_private_compilation_cache(tmp_path, monkeypatch):
+@pytest.mark.skipif(jax.__version_info__ < (0, 10, 2), reason="the cache is off there")
+def test_the_command_keeps_a_private_compilation_cache_and_mends_it(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     words = ["-m", "lsvi_jax", "run", "deep-sea", "--episodes=9", "--seeds=2", "--no-progress"]
     listings = []
@@ -132,6 +135,13 @@ def test_the_command_keeps_a_private_compilation_cache(tmp_path, monkeypatch):
         listings.append(sorted((tmp_path / "lsvi-jax").glob("*/*-cache")))
     assert listings[0] == listings[1] != []
     assert (tmp_path / "lsvi-jax").stat().st_mode & 0o777 == 0o700
+
+    for entry in listings[0]:
+        entry.write_bytes(entry.read_bytes()[:100])
+    monkeypatch.setenv("MPLBACKEND", "a notebook's")
+    assert finish(python(*words, "--out", tmp_path / "c"))[1] == ""
+    assert all(entry.stat().st_size > 100 for entry in listings[0])
+    assert (tmp_path / "c" / "regret.png").exists()
 
 
 def test_a_simulator_on_four_devices(tmp_path):

@@ -1,7 +1,13 @@
 """Directories: storing, extending, damage, shards and other experiments."""
 
+import errno
+import fcntl
 import json
+import pickle
+import shutil
+from pathlib import Path
 
+import h5py
 import pytest
 import xarray as xr
 from support import DENSE, sweep
@@ -130,3 +136,128 @@ def test_loading_what_is_not_a_sweep(tmp_path):
         xr.Dataset(attrs=attrs).to_netcdf(tmp_path / "other.nc", engine="h5netcdf")
         with pytest.raises(ValueError, match=message):
             lj.load(tmp_path / "other.nc")
+
+
+def test_a_large_result_that_is_held_hides_nothing_and_stays_readable(tmp_path, monkeypatch):
+    monkeypatch.setattr(dataset, "EAGER_BYTES", 0)
+    out = tmp_path / "a"
+    held = run(out)
+    pickled = pickle.dumps(held)
+    xr.testing.assert_equal(pickle.loads(pickled), run())
+    assert run(out, seeds=9).sizes["seed"] == lj.load(out).sizes["seed"] == 9
+    with pytest.raises(ValueError, match="would drop 2 of its 9 seeds"):
+        run(out, seeds=7)
+    with pytest.raises(ValueError, match="has been replaced"):
+        pickle.loads(pickled)
+    shutil.rmtree(out)
+    other = AGENT.replace(ridge=1)
+    xr.testing.assert_equal(run(out, agent=other), run(agent=other))
+    xr.testing.assert_equal(held.copy(deep=True), run())
+
+
+def test_no_recorded_point_is_ever_deleted(tmp_path):
+    first = run(tmp_path, episodes=1000, keep=["state"])
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match="would drop 999 of its recorded"):
+        run(tmp_path, episodes=1001, record_at=[1001], keep=["state"])
+    assert contents(tmp_path) == before
+    longer = run(tmp_path, episodes=2500, keep=["state"])
+    assert 999 not in longer["episode"]
+    xr.testing.assert_identical(lj.load(tmp_path / "results-1000.nc"), first)
+
+
+def test_the_records_of_a_sweep_that_was_never_joined_are_kept(tmp_path, played):
+    run(tmp_path, shard="0/2", keep=["state"])
+    shard = contents(tmp_path / "pieces")
+    run(tmp_path, episodes=31, record_at=[31], keep=["state"])
+    assert shard.items() <= contents(tmp_path / "pieces").items()
+
+
+def stored_at(path, name):
+    with h5py.File(path) as file:
+        array = file[name]
+        return array.id.get_chunk_info(0).byte_offset if array.chunks else array.id.get_offset()
+
+
+def flipped(path, at):
+    data = bytearray(path.read_bytes())
+    data[at] ^= 1
+    path.write_bytes(data)
+    return path
+
+
+@pytest.mark.parametrize("name", ["results.nc", "renamed.nc"])
+def test_a_flipped_bit_is_noticed_in_every_variable(tmp_path, name):
+    result = run(tmp_path / "a", agent={"mine": AGENT}, grid={"ridge": [1, 2]})
+    source = tmp_path / "a" / "results.nc"
+    places = [stored_at(source, k) for k in result.variables if k != "agent"]
+    data = source.read_bytes()
+    places += [data.index(b"mine\0"), data.index(b'"bonus_scale": 0.3') + 17]
+    for at in places:
+        with pytest.raises(ValueError, match="damaged"):
+            lj.load(flipped(shutil.copy(source, tmp_path / name), at))
+
+
+@pytest.mark.parametrize("name", ["episode", "optimal_value", "seed", "regret"])
+def test_a_flipped_bit_is_noticed_in_format_1(tmp_path, name):
+    path = tmp_path / "results.nc"
+    shutil.copy(Path(__file__).parent / "samples/format1/dense/results.nc", path)
+    with pytest.raises(ValueError, match="damaged"):
+        lj.load(flipped(path, stored_at(path, name)))
+
+
+def test_a_selection_that_was_saved_again_is_not_damage(tmp_path):
+    part = run(tmp_path).sel(seed=[1, 2])
+    part.to_netcdf(tmp_path / "part.nc", engine="h5netcdf")
+    xr.testing.assert_identical(lj.load(tmp_path / "part.nc"), part)
+
+
+def test_an_infinite_setting_is_strict_json_and_resumes(tmp_path, played):
+    for name, settings in {
+        "field": {"agent": AGENT.replace(cap=float("inf"))},
+        "grid": {"grid": {"cap": [2, float("inf")]}},
+    }.items():
+        result = run(tmp_path / name, **settings)
+        for text in (result.attrs["config"], (tmp_path / name / "sweep.json").read_text()):
+            json.loads(text, parse_constant=pytest.fail)
+        played.clear()
+        (tmp_path / name / "results.nc").unlink()
+        xr.testing.assert_identical(lj.load(tmp_path / name), result)
+        xr.testing.assert_identical(run(tmp_path / name, **settings), result)
+        assert not played
+
+
+def test_a_configuration_can_gain_keys(tmp_path, played):
+    expected = run(tmp_path)
+    (tmp_path / "results.nc").unlink()
+    config = json.loads((tmp_path / "sweep.json").read_text())
+    del config["default_records"], config["at_defaults"]
+    for field in ("bonus_growth", "replan_every"):  # with the defaults None and 1
+        del config["agents"][""][field]
+    (tmp_path / "sweep.json").write_text(json.dumps(config | {"a later note": 1}))
+    with pytest.raises(ValueError, match="replan_every is None there and 2 here"):
+        run(tmp_path, agent=AGENT.replace(replan_every=2))
+    xr.testing.assert_identical(run(tmp_path), expected)
+    assert sum(played) == 6 * 30
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_file_system_without_locks(tmp_path, monkeypatch, code):
+    def unsupported(*_):
+        raise OSError(code, "no locks here")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    run(tmp_path, shard="0/2")
+    for name in ("directory", "shard1of2"):  # as a killed job left them
+        (tmp_path / "pieces" / f".{name}.lock").write_text("1\nanother host\n")
+    with pytest.raises(ValueError, match="incomplete"):
+        lj.load(tmp_path)
+    run(tmp_path, shard="1/2")
+    xr.testing.assert_identical(lj.load(tmp_path), run())
+
+
+def test_reading_takes_no_lock(tmp_path):
+    expected = run(tmp_path)
+    with (tmp_path / "results.nc").open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # HDF5's own lock would now fail
+        xr.testing.assert_identical(lj.load(tmp_path / "results.nc"), expected)

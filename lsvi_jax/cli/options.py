@@ -1,12 +1,15 @@
 """The arguments that name a model and agents, shared by the subcommands."""
 
 import argparse
+import ast
+import contextlib
 import dataclasses
 import inspect
 import json
 import pkgutil
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,31 +35,78 @@ _HYPERPARAMETERS = {
     "noise_scale": "the scale of rlsvi's and lsvi-phe's perturbations",
     "cap": "the upper limit of Q; may be inf",
 }
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+_SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
 
 
 def bundled() -> dict[str, Callable[..., Any]]:
     return {name.replace("_", "-"): getattr(envs, name) for name in envs.__all__}
 
 
+def refuse_grouping(text: str) -> None:
+    """Refuse 1.000, which is one in some countries and a thousand in others."""
+    if match := re.fullmatch(r"\s*([+-]?[1-9]\d{0,2})\.000\s*", text):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} could mean {match[1]} or {match[1]}000. Write one of those"
+        )
+
+
 def count(text: str) -> int:
     """Parse a whole number, which may be written as 1e6."""
+    refuse_grouping(text)
     try:
         return whole_number("count", float(text), -(2**62), 2**62)
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number") from None
 
 
-def _assignment(text: str) -> tuple[str, Any]:
+def typed_value(text: str) -> Any:
+    """Read a number, a truth value or a list, as JSON or Python writes it. The rest is text."""
+    if (word := text.strip().lower()) in _WORDS:
+        return _WORDS[word]
+    # Without brackets, 0,5 would be read as a pair.
+    bracketed = [ast.literal_eval] if word.startswith(("[", "(")) else []
+    for parse in (json.loads, float, *bracketed):
+        with contextlib.suppress(ValueError, SyntaxError):
+            return parse(text)
+    return text
+
+
+def _named(text: str, form: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals:
-        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
-    spelled = {"True": "true", "False": "false", "None": "null", "inf": "Infinity"}
-    for parse in (json.loads, float):
-        try:
-            return name.replace("-", "_"), parse(spelled.get(value, value))
-        except ValueError:
-            continue
-    return name.replace("-", "_"), value
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form {form}")
+    return name.strip().replace("-", "_"), value
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    name, value = _named(text, "NAME=VALUE")
+    refuse_grouping(value)
+    return name, typed_value(value)
+
+
+def _axis(text: str) -> tuple[str, list[Any]]:
+    name, listed = _named(text, "NAME=V1,V2")
+    if "[" not in listed:
+        return name, [typed_value(value) for value in listed.split(",")]
+    if not isinstance(values := typed_value(f"[{listed}]"), list):
+        raise argparse.ArgumentTypeError(f"{listed!r} is not of the form [1,2],[3,4]")
+    return name, values
+
+
+def _with_switches(function: Callable[..., Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Read text as yes or no where the default is True or False: to Python, any text is true."""
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:  # a built-in function
+        return given
+    settled = dict(given)
+    for name in given.keys() & parameters.keys():
+        if isinstance(given[name], str) and isinstance(parameters[name].default, bool):
+            if (word := given[name].strip().lower()) not in _SWITCHES:
+                raise ValueError(f"{name} must be true or false, not {given[name]!r}")
+            settled[name] = _SWITCHES[word]
+    return settled
 
 
 def _add_assignments(parser: argparse.ArgumentParser, flag: str, what: str) -> None:
@@ -83,8 +133,9 @@ def add_env_arguments(parser: argparse.ArgumentParser, *, families: bool = True)
 def env_maker(arguments: argparse.Namespace) -> Callable[..., Any]:
     """Return a function that makes ENV, and passes any further arguments on to it."""
     name, given = arguments.env, dict(arguments.env_arg)
-    if arguments.horizon is not None:
-        given["horizon"] = arguments.horizon
+    horizon = arguments.horizon
+    if horizon is not None and given.setdefault("horizon", horizon) != horizon:
+        raise ValueError("--horizon and --env-arg horizon= disagree. Give one of them")
     if name.lower().endswith(".npz") or Path(name).is_file():
         return lambda **more: from_npz(Path(name).expanduser(), **given, **more)
     if name.startswith("gym:"):
@@ -104,7 +155,7 @@ def env_maker(arguments: argparse.Namespace) -> Callable[..., Any]:
         accepted = inspect.signature(make).parameters
         for unknown in (given | more).keys() - accepted.keys():
             raise ValueError(f"{name} has no {unknown!r}; its arguments are {', '.join(accepted)}")
-        return make(**given, **more)
+        return make(**_with_switches(make, given), **more)
 
     return make_bundled
 
@@ -118,16 +169,46 @@ def env_from(arguments: argparse.Namespace) -> Any:
 
 
 def _gymnasium(name: str, horizon: int, **options: Any) -> Any:
+    if any(isinstance(value, str) for value in options.values()):
+        options = _with_switches(type(make_gymnasium(name).unwrapped), options)
     return from_gymnasium(make_gymnasium(name, **options) if options else name, horizon=horizon)
 
 
-def _users_function(name: str, **options: Any) -> Any:
+@contextlib.contextmanager
+def _users_code(failure: str) -> Iterator[None]:
     # As with `python -m`, a module in the current directory can be named.
-    sys.path.insert(0, str(Path.cwd()))
+    if str(Path.cwd()) not in sys.path:
+        sys.path.insert(0, str(Path.cwd()))
     try:
-        return pkgutil.resolve_name(name)(**options)
+        yield
     except Exception as error:  # the user's code can raise anything
-        raise ValueError(f"{name} made no model: {type(error).__name__}: {error}") from error
+        raise ValueError(f"{failure}: {type(error).__name__}: {error}") from error
+
+
+def _users_function(name: str, /, **options: Any) -> Any:
+    with _users_code(f"{name} made no model"):
+        function = pkgutil.resolve_name(name)
+        return function(**_with_switches(function, options))
+
+
+def _agent_name(text: str) -> str:
+    if ":" in text:
+        return text
+    if (name := text.lower().replace("_", "-")) not in AGENTS:
+        raise argparse.ArgumentTypeError(
+            f"invalid choice: {text!r}. Choose from {', '.join(AGENTS)}, or give module:Class"
+        )
+    return name
+
+
+def _agent_class(name: str) -> type[Any]:
+    if name in AGENTS:
+        return AGENTS[name]
+    with _users_code(f"{name} cannot be loaded"):
+        found = pkgutil.resolve_name(name)
+    if not isinstance(found, type) or not dataclasses.is_dataclass(found):
+        raise TypeError(f"{name} must be the class of an agent, such as LSVIUCB, not {found!r:.60}")
+    return found
 
 
 def add_agent_arguments(parser: argparse.ArgumentParser, *, several: bool = True) -> None:
@@ -136,31 +217,44 @@ def add_agent_arguments(parser: argparse.ArgumentParser, *, several: bool = True
     parser.add_argument(
         "--agent",
         nargs=nargs,
-        choices=AGENTS,
+        type=_agent_name,
         default=["lsvi-ucb"],
         metavar="NAME",
-        help=f"{', '.join(AGENTS)} (default: lsvi-ucb)",
+        help=f"{', '.join(AGENTS)} or module:Class (default: lsvi-ucb)",
     )
     for name, what in _HYPERPARAMETERS.items():
         flag, action = f"--{name.replace('_', '-')}", "extend" if several else "store"
         parser.add_argument(flag, nargs=nargs, action=action, type=float, metavar="X", help=what)
     _add_assignments(parser, "--agent-arg", "another field of the agent, such as replan_every=50")
+    parser.set_defaults(grid=[])
+    if several:
+        what = "try each of these values for a field of the agent"
+        parser.add_argument("--grid", type=_axis, action="append", metavar="NAME=V1,V2", help=what)
 
 
 def agents_from(arguments: argparse.Namespace) -> tuple[dict[str, Agent], dict[str, list[float]]]:
     """Return the agents by name, and a grid of the hyperparameters given several values."""
     lists = {name: values for name in _HYPERPARAMETERS if (values := getattr(arguments, name))}
     grid = {name: values for name, values in lists.items() if len(values) > 1}
-    given = {name: values[0] for name, values in lists.items()} | dict(arguments.agent_arg)
-    fields = {name: {f.name for f in dataclasses.fields(AGENTS[name])} for name in arguments.agent}
+    given = dict(arguments.agent_arg)
+    for name, values in (*lists.items(), *arguments.grid):
+        if name in given:
+            raise ValueError(f"{name} is given in two ways. Keep one")
+        given[name] = values[0]
+    grid |= dict(arguments.grid)
+    classes = {name: _agent_class(name) for name in arguments.agent}
+    fields = {
+        name: {f.name for f in dataclasses.fields(x) if f.init} for name, x in classes.items()
+    }
     for unknown in given.keys() - (known := set().union(*fields.values())):
         raise ValueError(
             f"{' or '.join(fields)} has no {unknown!r}; the fields are {', '.join(sorted(known))}"
         )
-    agents = {
-        name: AGENTS[name](**{k: v for k, v in given.items() if k in own})
-        for name, own in fields.items()
-    }
+    agents = {}
+    for name, cls in classes.items():
+        own = _with_switches(cls, {k: v for k, v in given.items() if k in fields[name]})
+        with contextlib.nullcontext() if name in AGENTS else _users_code(f"{name} cannot be made"):
+            agents[name] = cls(**own)
     return agents, grid
 
 

@@ -3,6 +3,8 @@
 import argparse
 import contextlib
 import errno
+import logging
+import string
 from typing import Any
 
 import humanfriendly
@@ -16,6 +18,7 @@ from lsvi_jax.sweeps.sweep import sweep
 
 
 def _size(text: str) -> int:
+    options.refuse_grouping(text.rstrip(string.ascii_letters + " "))
     with contextlib.suppress(argparse.ArgumentTypeError):
         return options.count(text)
     try:
@@ -39,6 +42,7 @@ def add_command(commands: Any) -> None:
     add("--scheduler", metavar="ADDRESS", help="send the work to this Dask scheduler's workers")
     add("--shard", metavar="I/N", help="do share I of N; I may count from 0 or from 1")
     add("--layout", choices=LAYOUTS, help="override the choice made for the backend")
+    add("--same-code", action="store_true", help="edits to your own code changed no result")
     add("--no-progress", action="store_true", help="show no progress bar")
 
 
@@ -51,6 +55,7 @@ def _client(address: str | None) -> Any:
         raise ModuleNotFoundError(
             "--scheduler needs the cluster extra: pip install distributed"
         ) from error
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)  # the sweep reports what matters
     return Client(address)
 
 
@@ -73,6 +78,7 @@ def _run(arguments: argparse.Namespace) -> None:
                 client=client,
                 shard=arguments.shard,
                 layout=arguments.layout,
+                same_code=arguments.same_code,
             )
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):

@@ -1,17 +1,15 @@
 """`lsvi-jax tune`: follow the gradient of expected regret from an agent's settings."""
 
 import argparse
-import json
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from lsvi_jax.checks import real_number
 from lsvi_jax.cli import options
-from lsvi_jax.results.config import FORMAT_VERSION, vars_of
+from lsvi_jax.results.config import FORMAT_VERSION, strict_json
 from lsvi_jax.results.directory import atomic
 from lsvi_jax.results.tables import write_csv
+from lsvi_jax.sweeps.identity import field_values
 from lsvi_jax.tuning.result import Tuning
 from lsvi_jax.tuning.smoothing import DEFAULT_SMOOTHING
 from lsvi_jax.tuning.tune import tune
@@ -104,8 +102,8 @@ def _save(result: Tuning, settings: dict[str, Any], directory: Path) -> None:
         "format_version": FORMAT_VERSION,
         "settings": settings,
         "type": type(result.agent).__name__,
-        "initial": vars_of(result.initial),
-        "agent": vars_of(result.agent),
+        "initial": field_values(result.initial),
+        "agent": field_values(result.agent),
         **{name: getattr(result, name) for name in ("bounds", "runs", "measure", "level")},
         **{name: getattr(result, name)._asdict() for name in ("before", "after", "change")},
     }
@@ -114,7 +112,7 @@ def _save(result: Tuning, settings: dict[str, Any], directory: Path) -> None:
     _require_unused(directory)  # another command may have finished here meanwhile
     summary, history, plot = (directory / name for name in _FILES)
     with atomic(summary) as temporary:
-        temporary.write_text(json.dumps(record, indent=2, default=np.ndarray.tolist) + "\n")
+        temporary.write_text(strict_json(record, indent=2) + "\n")
     with atomic(history) as temporary:
         write_csv(table, temporary)
     with atomic(plot) as temporary:

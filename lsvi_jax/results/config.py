@@ -12,6 +12,8 @@ import numpy as np
 FORMAT_VERSION = 2
 # In the description of an agent or a model. With its space, it can be no field's name.
 CODE = "code digests"
+# A digest of the numbers in a traced simulator. A harmless edit, or another JAX, can change it.
+_CONSTANTS = "constants"
 
 
 def require_known_format(version: Any, source: object) -> None:
@@ -147,7 +149,7 @@ class Config:
         """Say how this experiment differs from `stored`, seeds, episodes and code aside."""
 
         def identity(config: Config, agents: dict[str, dict[str, Any]]) -> dict[str, Any]:
-            models = [without_code(model) for model in config.models]
+            models = [without_code(model) | {_CONSTANTS: None} for model in config.models]
             agents = {name: without_code(agent) for name, agent in agents.items()}
             return {
                 "model": models if config.family else models[0],
@@ -166,11 +168,17 @@ class Config:
 
     def edits(self, stored: "Config") -> list[str]:
         """Say how the user's own code differs from that of the same experiment in `stored`."""
-        if stored.format_version == 1:  # it recorded none
-            return []
-        pairs = [("the model", *pair) for pair in zip(stored.models, self.models, strict=True)]
-        pairs += [(new["type"], stored.agents[name], new) for name, new in self.agents.items()]
-        return list(dict.fromkeys(edit for pair in pairs for edit in code_edits(*pair)))
+        models = list(zip(stored.models, self.models, strict=True))
+        found = [
+            f"model constants is {old.get(_CONSTANTS)} there and {new.get(_CONSTANTS)} here"
+            for old, new in models
+            if old.get(_CONSTANTS) != new.get(_CONSTANTS)
+        ]
+        if stored.format_version > 1:  # format 1 has no digests of code
+            pairs = [("the model", *pair) for pair in models]
+            pairs += [(new["type"], stored.agents[name], new) for name, new in self.agents.items()]
+            found += [edit for pair in pairs for edit in code_edits(*pair)]
+        return list(dict.fromkeys(found))
 
     def losses(self, stored: "Config") -> list[str]:
         """Say what finished results of `stored` this sweep would not reproduce."""

@@ -209,7 +209,7 @@ class _HeldFile(io.FileIO):
         if expected not in (None, self.stamp):
             raise ValueError(f"{path} has been replaced since it was opened. Load it again")
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return type(self), (Path(str(self.name)), self.stamp)
 
     def __deepcopy__(self, memo: Any) -> "_HeldFile":

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import joblib
+import proclimits
 import psutil
 
 
@@ -15,15 +16,19 @@ class Machine(NamedTuple):
     workers: int = 1  # processes like this one; the fields above describe each
 
     @classmethod
-    def local(cls) -> "Machine":
-        devices = jax.local_devices()
+    def local(cls, cores: int | None = None, neighbours: int = 1) -> "Machine":
+        """Describe this process, which may share its host's memory with others like it."""
+        devices, host = jax.local_devices(), free_memory() // (4 * neighbours)
         if devices[0].platform == "cpu":
             # XLA keeps a loop on one core, so each core is given its own chunk.
-            threads = max(1, joblib.cpu_count() // len(devices))
-            return cls("cpu", len(devices), threads, min(free_memory() // 4, threads * 2**31))
-        limit = min(device.memory_stats()["bytes_limit"] for device in devices)
+            threads = max(1, (cores or joblib.cpu_count()) // len(devices))
+            return cls("cpu", len(devices), threads, min(host, threads * 2**31))
+        # Some allocators report nothing. Nearly every GPU has 4 GiB.
+        limit = min((device.memory_stats() or {}).get("bytes_limit", 2**32) for device in devices)
         return cls(devices[0].platform, len(devices), 1, limit * len(devices) // 2)
 
 
 def free_memory() -> int:
-    return psutil.virtual_memory().available
+    """Return the bytes that are free on the host, and under a container's or a job's limit."""
+    free, limited = psutil.virtual_memory().available, proclimits.get_memory_budget()
+    return free if limited is None else min(free, limited.available)

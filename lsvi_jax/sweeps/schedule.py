@@ -1,6 +1,7 @@
 """Cut a sweep into chunks of runs and blocks of episodes, and keep the workers busy with them."""
 
 import dataclasses
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lsvi_jax.results.pieces import Piece
+from lsvi_jax.sweeps.identity import library_versions
 from lsvi_jax.sweeps.layout import Layout, choose_layout, signature
 from lsvi_jax.sweeps.request import Request
 from lsvi_jax.sweeps.workers import Workers
@@ -74,6 +76,7 @@ def run_to_end(
     episodes, waiting = request.config.episodes, _chunks(request, groups, pieces)
     busy: dict[Any, tuple[Layout, Piece]] = {}
     pace = {layout: layout.episode_seconds for _, layout in groups}  # of one run
+    known = set(library_versions().items())
 
     def submit(layout: Layout, piece: Piece) -> None:
         seconds = pace[layout] * len(piece.runs)
@@ -95,6 +98,9 @@ def run_to_end(
                 played = len(piece.runs) * (piece.done - old.done)
                 # A task that had to compile says little about the next one.
                 pace[layout] = min(seconds / played, 2 * pace[layout])
+                if other := piece.libraries - known:
+                    _warn_of_versions(other)
+                    known |= other
                 piece = _extended(old, piece)
                 if piece.done < episodes:
                     submit(layout, piece)
@@ -104,6 +110,18 @@ def run_to_end(
         workers.close(busy)
 
 
+def _warn_of_versions(other: frozenset[tuple[str, str]]) -> None:
+    here = library_versions()
+    listed = ", ".join(f"{name} {there} (here {here.get(name)})" for name, there in sorted(other))
+    warnings.warn(
+        f"a Dask worker has {listed}. The result's `versions` lists every version that computed "
+        "a run. Install the same ones everywhere",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+
+
 def _extended(old: Piece, new: Piece) -> Piece:
     earlier = {k: np.concatenate([x, new.records[k]], axis=1) for k, x in old.records.items()}
-    return dataclasses.replace(new, records=new.records | earlier)
+    libraries = old.libraries | new.libraries
+    return dataclasses.replace(new, records=new.records | earlier, libraries=libraries)

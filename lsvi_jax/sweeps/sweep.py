@@ -1,33 +1,33 @@
 """`sweep`: instances × grid × seeds, in memory or through a directory."""
 
 import dataclasses
-import functools
 import os
 import re
 import shutil
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
-from tqdm import tqdm
 
 from lsvi_jax.agents.base import Agent
 from lsvi_jax.checks import whole_number
+from lsvi_jax.progress import progress_bar
 from lsvi_jax.results.config import Config
 from lsvi_jax.results.dataset import Collector, open_netcdf
 from lsvi_jax.results.directory import Directory, IncompleteSweepError, shard_runs
 from lsvi_jax.results.pieces import Piece
+from lsvi_jax.sweeps.advice import advise
 from lsvi_jax.sweeps.checkpoints import Saver
 from lsvi_jax.sweeps.identity import fields_at_defaults
 from lsvi_jax.sweeps.layout import LAYOUTS, footprint
 from lsvi_jax.sweeps.machine import free_memory
 from lsvi_jax.sweeps.request import Model, Request, make_request
 from lsvi_jax.sweeps.schedule import make_groups, run_to_end
-from lsvi_jax.sweeps.workers import Cluster, Threads
+from lsvi_jax.sweeps.workers import Cluster, Threads, cluster_failures
 
 
 def sweep(
@@ -45,6 +45,7 @@ def sweep(
     client: Any = None,
     shard: tuple[int, int] | str | None = None,
     layout: str | None = None,
+    same_code: bool = False,
 ) -> xr.Dataset:
     """Run every agent on every instance, grid point and seed.
 
@@ -58,11 +59,13 @@ def sweep(
         keep: any of "trajectories", "q_values", "snapshots", "weights", "switches" and "state".
         out: a directory for the results. The same call resumes an interrupted sweep there.
         progress: whether to show a progress bar.
-        max_memory: the bytes that runs in progress may take; by default a share of the device's.
+        max_memory: the bytes that runs in progress may take, on each worker of a cluster.
         client: a `dask.distributed.Client` whose workers do the runs.
         shard: (I, N) or "I/N" to do one of N shares into `out`. I counts from 0, and N means 0.
             The result is empty until the last share is done.
         layout: "serial", "tiled" or "wide", to override the choice made for the backend.
+        same_code: declare that the edits to your own agent or simulator since `out` was written
+            change no result. Without it such a directory is refused.
 
     Returns:
         `regret` and `cumulative_reward` over (agent?, instance?, *grid, seed, episode),
@@ -85,24 +88,25 @@ def sweep(
     if out is None and (shard is not None or "state" in config.keep):
         raise ValueError("shard= and keep=['state'] need a directory: pass out=")
     share, owner = _share(config, shard)
-    directory = None if out is None else Directory(out)
+    directory = None if out is None else Directory(out, same_code=same_code)
     _require_room(request, directory)
-    workers = Threads(request) if client is None else Cluster(request, client)
-    budget = max_memory or workers.machine.memory
+    advise(request)
+    with cluster_failures(client, saved=out is not None):
+        workers = Threads(request) if client is None else Cluster(request, client)
+    budget = max_memory or max(1, workers.machine.memory)
     groups = make_groups(request, workers, layout, budget)
-    bar = functools.partial(
-        tqdm,
-        total=len(share) * config.episodes,
-        unit=" episodes",
-        unit_scale=True,
-        disable=not progress,
-    )
+
+    def run(pieces: Iterable[Piece], accept: Callable[[Piece], None], begun: int = 0) -> None:
+        total = len(share) * config.episodes
+        with (
+            cluster_failures(client, saved=out is not None),
+            progress_bar(progress, total=total, unit="episodes", initial=begun) as bar,
+        ):
+            run_to_end(request, groups, pieces, workers, accept, bar.update)
 
     if directory is None:
         collector = Collector(config)
-        with bar() as shown:
-            fresh = [Piece(np.arange(config.runs))]
-            run_to_end(request, groups, fresh, workers, collector.accept, shown.update)
+        run([Piece(np.arange(config.runs))], collector.accept)
         return _reported(collector.dataset())
 
     with directory.claimed(config, owner) as config:
@@ -117,8 +121,7 @@ def sweep(
 
         saver = Saver(directory, config, owner, budget)
         try:
-            with bar(initial=begun) as shown:
-                run_to_end(request, groups, unfinished(), workers, saver.accept, shown.update)
+            run(unfinished(), saver.accept, begun)
         finally:
             saver.flush()
         try:

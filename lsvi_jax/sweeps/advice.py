@@ -1,0 +1,77 @@
+"""Warnings about settings that will run, but not as the user hopes."""
+
+import warnings
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from lsvi_jax.agents.explorers import LSVIUCB
+from lsvi_jax.features import FeatureMap
+from lsvi_jax.models.sample import random_episodes
+from lsvi_jax.models.simulator import Simulator
+from lsvi_jax.models.switching import Switching
+from lsvi_jax.sweeps.request import Request
+
+# The largest ‖φ‖²/ridge that the accuracy promise covers.
+MAX_CONDITION = 1e8
+_squared_norms: weakref.WeakKeyDictionary[Simulator, float] = weakref.WeakKeyDictionary()
+
+
+def _largest_square(features: Any) -> float:
+    return float(np.einsum("...d,...d", features, features, dtype=np.float64).max())
+
+
+def _squared_norm(models: list[Any]) -> float:
+    """Return the largest ‖φ‖². Among simulators, the first one's sample episodes stand for all."""
+    first = models[0]
+    if not isinstance(first, Simulator):
+        finite = [m.models[0] if isinstance(m, Switching) else m for m in models]
+        return max(1.0 if m._one_hot else _largest_square(m.features) for m in finite)
+    if isinstance(first.features, FeatureMap):
+        return 1.0
+    if first not in _squared_norms:
+        _squared_norms[first] = _largest_square(random_episodes(first).features)
+    return _squared_norms[first]
+
+
+def _advice(request: Request) -> Iterator[str]:
+    grid, models = request.config.grid, request.models
+    reward = max(float(model.task.max_reward) for model in models)
+    for label, agent in zip(request.config.agents, request.agents, strict=True):
+        who = f"agent {label!r}" if label else type(agent).__name__
+
+        def values(name: str, agent: Any = agent) -> Any:
+            return grid.get(name, getattr(agent, name, None))
+
+        ridges = np.asarray(values("ridge"))
+        if ridges.dtype.kind not in "fi" or (ridge := float(ridges.min())) <= 0:
+            continue  # an agent of the user's need have no ridge
+        if (square := _squared_norm(models)) / ridge > MAX_CONDITION * (1 + 1e-6):
+            yield (
+                f"{who} has ridge {ridge:.3g} and the features reach ‖φ‖ = {square**0.5:.3g}, so "
+                f"‖φ‖²/ridge is {square / ridge:.3g}. The accuracy of Q is promised only up to "
+                f"{MAX_CONDITION:g}. Use a ridge of at least {square / MAX_CONDITION:.3g}, or "
+                "scale the features down"
+            )
+        if isinstance(agent, LSVIUCB) and reward > 1:
+            cap = models[0].task.horizon * reward
+            cap = cap if values("cap") is None else min(cap, np.min(values("cap")))
+            # A grid that reaches a large enough bonus is a search, and a bonus of 0 is meant.
+            if 0 < (bonus := np.max(values("bonus_scale")) / ridge**0.5) < cap * (1 - 1e-6):
+                yield (
+                    f"the bonus of {who} is too small for rewards of up to {reward:.3g}: "
+                    f"bonus_scale/√ridge is {bonus:.3g} and Q can reach {cap:.3g}, so an untried "
+                    "action may never look best. Raise bonus_scale, or use "
+                    "LSVIUCB.scaled_to(model)"
+                )
+
+
+def advise(request: Request, stacklevel: int = 3) -> None:
+    """Warn of a setting outside the accuracy promise, or a bonus too small for the rewards.
+
+    By default the warning names the line that called the caller.
+    """
+    for message in _advice(request):
+        warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
