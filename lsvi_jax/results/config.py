@@ -235,6 +235,10 @@ def differences(old: Any, new: Any) -> list[str]:
     return _differences("", plain(old), plain(new))
 
 
+def _equally_long(old: Any, new: Any) -> bool:
+    return isinstance(old, list) and isinstance(new, list) and len(old) == len(new)
+
+
 def _differences(path: str, old: Any, new: Any) -> list[str]:
     if isinstance(old, dict) and isinstance(new, dict):
         pairs = {key: (old.get(key), new.get(key)) for key in old | new}
@@ -242,9 +246,9 @@ def _differences(path: str, old: Any, new: Any) -> list[str]:
         if len(old) != len(new):
             return [f"there are {len(old)} instances there and {len(new)} here"]
         pairs = {str(i): pair for i, pair in enumerate(zip(old, new, strict=True))}
-    elif path.startswith("model") and "behaviour" in path and np.shape(old) == np.shape(new) != ():
+    elif "behaviour" in path and path.startswith("model") and _equally_long(old, new):
         # A simulator's sample sums round differently from one machine to another.
-        return [] if np.allclose(old, new, rtol=1e-5, atol=1e-7) else [f"{path} differs"]
+        return [] if np.allclose([*old], [*new], rtol=1e-5, atol=1e-7) else [f"{path} differs"]
     else:
         return [] if old == new else [f"{path} is {old!s:.60} there and {new!s:.60} here"]
     return [d for key, pair in pairs.items() for d in _differences(f"{path} {key}".strip(), *pair)]

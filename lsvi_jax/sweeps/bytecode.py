@@ -23,7 +23,7 @@ def _steps(code: CodeType) -> Iterator[tuple[dis.Instruction, str, Any]]:
         parts = re.findall(r"(?:LOAD|STORE)_FAST(?:_BORROW)?", step.opname)
         if len(parts) == 2:
             for name, argument in zip(parts, step.argval, strict=True):
-                yield step, _ALIASES.get(name, name), argument
+                yield step, _ALIASES.get(name) or name, argument
         elif step.opname not in _IDLE:
             argument = code.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argval
             yield step, _ALIASES.get(step.opname, step.opname), argument

@@ -21,6 +21,7 @@ from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, Simpl
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
@@ -183,7 +184,7 @@ def digest(value: Any) -> str:
     seen: dict[int, tuple[Any, str]] = {}  # holds each object, so that no other can take its id
 
     def visit(value: Any) -> str:
-        if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
             value = jax.random.key_data(value)
         if isinstance(value, np.ndarray | np.generic | jax.Array):
             array = np.asarray(value)
@@ -226,8 +227,8 @@ def foreign_parts(value: Any, seen: dict[int, Any] | None = None) -> Iterator[An
         inner = _attributes(value).values()
     elif isinstance(value, functools.partial | MethodType):
         inner = _parts(value)
-    elif _home(getattr(value, "__wrapped__", None)) == _PACKAGE:
-        inner = [value.__wrapped__]
+    elif _home(wrapped := getattr(value, "__wrapped__", None)) == _PACKAGE:
+        inner = [wrapped]
     elif _is_users(value) or callable(value) or _is_instance_of_dataclass(value):
         yield value
     for part in inner:

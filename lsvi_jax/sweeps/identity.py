@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from lsvi_jax.results.config import CODE, vars_of
@@ -19,7 +20,7 @@ _LISTED = 10_000  # a larger array is described by its digest
 def _written(value: Any, unwritten: list[Any]) -> Any:
     """Return a field's value for JSON. What JSON cannot hold is named, and added to `unwritten`."""
     is_array = isinstance(value, np.ndarray | np.generic | jax.Array)
-    if is_array and not jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if is_array and not jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         array = np.asarray(value)
         if array.size <= _LISTED and array.dtype.kind in "biufU":
             return array.tolist()
@@ -69,11 +70,11 @@ def describe_agent(agent: Any, grid: Mapping[str, Any]) -> dict[str, Any]:
 
 def describe_model(model: Any) -> dict[str, Any]:
     """Return a model's own identity and, for a simulator, digests of the user's functions."""
-    parts = {}
+    identity, parts = model._identity, {}
     for name, value in (vars_of(model) if dataclasses.is_dataclass(model) else {}).items():
         if callable(value) and (found := sorted(map(digest, foreign_parts(value)))):
             parts[name] = digest(found)
-    return _with_code(model._identity, parts)
+    return _with_code(identity, parts)
 
 
 @functools.cache

@@ -157,7 +157,7 @@ def cluster_failures(client: Any, *, saved: bool) -> Iterator[None]:
         return
     from distributed import KilledWorker
     from distributed.client import ClosedClientError
-    from distributed.comm import CommClosedError
+    from distributed.comm.core import CommClosedError
 
     then = (
         "The work so far is saved, and the same sweep carries on from there"
