@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import h5py
+import numpy as np
 import pytest
 import xarray as xr
 from support import DENSE, sweep
@@ -152,6 +153,7 @@ def test_a_large_result_that_is_held_hides_nothing_and_stays_readable(tmp_path, 
     shutil.rmtree(out)
     other = AGENT.replace(ridge=1)
     xr.testing.assert_equal(run(out, agent=other), run(agent=other))
+    held.close()
     xr.testing.assert_equal(held.copy(deep=True), run())
 
 
@@ -196,6 +198,14 @@ def test_a_flipped_bit_is_noticed_in_every_variable(tmp_path, name):
     for at in places:
         with pytest.raises(ValueError, match="damaged"):
             lj.load(flipped(shutil.copy(source, tmp_path / name), at))
+
+
+def test_no_flipped_bit_changes_a_result(tmp_path):
+    run(tmp_path / "a")
+    source = tmp_path / "a" / "results.nc"
+    for at in np.random.default_rng(0).integers(source.stat().st_size - 30, size=200):
+        with pytest.raises(ValueError, match="damaged"):
+            lj.load(flipped(shutil.copy(source, tmp_path / "copy.nc"), at))
 
 
 @pytest.mark.parametrize("name", ["episode", "optimal_value", "seed", "regret"])

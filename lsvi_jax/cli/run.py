@@ -55,7 +55,8 @@ def _client(address: str | None) -> Any:
         raise ModuleNotFoundError(
             "--scheduler needs the cluster extra: pip install distributed"
         ) from error
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)  # the sweep reports what matters
+    for name in ("distributed", "distributed.client"):  # the sweep reports what matters
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     return Client(address)
 
 

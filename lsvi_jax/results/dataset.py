@@ -34,8 +34,9 @@ _DIMENSIONS = {
 # Larger files stay on disk and are read as they are indexed.
 EAGER_BYTES = 2**27
 RESULTS = "results.nc"
-# A group that xarray leaves behind when it saves a dataset again, perhaps changed.
-_SEAL = "checksums"
+# This and a CRC end the file, where HDF5 does not look. Its own checksums leave out text and
+# scalars, and damage to its table of texts can hang it. Both lie at the start of a large file.
+_SEAL, _SEALED_BYTES = b"lsvi_jax crc32 ", 2**27
 
 
 def _skeleton(config: Config) -> xr.Dataset:
@@ -174,7 +175,6 @@ def write_netcdf(path: Path, config: Config, pieces: Iterable[Piece]) -> None:
         skeleton = _skeleton(config)
         store = H5NetCDFStore(file, mode="w", lock=False)  # pyright: ignore[reportArgumentType]
         skeleton.dump_to_store(store, encoding=checksummed(skeleton))
-        file.create_group(_SEAL).attrs["attributes"] = _checksum(skeleton)
         for piece in pieces:
             stretches = list(_stretches(config, piece.runs))
             for name, rows in sorted(_variables(config, piece).items()):
@@ -184,6 +184,11 @@ def write_netcdf(path: Path, config: Config, pieces: Iterable[Piece]) -> None:
                 for index, stretch in stretches:
                     variable[index] = np.asarray(rows[stretch], variable.dtype)
                     raw.check()
+        file.close()
+        raw.check()
+        seal = _seal(raw, raw.seek(0, os.SEEK_END))
+        raw.seek(0, os.SEEK_END)
+        raw.write(seal)
 
 
 def checksummed(dataset: xr.Dataset) -> dict[Any, dict[str, Any]]:
@@ -192,8 +197,21 @@ def checksummed(dataset: xr.Dataset) -> dict[Any, dict[str, Any]]:
     return {k: {"fletcher32": True} for k, x in arrays.items() if x.dtype.kind in "biuf"}
 
 
-def _checksum(dataset: xr.Dataset) -> int:
-    return zlib.crc32(f"{dataset.attrs['config']}{dataset.attrs['versions']}".encode())
+def _seal(file: io.FileIO, size: int) -> bytes:
+    """Return what should follow the first `size` bytes of a file."""
+    file.seek(0)
+    crc, left = 0, min(size, _SEALED_BYTES)
+    while left and (block := file.read(min(left, 2**20))):
+        crc, left = zlib.crc32(block, crc), left - len(block)
+    return _SEAL + b"%08x" % crc
+
+
+def _check_seal(file: io.FileIO) -> None:
+    """Format 1 has no seal, and nor has a dataset that the user saved again."""
+    size = file.seek(max(0, file.seek(0, os.SEEK_END) - len(_SEAL) - 8))
+    if (found := file.read()).startswith(_SEAL) and found != _seal(file, size):
+        raise ValueError("it fails its checksum")
+    file.seek(0)
 
 
 class _HeldFile(io.FileIO):
@@ -219,14 +237,8 @@ class _HeldFile(io.FileIO):
         self.close()
 
 
-def _verify(dataset: xr.Dataset, held: _HeldFile, path: Path) -> None:
-    """Check what HDF5's checksums miss against the configuration, which says it all again."""
-    with h5netcdf.File(held, "r") as file:
-        seal = file[_SEAL].attrs["attributes"] if _SEAL in file.groups else None
-    if seal is not None and seal != _checksum(dataset):
-        raise ValueError("its configuration fails its checksum")
-    if seal is None and path.name != RESULTS:
-        return
+def _check_skeleton(dataset: xr.Dataset, path: Path) -> None:
+    """Compare what has no checksum in format 1 with the configuration, which says it again."""
     expected = _skeleton(Config.from_json(dataset.attrs["config"], path))
     for name, variable in expected.variables.items():
         if not variable.equals(dataset[name].variable):
@@ -248,12 +260,15 @@ def _reporting_damage(path: Path) -> Iterator[None]:
 def open_netcdf(path: Path) -> xr.Dataset:
     with _reporting_damage(path):
         held = _HeldFile(path)
+        _check_seal(held)
         dataset = xr.open_dataset(held, engine="h5netcdf", cache=False)
     require_known_format(dataset.attrs.get("format_version"), path)
     with _reporting_damage(path):
-        _verify(dataset, held, path)
+        if path.name == RESULTS:  # under another name it may be a selection
+            _check_skeleton(dataset, path)
         if dataset.nbytes <= EAGER_BYTES:
             with held, dataset:
                 dataset.load()
-            dataset.set_close(None)  # or a copy or a pickle would carry the file along
+    # A held file cannot be opened again, so it is closed only when its last array is dropped.
+    dataset.set_close(None)
     return dataset
