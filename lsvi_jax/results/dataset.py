@@ -1,10 +1,12 @@
 """Assemble finished pieces into the sweep's dataset, in memory or in a NetCDF file."""
 
+import atexit
 import contextlib
 import io
 import itertools
 import json
 import os
+import weakref
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -257,11 +259,23 @@ def _reporting_damage(path: Path) -> Iterator[None]:
         ) from error
 
 
+_open_files: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+@atexit.register
+def _close_open_files() -> None:
+    """Close them while h5py still can; later it prints a traceback."""
+    for file in list(_open_files.values()):
+        file.close()
+
+
 def open_netcdf(path: Path) -> xr.Dataset:
     with _reporting_damage(path):
         held = _HeldFile(path)
         _check_seal(held)
-        dataset = xr.open_dataset(held, engine="h5netcdf", cache=False)
+        store = H5NetCDFStore.open(held)
+        _open_files[id(held)] = store.ds
+        dataset = xr.open_dataset(store, cache=False)
     require_known_format(dataset.attrs.get("format_version"), path)
     with _reporting_damage(path):
         if path.name == RESULTS:  # under another name it may be a selection
