@@ -1,25 +1,37 @@
-"""`lsvi-jax report`: stored sweeps in one table and one plot."""
+"""`lsvi-jax report`: stored sweeps in one table and one plot, or a stored study."""
 
 import argparse
+import dataclasses
 from pathlib import Path
 from typing import Any
 
+from lsvi_jax.checks import probability_level
 from lsvi_jax.results.curves import Results
-from lsvi_jax.results.directory import atomic, load
-from lsvi_jax.results.plots import plot_regret
+from lsvi_jax.results.directory import atomic
+from lsvi_jax.results.estimates import STATISTICS
+from lsvi_jax.results.panels import WIDTHS
+from lsvi_jax.results.plots import FEW_CURVES, plot_regret
 from lsvi_jax.results.statistics import BANDS
 from lsvi_jax.results.tables import format_summary, summary, write_csv
+from lsvi_jax.studies.storage import load
+from lsvi_jax.studies.study import Study
+
+_PICTURES = ("pdf", "png")
 
 
 def add_command(commands: Any) -> None:
-    parser = commands.add_parser("report", help="compare stored sweeps", description=__doc__)
+    parser = commands.add_parser(
+        "report", help="compare stored sweeps, or show a study", description=__doc__
+    )
     parser.set_defaults(handler=_report)
     add = parser.add_argument
-    add("directories", nargs="+", metavar="DIR", help="differences are taken from the first")
+    add("directories", nargs="+", metavar="DIR", help="sweeps, or one study")
     add("--out", type=Path, default=Path(), metavar="DIR", help="gets report.csv and report.png")
     add("--band", choices=BANDS, default="pointwise", help="the kind of confidence band")
-    add("--level", type=float, default=0.95, help="the confidence level (default: 0.95)")
+    add("--level", type=float, help="the confidence level (default: 0.95, or the study's)")
     add("--log", action="store_true", help="plot on logarithmic axes")
+    add("--statistic", choices=STATISTICS, help="of a study's LaTeX and Markdown (default: mean)")
+    add("--figsize", choices=WIDTHS, help="the width of a study's figures (default: page)")
 
 
 def write_report(
@@ -31,7 +43,8 @@ def write_report(
     table = summary(results, level=level)
     print(format_summary(table, level))
     figure = Figure(figsize=(7, 4.2), layout="constrained")  # needs no display
-    plot_regret(results, level=level, ax=figure.subplots(), **style)
+    legend = "beside" if len(table) > FEW_CURVES else "best"
+    plot_regret(results, level=level, ax=figure.subplots(), legend=legend, **style)
     table_path.parent.mkdir(parents=True, exist_ok=True)
     with atomic(table_path) as temporary:
         write_csv(table, temporary)
@@ -39,8 +52,63 @@ def write_report(
         figure.savefig(temporary, format="png", dpi=130)
 
 
+def write_study(
+    study: Study,
+    folder: Path,
+    table: str,
+    regret: str,
+    sensitivity: str,
+    statistic: str = "mean",
+    figsize: str = "page",
+    band: str = "pointwise",
+    log: bool = False,
+) -> list[Path]:
+    """Print a study's table, and save its tables and figures under these names."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    print(format_summary(study.table, study.level))
+    print("(the intervals of a problem's differences are widened to hold all at once)")
+    texts = {
+        f"{table}.csv": study.to_csv(),
+        f"{table}.md": study.to_markdown(statistic),
+        f"{table}.tex": study.to_latex(statistic),
+    }
+    figures = {regret: study.plot(figsize=figsize, band=band, log=log, figure=Figure())}
+    if study._has_sensitivity:
+        figures[sensitivity] = study.plot_sensitivity(figsize=figsize, log=log, figure=Figure())
+    else:  # one from an earlier grid would pass for this study's
+        for kind in _PICTURES:
+            (folder / f"{sensitivity}.{kind}").unlink(missing_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in texts.items():
+        with atomic(folder / name) as temporary:
+            temporary.write_text(text, "utf-8")
+    pictures = {f"{name}.{kind}": figures[name] for name in figures for kind in _PICTURES}
+    for name, figure in pictures.items():
+        # Many publishers refuse the Type 3 fonts that matplotlib embeds by default.
+        with atomic(folder / name) as temporary, rc_context({"pdf.fonttype": 42}):
+            figure.savefig(temporary, format=name.rpartition(".")[2], dpi=200)
+    return [folder / name for name in (*texts, *pictures)]
+
+
 def _report(arguments: argparse.Namespace) -> None:
-    results = {name: load(name) for name in arguments.directories}
-    table, plot = arguments.out / "report.csv", arguments.out / "report.png"
-    write_report(results, table, plot, arguments.level, band=arguments.band, log=arguments.log)
+    results, out = {name: load(name) for name in arguments.directories}, arguments.out
+    style = {"band": arguments.band, "log": arguments.log}
+    paper = {k: x for k in ("statistic", "figsize") if (x := getattr(arguments, k))}
+    if studies := [name for name, found in results.items() if isinstance(found, Study)]:
+        if len(results) > 1:
+            raise ValueError(f"{studies[0]} holds a study, which is reported alone")
+        study = results[studies[0]]
+        if arguments.level is not None:
+            study = dataclasses.replace(study, level=probability_level("level", arguments.level))
+        names = "report", "report", "report-sensitivity"
+        print(f"Wrote {', '.join(map(str, write_study(study, out, *names, **paper, **style)))}")
+        return
+    if paper:
+        raise ValueError(f"--{next(iter(paper))} applies to a study, and these are sweeps")
+    table, plot = out / "report.csv", out / "report.png"
+    write_report(
+        results, table, plot, 0.95 if arguments.level is None else arguments.level, **style
+    )
     print(f"Wrote {table} and {plot}")

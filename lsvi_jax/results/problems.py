@@ -71,5 +71,9 @@ def _same_models(first: str, second: str, instances: tuple[Any, ...] | None) -> 
     # A user may have relabelled the instances; then the whole families must agree.
     if instances is not None and set(instances) <= set(range(min(len(a.models), len(b.models)))):
         a, b = (dataclasses.replace(c, models=[c.models[i] for i in instances]) for c in (a, b))
-    ours = dataclasses.replace(a, family=True)
-    return not dataclasses.replace(ours, models=b.models).differences(ours)
+    # Only the models may differ. The older format says whether their code was recorded.
+    ours = dataclasses.replace(
+        a, family=True, format_version=min(a.format_version, b.format_version)
+    )
+    theirs = dataclasses.replace(ours, models=b.models)
+    return not (theirs.differences(ours) or theirs.edits(ours))

@@ -1,0 +1,1 @@
+"""Comparisons of agents, each tuned on its own grid, on several problems."""

@@ -1,0 +1,142 @@
+"""`compare`: choose each agent's best grid point on some seeds, and judge it on others."""
+
+import contextlib
+import dataclasses
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import xarray as xr
+from numpy.typing import ArrayLike
+
+from lsvi_jax.checks import probability_level, whole_number
+from lsvi_jax.progress import progress_bar
+from lsvi_jax.studies.entries import Entry, choose, relabelled
+from lsvi_jax.studies.plan import Job, Stage, blamed, make_jobs
+from lsvi_jax.studies.storage import StudyDirectory, sweep_path
+from lsvi_jax.studies.study import Study
+from lsvi_jax.sweeps.sweep import shard_of, sweep
+
+
+def compare(
+    problems: Mapping[str, Any],
+    agents: Mapping[str, Any],
+    *,
+    episodes: int,
+    seeds: int | Sequence[int],
+    selection_seeds: int | Sequence[int] = 16,
+    selection_instances: int | Mapping[str, int] | None = None,
+    record_at: ArrayLike | None = None,
+    level: float = 0.95,
+    solved_within: float = 0.1,
+    out: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+    max_memory: int | None = None,
+    client: Any = None,
+    shard: tuple[int, int] | str | None = None,
+    layout: str | None = None,
+    same_code: bool = False,
+) -> Study:
+    """Tune every agent on every problem, and judge the choices on fresh runs.
+
+    Args:
+        problems: by name, each a model, a family (a list of equally shaped models), or a pair
+            (function, {parameter: values}), which makes one problem for each value.
+        agents: by name, each an agent or a pair (agent, grid).
+        episodes: the length of each run.
+        seeds: the seeds that judge: a count (0 … n−1) or a sequence.
+        selection_seeds: the seeds that choose: a count (from 2³¹ on) or a sequence.
+        selection_instances: how many of a family's first instances choose, for all problems or
+            by name. The rest judge. By default, half.
+        record_at: the episodes to record in the runs that judge.
+        level: the confidence level of the tables and figures.
+        solved_within: a run has solved a problem once it loses at most this share of V*.
+        out: a directory. The same call resumes there, and a larger one computes only what is new.
+        progress: whether to show a progress bar.
+        shard: (I, N) or "I/N" to do every Nth pair of a problem and an agent into `out`. Until
+            the last shard is done the Study is empty, and its `incomplete` says what is missing.
+        max_memory, client, layout, same_code: as in `sweep`.
+    """
+    episodes, level = whole_number("episodes", episodes), probability_level("level", level)
+    solved_within = probability_level("solved_within", solved_within)
+    jobs = make_jobs(
+        problems, agents, episodes, selection_seeds, seeds, selection_instances, record_at
+    )
+    if out is None and shard is not None:
+        raise ValueError("shard= needs a directory: pass out=")
+    index, count = (0, 1) if shard is None else shard_of(shard)
+    folder = None if out is None else StudyDirectory(out)
+    options = {"max_memory": max_memory, "client": client, "layout": layout, "same_code": same_code}
+    # Stored work comes first, so that a changed problem is refused before anything new runs.
+    mine = sorted(
+        range(index, len(jobs), count), key=lambda i: not (folder and folder.knows(jobs[i].key))
+    )
+    total = episodes * sum(jobs[i].runs for i in mine)
+    with folder.begun() if folder else contextlib.nullcontext():
+        with progress_bar(progress, total=total, unit="episodes") as bar:
+            runner = _Runner(episodes, folder, options | {"progress": bar})
+            done = {i: runner.entry(jobs[i]) for i in mine}
+        # Other shards' work passes through `sweep` too, which refuses another experiment's runs.
+        options |= {"progress": False, "shard": shard}
+        reader = _Runner(episodes, folder, options, reading=True)
+        found = [done[i] if i in done else reader.entry(job) for i, job in enumerate(jobs)]
+    if late := sorted({i % count for i, entry in enumerate(found) if entry is None}):
+        listed = ", ".join(f"{i}/{count}" for i in late[:20]) + " …" * (len(late) > 20)
+        return Study(
+            [], level, solved_within, f"the study is incomplete; unfinished shards: {listed}"
+        )
+    entries = [entry for entry in found if entry is not None]
+    study = Study(entries, level, solved_within)
+    if folder:
+        folder.finish(jobs, study, episodes)
+    _warn_of_edges(entries)
+    return study
+
+
+@dataclasses.dataclass
+class _Runner:
+    episodes: int
+    folder: StudyDirectory | None
+    options: dict[str, Any]
+    reading: bool = False  # leave unfinished sweeps alone
+
+    def entry(self, job: Job) -> Entry | None:
+        selection = None
+        with blamed(job.key):
+            if job.selection:
+                selection = self._sweep(job, "selection", job.grid, job.selection)
+                if selection is None:
+                    return None
+            chosen = choose(job.grid, selection)
+            judged = self._sweep(job, "evaluation", chosen, job.evaluation)
+        return None if judged is None else Entry(job.key, job.grid, chosen, selection, judged)
+
+    def _sweep(
+        self, job: Job, purpose: str, values: dict[str, Any], stage: Stage
+    ) -> xr.Dataset | None:
+        path = sweep_path(job.key, purpose, values, stage, self.episodes)
+        if self.reading and not (self.folder and self.folder.holds(path, stage)):
+            return None
+        choosing = purpose == "selection"
+        result = sweep(
+            stage.env,
+            job.agent if choosing else job.agent.replace(**values),
+            episodes=self.episodes,
+            seeds=stage.seeds,
+            grid=values if choosing else None,
+            record_at=stage.record_at,
+            out=self.folder.path / path if self.folder else None,
+            **self.options,
+        )
+        return None if "incomplete" in result.attrs else relabelled(result, stage.instances)
+
+
+def _warn_of_edges(entries: Sequence[Entry]) -> None:
+    edges = [f"{k}={e.chosen[k]:g} for {e.key}" for e in entries for k in e.edges]
+    if edges:
+        warnings.warn(
+            f"a best value lies on the edge of its grid, so a better one may lie beyond: "
+            f"{'; '.join(edges)}. Widen the grid",
+            stacklevel=3,
+        )

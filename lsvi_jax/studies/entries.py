@@ -1,0 +1,71 @@
+"""One agent on one problem: its runs, and the choice of its best grid point."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from lsvi_jax.results.curves import curves, setting_text
+
+Grid = dict[str, list[Any]]
+
+
+class Key(NamedTuple):
+    env: str
+    parameters: dict[str, Any]  # of a problem that was given as a function
+    agent: str
+
+    @property
+    def problem(self) -> str:
+        return ", ".join([self.env, *(setting_text(*pair) for pair in self.parameters.items())])
+
+    def __str__(self) -> str:
+        return f"agent {self.agent!r} on {self.problem!r}"
+
+
+class Entry(NamedTuple):
+    key: Key
+    grid: Grid
+    chosen: dict[str, Any]
+    selection: xr.Dataset | None  # the runs that chose; None if there was nothing to choose
+    evaluation: xr.Dataset
+
+    @property
+    def selection_runs(self) -> int:
+        return 0 if self.selection is None else self.selection["failed"].size
+
+    @property
+    def edges(self) -> list[str]:
+        return on_edge(self.grid, self.chosen)
+
+
+def varied(grid: Grid) -> list[str]:
+    """Return the fields with several values that can be put in order, unlike lists by step."""
+    return [name for name, values in grid.items() if len(values) > 1 and np.ndim(values) == 1]
+
+
+def on_edge(grid: Grid, point: Mapping[str, Any]) -> list[str]:
+    """Return the fields whose value is the least or the greatest of several that were tried."""
+    return [name for name in varied(grid) if point[name] in (min(grid[name]), max(grid[name]))]
+
+
+def choose(grid: Grid, selection: xr.Dataset | None) -> dict[str, Any]:
+    """Return the grid point with the fewest failed runs, and among those the best mean."""
+    if selection is None:
+        return {name: values[0] for name, values in grid.items()}
+    ranked = []
+    positions = np.ndindex(*map(len, grid.values()))
+    found = curves(selection.transpose(*grid, ...))
+    for position, curve in zip(positions, found, strict=True):
+        point = {name: grid[name][i] for name, i in zip(grid, position, strict=True)}
+        finals = curve.sign * curve.finals().values
+        # With equal failures, sums rank as means do. A tie is no reason to go to the edge.
+        merit = np.isnan(finals).sum(), np.nansum(finals), len(on_edge(grid, point))
+        ranked.append((merit, point))
+    return min(ranked, key=lambda pair: pair[0])[1]
+
+
+def relabelled(result: xr.Dataset, instances: list[int] | None) -> xr.Dataset:
+    """Number a sweep's instances as they were in the whole family."""
+    return result if instances is None else result.assign_coords(instance=instances)

@@ -1,0 +1,186 @@
+"""Check a comparison's arguments, and divide its seeds and instances, before anything runs."""
+
+import contextlib
+import itertools
+import json
+import math
+from argparse import ArgumentTypeError
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lsvi_jax.checks import real_array, whole_number, whole_numbers
+from lsvi_jax.studies.entries import Grid, Key
+from lsvi_jax.sweeps.request import MAX_RUNS, make_request
+
+# Counted seeds for judging start at 0, so that the two kinds cannot meet however many are added.
+FIRST_SELECTION_SEED = 2**31
+
+
+class Stage(NamedTuple):
+    """What the sweep that chooses, or the one that judges, runs on."""
+
+    env: Any
+    instances: list[int] | None  # positions in the family
+    seeds: int | list[int]
+    record_at: list[int] | None
+
+    @property
+    def seed_values(self) -> np.ndarray:
+        return np.arange(self.seeds) if isinstance(self.seeds, int) else np.array(self.seeds)
+
+    @property
+    def runs(self) -> int:
+        return len(self.seed_values) * len(self.instances or [0])
+
+
+class Job(NamedTuple):
+    key: Key
+    agent: Any
+    grid: Grid
+    selection: Stage | None
+    evaluation: Stage
+
+    @property
+    def runs(self) -> int:
+        points = math.prod(map(len, self.grid.values()))
+        return self.evaluation.runs + (points * self.selection.runs if self.selection else 0)
+
+
+@contextlib.contextmanager
+def blamed(culprit: object) -> Iterator[None]:
+    """Say which part of a study a message about bad input concerns."""
+    try:
+        yield
+    except (ValueError, TypeError, ArgumentTypeError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"{culprit}: {error}") from error
+
+
+def _named(what: str, given: Any) -> dict[str, Any]:
+    if not isinstance(given, Mapping):
+        raise TypeError(f"{what} must be a mapping from names, not {given!r:.60}")
+    if not given:
+        raise ValueError(f"{what} is empty; give at least one")
+    for name in given:
+        if not isinstance(name, str) or not name.strip():
+            raise TypeError(f"{what} must be named by strings that are not blank, not {name!r}")
+    return dict(given)
+
+
+def _seeds(name: str, seeds: Any) -> int | list[int]:
+    if isinstance(seeds, range) and len(seeds) > MAX_RUNS:
+        seeds = len(seeds)  # refused below, before it is listed
+    if isinstance(seeds, Iterable) and getattr(seeds, "ndim", 1) and not isinstance(seeds, str):
+        return whole_numbers(name, list(seeds), 0, 2**32 - 1).tolist()
+    return whole_number(name, seeds, high=MAX_RUNS)
+
+
+def _with_grid(given: Any) -> tuple[Any, Any]:
+    paired = isinstance(given, tuple | list) and len(given) == 2 and isinstance(given[1], Mapping)
+    return (given[0], given[1]) if paired else (given, None)
+
+
+def _cases(problem: Any) -> Iterator[tuple[dict[str, Any], Any]]:
+    """Yield a problem's parameters and its model or family, for each value of the parameters."""
+    make, grid = _with_grid(problem)
+    if grid is None:
+        yield {}, problem
+        return
+    if not callable(make):
+        raise TypeError("only a function that makes a model can have parameters of its own")
+    axes = {name: np.atleast_1d(values) for name, values in grid.items()}
+    for name, values in axes.items():
+        if name in ("env", "agent", "instance", "seed", "episode"):
+            raise ValueError(f"a parameter cannot be called {name!r}; rename it")
+        if values.ndim != 1 or not 0 < len(values) == len(set(values.tolist())):
+            raise ValueError(f"{name} must be a non-empty list of distinct numbers or strings")
+        if values.dtype.kind != "U":
+            real_array(name, values)
+    for values in itertools.product(*(axis.tolist() for axis in axes.values())):
+        parameters = dict(zip(axes, values, strict=True))
+        yield parameters, make(**parameters)
+
+
+def _divided(env: Any, count: Any, choosing: Stage, judging: Stage) -> tuple[Stage, Stage]:
+    """Give a family's first instances to the stage that chooses, and the rest to the other."""
+    if isinstance(env, str) or not isinstance(env, Iterable):
+        return choosing._replace(env=env), judging._replace(env=env)
+    if not (family := list(env)):
+        raise ValueError("the family is empty; give at least one model")
+    count = len(family) // 2 if count is None else count
+    count = whole_number("selection_instances", count, 0, len(family) - 1)
+    positions = list(range(len(family)))
+    return (
+        choosing._replace(env=family[:count], instances=positions[:count]),
+        judging._replace(env=family[count:], instances=positions[count:]),
+    )
+
+
+def _job(key: Key, given: Any, episodes: int, choosing: Stage, judging: Stage) -> Job:
+    agent, grid = _with_grid(given)
+    if isinstance(agent, Mapping):
+        raise TypeError("give an agent, or a pair (agent, grid), not a mapping")
+    judged = make_request(judging.env, agent, episodes, judging.seeds, grid, judging.record_at, ())
+    grid = judged.config.grid
+    if all(len(values) == 1 for values in grid.values()):
+        return Job(key, agent, grid, None, judging)
+    if choosing.instances == []:
+        raise ValueError(
+            "a grid needs instances to choose on and others to judge on. Give a larger family, "
+            "raise selection_instances, or give one model outside a list"
+        )
+    chosen = make_request(choosing.env, agent, episodes, choosing.seeds, grid, [episodes], ())
+    if choosing.instances and judging.instances:
+        seen = {json.dumps(model): i for i, model in enumerate(chosen.config.models)}
+        for i, model in zip(judging.instances, judged.config.models, strict=True):
+            if (twin := seen.get(json.dumps(model))) is not None:
+                raise ValueError(
+                    f"instance {twin} chooses and instance {i} judges, but they are the same "
+                    "model. Give distinct instances, or one model outside a list"
+                )
+    return Job(key, agent, grid, choosing, judging)
+
+
+def make_jobs(
+    problems: Any,
+    agents: Any,
+    episodes: int,
+    selection_seeds: Any,
+    seeds: Any,
+    selection_instances: Any,
+    record_at: Any,
+) -> list[Job]:
+    """Return the work for each problem and agent, in the order of the table's rows."""
+    problems, agents = _named("problems", problems), _named("agents", agents)
+    first = _seeds("selection_seeds", selection_seeds)
+    if isinstance(first, int):
+        first = list(range(FIRST_SELECTION_SEED, FIRST_SELECTION_SEED + first))
+    if record_at is not None:
+        record_at = np.union1d(whole_numbers("record_at", record_at, 1, episodes), episodes)
+        record_at = record_at.tolist()
+    choosing = Stage(None, None, first, [episodes])
+    judging = Stage(None, None, _seeds("seeds", seeds), record_at)
+    if (both := np.intersect1d(choosing.seed_values, judging.seed_values)).size:
+        raise ValueError(
+            f"selection_seeds and seeds overlap, first at {both[0]}, so the judging would flatter "
+            "the choice. Give separate lists, or two counts"
+        )
+    counts = selection_instances
+    if not isinstance(counts, Mapping):
+        counts = dict.fromkeys(problems, counts)
+    for name in counts.keys() - problems.keys():
+        raise ValueError(f"selection_instances names {name!r}, which is not among the problems")
+    jobs = []
+    for name, problem in problems.items():
+        with blamed(f"problem {name!r}"):
+            cases = [
+                (parameters, _divided(env, counts.get(name), choosing, judging))
+                for parameters, env in _cases(problem)
+            ]
+        for parameters, stages in cases:
+            for agent, given in agents.items():
+                with blamed(key := Key(name, parameters, agent)):
+                    jobs.append(_job(key, given, episodes, *stages))
+    return jobs

@@ -1,0 +1,144 @@
+"""A study's statistics and tables, on made-up curves."""
+
+import io
+import shutil
+import subprocess
+
+import numpy as np
+import pandas as pd
+import pytest
+from made_up import EPISODES, ending_at, runs, study_of, tried
+from scipy import stats
+
+from lsvi_jax.results.curves import curves
+from lsvi_jax.results.estimates import estimates, solved_at
+from lsvi_jax.studies.entries import choose
+
+NOISE = np.random.default_rng(0).normal(size=(4, 21))
+
+
+def test_differences_are_paired_within_a_problem_and_corrected():
+    finals = 10 + NOISE + np.arange(4)[:, None]
+    agents = dict(zip("abcd", finals, strict=True))
+    problems = {n: {a: ending_at(n * x) for a, x in agents.items()} for n in (1, 5)}
+    table = study_of({f"times {n}": own for n, own in problems.items()}).table
+    assert table["difference"].isna().tolist() == [True, False, False, False] * 2
+    expected = stats.ttest_rel(5 * finals[2], 5 * finals[0]).confidence_interval(1 - 0.05 / 3)
+    assert table.loc[6, ["difference_low", "difference_high"]].tolist() == pytest.approx(expected)
+    own = stats.ttest_1samp(5 * finals[2], 0).confidence_interval()
+    assert table.loc[6, ["final_low", "final_high"]].tolist() == pytest.approx(own)
+
+
+@pytest.mark.parametrize("shape", [(7,), (20,), (33,), (9, 4)])
+def test_the_median_and_interquartile_mean_against_scipy(shape):
+    finals = np.random.default_rng(len(shape)).lognormal(size=shape)
+    finals.flat[3] = np.nan
+    row, sound = study_of({"p": {"a": ending_at(finals)}}).table.iloc[0], finals[finals > 0]
+    assert (row["median"], row["iqm"]) == pytest.approx(
+        (np.median(sound), stats.trim_mean(sound, 0.25))
+    )
+    assert row["iqm_low"] < row["iqm"] < row["iqm_high"]
+
+
+def test_bootstrap_intervals_cover_even_when_instances_differ():
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(150):
+        finals = rng.normal(size=(12, 1)) + 0.1 * rng.normal(size=(12, 5))
+        row = estimates(curves(runs(finals[..., None], [100])), "iqm", 0.9, 0.1).iloc[0]
+        covered.append(row["low"] <= 0 <= row["high"])
+    assert np.mean(covered) == pytest.approx(0.9, abs=0.06)
+
+
+def test_too_few_runs_give_no_bootstrap_interval_and_no_verdict():
+    study = study_of({"p": {"a": ending_at([1, 2, 3]), "b": ending_at([2, 3, 4.5])}})
+    assert "| a | **2.000** |\n| b | *3.000* |" in study.to_markdown("median")
+
+
+def stuck_until(*episodes):
+    return runs(np.minimum(EPISODES, np.array(episodes, float)[:, None]))
+
+
+def test_episodes_to_solve():
+    result = stuck_until(0, 20, 35, 90, 95, 100, 10, np.nan)
+    result["regret"][1, 70:] += 1  # one slip is no relapse
+    result["regret"][6, 50:] += np.minimum(EPISODES[:50], 10)  # ten in a row are
+    expected = [0, 20, 35, 90, np.inf, np.inf, 60, np.nan]
+    np.testing.assert_array_equal(solved_at(curves(result)[0], 0.1)[0], expected)
+    study = study_of({"p": {"a": result, "b": stuck_until(*[100] * 8)}})
+    assert study.table["solved_at"].tolist() == [60, np.inf]
+    assert study.table["unsolved"].tolist() == [2 / 7, 1]
+    assert "(29% never) (1 failed) |\n| b | *∞* (100% never)" in study.to_markdown("solved_at")
+    for unreadable in (result.sel(episode=[10, 100]), result.drop_vars("optimal_value")):
+        assert np.isnan(solved_at(curves(unreadable)[0], 0.1)).all()
+
+
+def test_the_best_is_marked_with_those_that_pairing_cannot_tell_from_it():
+    luck = 100 + 30 * NOISE[0]  # hides every difference unless runs are paired
+    wobble = (NOISE[1] - NOISE[1].mean()) / stats.sem(NOISE[1])
+    finals = {"far": luck + 5, "best": luck, "near": luck + wobble + 2.3, "past": luck + wobble + 3}
+    # With 20 degrees of freedom, t must exceed 2.09 for one comparison and 2.61 for three.
+    study = study_of({"p": {name: ending_at(x) for name, x in finals.items()}})
+    assert study.table["standing"].tolist() == ["worse", "best", "tied", "worse"]
+    cell = f"{luck.mean():.0f} $\\pm$ {2.086 * stats.sem(luck):.0f}"
+    assert f"best & \\textbf{{{cell}}} \\\\\nnear & \\underline{{" in study.to_latex()
+    assert study.to_latex(transpose=True).splitlines()[3].startswith("Problem & far & best")
+    assert "| far | 1" in study.to_markdown("iqm")  # unmarked, since resampling is paired too
+
+
+def test_runs_that_never_learn_decide_the_mean_but_not_the_median():
+    risky = np.r_[10 + NOISE[0, :18], 1000, 1000, 1000]
+    study = study_of({"p": {"risky": ending_at(risky), "safe": ending_at(20 + NOISE[1])}})
+    assert "| safe | **" in study.to_markdown()
+    assert "| risky | **" in study.to_markdown("iqm")
+
+
+def test_where_only_rewards_are_known_more_is_better():
+    def rewards(result):
+        return result.rename(regret="cumulative_reward")
+
+    agents = {"low": rewards(ending_at(5 + NOISE[0])), "high": rewards(ending_at(9 + NOISE[1]))}
+    study = study_of({"p": agents}, {"low": rewards(tried([[1], [3], [2]], ridge=[1.0, 2, 3]))})
+    assert study.table["standing"].tolist() == ["worse", "best"]
+    assert study.table["ridge"][0] == 2
+
+
+def test_a_choice_avoids_failures_and_ties_do_not_go_to_the_edge():
+    grid = {"cap": [3.0, 1.0, 2.0, 4.0]}
+    assert choose(grid, tried([[5, 5], [1, np.nan], [6, 3], [9, 9]], **grid)) == {"cap": 2}
+    assert choose({"cap": [1.0, 2.0, 3.0]}, tried(np.ones((3, 2)), cap=[1, 2, 3])) == {"cap": 2}
+    selection = tried([[[4], [5], [6]], [[3], [1], [2]]], ridge=[2.0, 1], cap=[1.0, 2, 3])
+    row = study_of({"p": {"a": ending_at([1, 2])}}, {"a": selection}).table.iloc[0]
+    assert row[["ridge", "cap", "on_edge", "selection_runs"]].tolist() == [1, 2, "ridge", 6]
+
+
+NAMES = ["=1+1", r"a_b & 50% #1 {x} $y$ \z ~^", "[v2] a|b <c> --d", "*ε-greedy, β ≥ 1, 8×8, café"]
+
+
+def awkward():
+    agents = {name: ending_at(NOISE[i] - i) for i, name in enumerate(NAMES)}
+    return study_of({"R&D\n100%": agents})
+
+
+def test_names_stay_text_in_csv_and_markdown():
+    study = awkward()
+    assert pd.read_csv(io.StringIO(study.to_csv()))["agent"].tolist() == ["'=1+1", *NAMES[1:]]
+    assert r"| \[v2\] a\|b \<c\> --d | " in study.to_markdown()
+    assert "\n$\\beta$ & " in study.to_latex(labels={"=1+1": r"$\beta$"})
+    with pytest.raises(ValueError, match="labels names 'x'"):
+        study.to_latex(labels={"x": "y"})
+    with pytest.raises(ValueError, match="statistic must be one of mean, median"):
+        study.to_latex("mode")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_latex_compiles_the_tables(tmp_path):
+    study = awkward()
+    solving = study_of({"p": {"a": stuck_until(*range(30, 110, 10), np.nan)}})
+    tables = study.to_latex(), study.to_latex("iqm", transpose=True), solving.to_latex("solved_at")
+    body = "\n".join([r"\documentclass{article}\usepackage{booktabs}\begin{document}", *tables])
+    (tmp_path / "t.tex").write_text(body + r"\end{document}", "utf-8")
+    command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "t.tex"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, check=False)
+    assert done.returncode == 0, done.stdout[-1500:]
+    assert b"Missing character" not in (tmp_path / "t.log").read_bytes()
