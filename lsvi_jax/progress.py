@@ -1,5 +1,6 @@
 """Progress bars: redrawn in a terminal or a notebook, and as occasional lines in a log."""
 
+import contextlib
 import sys
 from typing import Any, TextIO
 
@@ -28,3 +29,13 @@ def progress_bar(shown: bool, *, total: int, unit: str, **options: Any) -> tqdm:
         pace = {"mininterval": _LOG_SECONDS, "maxinterval": _LOG_SECONDS}
         options |= {"file": _Lines(stream), "position": 0, "ncols": 0, **pace}
     return tqdm(total=total, unit=f" {unit}", unit_scale=total >= 1000, **options)
+
+
+def own_or_shared_bar(
+    progress: bool | tqdm, *, total: int, unit: str, initial: int
+) -> contextlib.AbstractContextManager[tqdm]:
+    """Return a new bar or, for one part of a larger job, that job's bar, which stays open."""
+    if not isinstance(progress, tqdm):
+        return progress_bar(progress, total=total, unit=unit, initial=initial)
+    progress.update(initial)
+    return contextlib.nullcontext(progress)

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
+from tqdm import tqdm
 
 from lsvi_jax.agents.base import Agent
 from lsvi_jax.checks import whole_number
-from lsvi_jax.progress import progress_bar
+from lsvi_jax.progress import own_or_shared_bar
 from lsvi_jax.results.config import Config
 from lsvi_jax.results.dataset import Collector, open_netcdf
 from lsvi_jax.results.directory import Directory, IncompleteSweepError, shard_runs
@@ -40,7 +41,7 @@ def sweep(
     record_at: ArrayLike | None = None,
     keep: Sequence[str] = (),
     out: str | os.PathLike[str] | None = None,
-    progress: bool = True,
+    progress: bool | tqdm = True,
     max_memory: int | None = None,
     client: Any = None,
     shard: tuple[int, int] | str | None = None,
@@ -58,7 +59,7 @@ def sweep(
         record_at: the episodes to record, by default about 1,000. The last is always recorded.
         keep: any of "trajectories", "q_values", "snapshots", "weights", "switches" and "state".
         out: a directory for the results. The same call resumes an interrupted sweep there.
-        progress: whether to show a progress bar.
+        progress: whether to show a progress bar, or a tqdm bar of episodes to add to.
         max_memory: the bytes that runs in progress may take, on each worker of a cluster.
         client: a `dask.distributed.Client` whose workers do the runs.
         shard: (I, N) or "I/N" to do one of N shares into `out`. I counts from 0, and N means 0.
@@ -100,7 +101,7 @@ def sweep(
         total = len(share) * config.episodes
         with (
             cluster_failures(client, saved=out is not None),
-            progress_bar(progress, total=total, unit="episodes", initial=begun) as bar,
+            own_or_shared_bar(progress, total=total, unit="episodes", initial=begun) as bar,
         ):
             run_to_end(request, groups, pieces, workers, accept, bar.update)
 
@@ -137,14 +138,19 @@ def _share(config: Config, shard: Any) -> tuple[range, str]:
     """Return the runs to do, and a name for their files."""
     if shard is None:
         return range(config.runs), "all"
+    index, count = shard_of(shard)
+    return shard_runs(config.runs, index, count), f"shard{index}of{count}"
+
+
+def shard_of(shard: Any) -> tuple[int, int]:
+    """Return a shard's index, counted from 0, and the number of shards."""
     if isinstance(shard, str) and (match := re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", shard)):
         shard = int(match[1]), int(match[2])
     if isinstance(shard, str) or np.shape(shard) != (2,):
         raise ValueError(f"shard must look like 0/4 or (0, 4), not {shard!r}")
     count = whole_number("the number of shards", shard[1], high=10**5)
     # Job arrays count from 0 or from 1; this way both cover every share.
-    index = whole_number("the shard's index", shard[0], 0, count) % count
-    return shard_runs(config.runs, index, count), f"shard{index}of{count}"
+    return whole_number("the shard's index", shard[0], 0, count) % count, count
 
 
 def _require_room(request: Request, directory: Directory | None) -> None:
