@@ -47,7 +47,8 @@ def varied(grid: Grid) -> list[str]:
 
 def on_edge(grid: Grid, point: Mapping[str, Any]) -> list[str]:
     """Return the fields whose value is the least or the greatest of several that were tried."""
-    return [name for name in varied(grid) if point[name] in (min(grid[name]), max(grid[name]))]
+    ends = [name for name in varied(grid) if point[name] in (min(grid[name]), max(grid[name]))]
+    return [name for name in ends if np.isfinite(point[name])]  # nothing lies beyond infinity
 
 
 def choose(grid: Grid, selection: xr.Dataset | None) -> dict[str, Any]:
