@@ -3,18 +3,29 @@
 import importlib.metadata
 
 from lsvi_jax import envs, features, reference, theory
+from lsvi_jax.agents.backward import backward_pass
 from lsvi_jax.agents.base import Agent
-from lsvi_jax.agents.explorers import LSVIPHE, LSVIUCB, RLSVI, EpsilonGreedy, LinUCB
+from lsvi_jax.agents.epsilon_greedy import EpsilonGreedy
+from lsvi_jax.agents.lin_ucb import LinUCB
+from lsvi_jax.agents.lsvi_ucb import LSVIUCB
+from lsvi_jax.agents.plan import Plan
+from lsvi_jax.agents.protocol import Algorithm
+from lsvi_jax.agents.randomised import LSVIPHE, RLSVI
+from lsvi_jax.agents.regression import Regression
 from lsvi_jax.envs.gym import from_gymnasium
 from lsvi_jax.envs.gymnax import from_gymnax
 from lsvi_jax.kernels import backward_value_iteration, elliptical_bonus, ridge_regression
 from lsvi_jax.models.finite import LinearMDP, from_tables
 from lsvi_jax.models.simulator import Simulator
+from lsvi_jax.models.switching import switching
 from lsvi_jax.models.values import optimal_value, policy_value
+from lsvi_jax.observers import Observer
+from lsvi_jax.primitives.pytrees import static
 from lsvi_jax.results.directory import load
 from lsvi_jax.results.plots import plot_final, plot_regret
 from lsvi_jax.results.statistics import confidence_band
 from lsvi_jax.results.tables import summary
+from lsvi_jax.sweeps.contract import check_algorithm
 from lsvi_jax.sweeps.sweep import sweep
 from lsvi_jax.task import Trajectory
 from lsvi_jax.tuning.gradient import estimate_regret, expected_regret
@@ -27,12 +38,18 @@ __all__ = [
     "LSVIUCB",
     "RLSVI",
     "Agent",
+    "Algorithm",
     "EpsilonGreedy",
     "LinUCB",
     "LinearMDP",
+    "Observer",
+    "Plan",
+    "Regression",
     "Simulator",
     "Trajectory",
+    "backward_pass",
     "backward_value_iteration",
+    "check_algorithm",
     "confidence_band",
     "elliptical_bonus",
     "envs",
@@ -49,8 +66,10 @@ __all__ = [
     "policy_value",
     "reference",
     "ridge_regression",
+    "static",
     "summary",
     "sweep",
+    "switching",
     "theory",
     "tune",
 ]

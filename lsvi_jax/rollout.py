@@ -1,32 +1,35 @@
-"""Where an agent meets an environment: the episodes of one run. Needs float64 enabled."""
+"""Where an algorithm meets a model: the specification of one run. Needs float64 enabled."""
 
+import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, UInt32
 
-from lsvi_jax.agents import learning
 from lsvi_jax.agents.base import Agent
-from lsvi_jax.agents.learning import AgentState, Plan
-from lsvi_jax.kernels.indexing import put, take
-from lsvi_jax.task import Trajectory
-from lsvi_jax.worlds.finite import FiniteWorld
+from lsvi_jax.agents.plan import Plan
+from lsvi_jax.agents.protocol import Algorithm, overrides
+from lsvi_jax.observers import Episode, Observer
+from lsvi_jax.task import Task, Trajectory, View
+from lsvi_jax.worlds.build import World
+from lsvi_jax.worlds.finite import Actor
 from lsvi_jax.worlds.regret import episode_regret
 from lsvi_jax.worlds.simulated import SimulatedWorld
+from lsvi_jax.worlds.switching import SwitchingWorld
 
-World = FiniteWorld | SimulatedWorld
-Records = dict[str, Array]
+T = TypeVar("T")
 
 
 class Run(NamedTuple):
     """What stays the same through a run."""
 
     world: World
-    agent: Agent  # with float64 leaves
+    agent: Algorithm  # with float64 leaves
     stream: UInt32[Array, " 2"]  # the instance's index and the seed: the source of every draw
+    observer: Observer | None = None
 
     def key(self, episode: Array, *, planning: bool) -> PRNGKeyArray:
         root = jax.random.wrap_key_data(self.stream, impl="threefry2x32")
@@ -38,79 +41,51 @@ class Standing(NamedTuple):
 
     plan: Plan
     regret: Float[Array, ""]  # of one episode; 0 in a simulator; NaN if the plan is not finite
-    log_det: Float[Array, " steps"] | None  # when it was made
     plans: Int[Array, ""]  # made so far
 
 
 class RunState(NamedTuple):
     """What a run carries from one episode to the next. Checkpoints store it by field name."""
 
-    agent: AgentState
+    agent: Any
     standing: Standing | None  # None if the agent plans before every episode
     regret: Float[Array, ""]
     reward: Float[Array, ""]  # NaN once the run has failed
+    memory: Any = None  # the observer's
 
 
-class Episode(NamedTuple):
-    """What happened in one episode."""
-
-    standing: Standing
-    trajectory: Trajectory
-    true_states: tuple[Any, Any]
-
-
-def fresh_plan(run: Run, state: RunState, episode: Array) -> Plan:
-    key = run.key(episode, planning=True)
-    return learning.plan(run.agent, run.world.task, state.agent, episode, key)
-
-
-def _replan(run: Run, state: RunState, episode: Array, count: Array) -> Standing:
-    plan = fresh_plan(run, state, episode)
-    regret = 0.0
-    if isinstance(run.world, FiniteWorld):
-        regret = episode_regret(run.world, plan.policy, plan.table, plan.values)
-    regret = jnp.where(plan.is_finite(), jnp.asarray(regret, jnp.float64), jnp.nan)
-    return Standing(plan, regret, state.agent.log_det, count + 1)
-
-
-def _zeros_like_result(function: Callable[[], Any]) -> Any:
-    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(function))
-
-
-def start(run: Run, capacity: int) -> RunState:
-    """Return the state before the first episode. A simulator stores up to `capacity` of them."""
-    zero = jnp.zeros((), jnp.float64)
-    state = RunState(learning.init(run.agent, run.world.task, capacity), None, zero, zero)
-    if not any(run.agent._schedules):
-        return state
-    first = jnp.int32(0)
-    return state._replace(standing=_zeros_like_result(lambda: _replan(run, state, first, first)))
+def start(run: Run, episodes: int) -> RunState:
+    """Return the state before the first of at most `episodes`."""
+    task, zero, first = run.world.task, jnp.zeros((), jnp.float64), jnp.int32(0)
+    agent = _arrays(run.agent.init(task, episodes=episodes))
+    standing, memory = None, None
+    if run.agent.keeps_plans:
+        standing = Standing(zeros_like_result(lambda: fresh_plan(run, agent, first)), zero, first)
+    if run.observer is not None:
+        memory = _arrays(run.observer.init(task, run.agent, agent))
+    return RunState(agent, standing, zero, zero, memory)
 
 
 def play_episode(run: Run, state: RunState, episode: Array) -> tuple[RunState, Episode]:
     """Plan if it is time, play episode number `episode` (from 0) and learn from it."""
-    if state.standing is None:
-        standing = _replan(run, state, episode, episode)
-    else:
-        # A loop of at most one turn: unlike cond it copies nothing, and vmap can skip it too.
-        _, standing = lax.while_loop(
-            lambda carry: carry[0],
-            lambda carry: (jnp.asarray(False), _replan(run, state, episode, carry[1].plans)),
-            (
-                learning.replan_is_due(run.agent, state.agent, state.standing.log_det, episode),
-                state.standing,
-            ),
-        )
-    trajectory, true_states = run.world.play(standing.plan.act, run.key(episode, planning=False))
+    episode = jnp.asarray(episode, jnp.int32)  # a Python number under disable_jit
+    task, key = run.world.task, run.key(episode, planning=False)
+    standing, replanned = _standing(run, state, episode)
+    act, regret = _behaviour(run, standing, episode, key)
+    trajectory, true_states = run.world.during(episode, lambda world: world.play(act, key))
+    learnt = updated(run.agent, task, state.agent, trajectory, standing.plan)
+
     reward = state.reward + trajectory.rewards.sum()
-    sound = jnp.isfinite(standing.regret + reward) & jnp.isfinite(trajectory.states).all()
-    new = RunState(
-        learning.update(run.world.task, state.agent, trajectory),
+    sound = jnp.isfinite(regret + reward) & jnp.isfinite(trajectory.states).all()
+    before = episode + 1, task, run.agent, state.agent, standing.plan, replanned
+    played = Episode(*before, trajectory, learnt, regret, true_states)
+    return RunState(
+        learnt,
         None if state.standing is None else standing,
-        jnp.where(sound, state.regret + standing.regret, jnp.nan),
+        jnp.where(sound, state.regret + regret, jnp.nan),
         jnp.where(sound, reward, jnp.nan),
-    )
-    return new, Episode(standing, trajectory, true_states)
+        None if run.observer is None else run.observer.update(state.memory, played),
+    ), played
 
 
 def play_until(run: Run, state: RunState, first: Array, last: Array) -> RunState:
@@ -118,66 +93,84 @@ def play_until(run: Run, state: RunState, first: Array, last: Array) -> RunState
     return lax.fori_loop(first, last, lambda k, state: play_episode(run, state, k)[0], state)
 
 
-def _record(run: Run, state: RunState, done: Array, keep: frozenset[str]) -> Records:
-    records = {"cumulative_reward": state.reward}
-    if isinstance(run.world, FiniteWorld):
-        records["regret"] = state.regret
-    if "switches" in keep:
-        records["switches"] = done - 1 if state.standing is None else state.standing.plans - 1
-    if "snapshots" in keep:
-        plan = fresh_plan(run, state, done)
-        records["q_snapshots"] = plan.q_values
-        bonus = learning.bonus(run.world.task, state.agent, plan)
-        records["bonus_snapshots"] = bonus.swapaxes(1, 2)
-    return records
+def fresh_plan(run: Run, state: Any, episode: Array) -> Plan:
+    task = run.world.task
+    return run.agent.plan(task, state, run.key(episode, planning=True)).settled(task)
 
 
-def _trajectory_record(played: Episode) -> Records:
-    records = {"actions": played.trajectory.actions, "rewards": played.trajectory.rewards}
-    for name, tree in zip(("states", "next_states"), played.true_states, strict=True):
-        for path, leaf in jax.tree.leaves_with_path(tree):
-            suffix = jax.tree_util.keystr(path, simple=True, separator="_")
-            is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-            records[f"{name}_{suffix}" if path else name] = (
-                jax.random.key_data(leaf) if is_key else leaf
-            )
-    return records
+def updated(agent: Algorithm, task: Task, state: Any, trajectory: Trajectory, plan: Plan) -> Any:
+    update: Callable[..., Any] = agent.update
+    try:
+        inspect.signature(update).bind(task, state, trajectory, plan)
+    except TypeError:
+        if isinstance(agent, Agent):  # whose `update` may be overridden without the plan
+            return update(task, state, trajectory)
+    return update(task, state, trajectory, plan)
 
 
-def advance(
-    run: Run, state: RunState, edges: Int[Array, " stops+1"], stops: Array, keep: frozenset[str]
-) -> tuple[RunState, Records]:
-    """Play from episode edges[0] to edges[stops], and record at each of the edges on the way.
+def _standing(run: Run, state: RunState, episode: Array) -> tuple[Standing, Array]:
+    """Return the plan to follow, and whether it is new."""
 
-    The lengths are traced, so one compilation serves a run however it is cut into blocks. With
-    trajectories, the edges must be consecutive.
+    def replan(count: Array) -> Standing:
+        plan = fresh_plan(run, state.agent, episode)
+        return Standing(plan, _regret(run, plan, episode), count + 1)
+
+    old = state.standing
+    if old is None:
+        return replan(episode), jnp.asarray(True)
+    due = (episode == 0) | run.agent.plan_is_due(run.world.task, state.agent, old.plan)
+    new = when(due, lambda old: replan(old.plans), old)
+    if isinstance(run.world, SwitchingWorld):  # an old plan has another regret in the new model
+        outdated = run.world.switches_at(episode)
+        new = new._replace(
+            regret=when(outdated, lambda _: _regret(run, new.plan, episode), new.regret)
+        )
+    return new, due
+
+
+def _regret(run: Run, plan: Plan, episode: Array) -> Float[Array, ""]:
+    world, regret = run.world, 0.0
+    if not isinstance(world, SimulatedWorld):
+        regret = world.during(episode, lambda finite: episode_regret(finite, plan.policy))
+    return jnp.where(plan.is_finite(), jnp.asarray(regret, jnp.float64), jnp.nan)
+
+
+def _behaviour(run: Run, standing: Standing, episode: Array, key: Array) -> tuple[Actor, Array]:
+    """Return how actions are chosen in this episode, and the regret of that."""
+    agent, plan, task = run.agent, standing.plan, run.world.task
+    if not overrides(agent, "act"):
+        return plan.act, standing.regret
+    keys = jax.random.split(jax.random.fold_in(key, 2**32 - 2), (task.horizon, task.states or 1))
+    if task.states is None:
+
+        def act(h: Array, view: View, u: Array) -> Array:
+            known = inspect.signature(agent.act).parameters
+            more = {k: x for k, x in view._asdict().items() if k != "features" and k in known}
+            return jnp.asarray(agent.act(plan, h, view.features, keys[h, 0], **more), jnp.int32)
+
+        return act, standing.regret
+    # An episode meets each step once, so drawing every state's action beforehand changes nothing,
+    # and gives a policy whose regret is exact.
+    steps, states = (jnp.arange(n, dtype=jnp.int32) for n in keys.shape)
+    in_states = jax.vmap(lambda h, s, key: agent.act(plan, h, s, key), (None, 0, 0))
+    actions = jax.vmap(in_states, (0, None, 0))(steps, states, keys)
+    drawn = Plan.from_probabilities(actions[..., None] == jnp.arange(task.actions)).settled(task)
+    return drawn.act, jnp.where(plan.is_finite(), _regret(run, drawn, episode), jnp.nan)
+
+
+def when(condition: ArrayLike, change: Callable[[T], T], value: T) -> T:
+    """Return `change(value)` if `condition` holds, else `value`.
+
+    It is a loop of at most one turn: unlike cond, vmap can skip it when no run needs it.
     """
-
-    def segment(state: RunState, i: Array) -> tuple[RunState, Records]:
-        first, last = take(edges, i), take(edges, i + 1)
-        if "trajectories" not in keep:
-            state = play_until(run, state, first, last)
-            return state, _record(run, state, last, keep)
-        state, played = play_episode(run, state, first)
-        return state, _record(run, state, last, keep) | _trajectory_record(played)
-
-    def body(i: Array, carry: tuple[RunState, Records]) -> tuple[RunState, Records]:
-        state, records = segment(carry[0], i)
-        return state, {name: put(carry[1][name], value, i) for name, value in records.items()}
-
-    shapes = jax.eval_shape(lambda: segment(state, stops)[1])
-    empty = {name: jnp.zeros((len(edges) - 1, *x.shape), x.dtype) for name, x in shapes.items()}
-    return lax.fori_loop(jnp.int32(0), stops, body, (state, empty))
+    first = jnp.asarray(condition), value
+    return lax.while_loop(lambda c: c[0], lambda c: (jnp.asarray(False), change(c[1])), first)[1]
 
 
-def final_records(run: Run, state: RunState, done: Array, keep: frozenset[str]) -> Records:
-    """Return the parts asked for of the plan made from all the data."""
-    records = {}
-    if "q_values" in keep:
-        records["q_values"] = fresh_plan(run, state, done).q_values
-    if "weights" in keep:
-        roots = state.agent.ready().roots  # pyright: ignore[reportAttributeAccessIssue]
-        roots = jnp.broadcast_to(roots, (run.world.task.horizon, *roots.shape[1:]))
-        records["weights"] = fresh_plan(run, state, done).weights[:, 0]
-        records["inverse_root"] = roots
-    return records
+def zeros_like_result(function: Callable[[], T]) -> T:
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(function))
+
+
+def _arrays(tree: T) -> T:
+    """Give Python numbers a definite dtype, as a checkpoint will."""
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), tree)

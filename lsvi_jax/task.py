@@ -1,50 +1,15 @@
 """What passes between an environment and an agent. The true model is not part of it."""
 
-import dataclasses
-import math
-from typing import Any, NamedTuple, Self, TypeVar, dataclass_transform
+from typing import Any, NamedTuple, Self
 
 import jax
-import numpy as np
-from jaxtyping import Array, Float, Int
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-T = TypeVar("T")
-_BLOCK_BYTES = 20_000
-
-
-def static(**options: Any) -> Any:
-    """Mark a field as part of a pytree's structure: changing it compiles again."""
-    return dataclasses.field(metadata={"static": True}, **options)
-
-
-@dataclass_transform(frozen_default=True, field_specifiers=(static,))
-def pytree(cls: type[T]) -> type[T]:
-    """Make `cls` a frozen dataclass that JAX can see through."""
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
-
-
-@pytree
-class FeatureTable:
-    """The features of a finite model, once in each order and precision that the loops read."""
-
-    rows: Float[Array, "actions states dim"]
-    # In these two, action a in state s is pair a·S + s, and zeros pad the pairs to whole vectors.
-    columns: Float[Array, "dim pairs"]  # float32
-    blocks: Float[Array, "blocks dim block"]  # each fits the first-level cache
-
-    @classmethod
-    def of(cls, features: Float[np.ndarray, "states actions dim"]) -> Self:
-        rows: Any = features.swapaxes(0, 1).copy()
-        dim = rows.shape[2]
-        pairs = rows.size // dim
-        block = 16 * math.ceil(pairs / math.ceil(rows.nbytes / _BLOCK_BYTES) / 16)
-        columns: Any = np.pad(rows.reshape(pairs, dim), ((0, -pairs % block), (0, 0))).T.copy()
-        blocks = columns.reshape(dim, -1, block).swapaxes(0, 1).copy()
-        return cls(rows, columns.astype(np.float32), blocks)
-
-    def table(self, pairs: Float[Array, " pairs"]) -> Float[Array, "actions states"]:
-        actions, states, _ = self.rows.shape
-        return pairs[: actions * states].reshape(actions, states)
+from lsvi_jax.primitives.feature_table import FeatureTable
+from lsvi_jax.primitives.indexing import take
+from lsvi_jax.primitives.precision import unshared
+from lsvi_jax.primitives.pytrees import pytree, static
 
 
 @pytree
@@ -52,20 +17,93 @@ class Task:
     """All that an agent is told about a problem."""
 
     features: FeatureTable | None  # None for one-hot features and for simulators
+    available: Bool[Array, "steps actions states"] | None  # None if all are, and for simulators
+    # These two count only the rewards that some policy can reach.
     max_reward: Float[Array, ""]  # the largest mean reward, at least 1: sets the default cap
-    reward_size: Float[Array, ""]  # the largest |mean reward|, at least 1: scales tolerances
+    reward_size: Float[Array, ""]  # the unit of rewards, as `kernels.ties.reward_size` gives it
+    tolerance: Float[Array, ""]  # actions this close to the best Q tie with it
     horizon: int = static()
     actions: int = static()
     dim: int = static()
     states: int | None = static()  # None for a simulator
+    stationary: bool = static()  # whether the problem is the same at every step
+    masked: bool = static()  # whether some action is forbidden somewhere
     # One-hot only: how many distinct next states an action can have, if far fewer than all.
     branching: int | None = static(default=None)
+    observation: jax.ShapeDtypeStruct | None = static(default=None)  # a simulator's, if it has one
+
+    @property
+    def tabular(self) -> bool:
+        """Whether the model is finite and its features are one-hot."""
+        return self.states is not None and self.features is None
+
+    def features_at(self, step: ArrayLike) -> Float[Array, "states actions dim"]:
+        """Return a finite model's φ. One-hot features are built here, so avoid large ones."""
+        states = self._require_states("features_at")
+        if self.features is None:
+            return jnp.eye(self.dim, dtype=float).reshape(states, self.actions, self.dim)
+        return take(unshared(self.features.rows), step).swapaxes(0, 1)
+
+    def available_at(self, step: ArrayLike) -> Bool[Array, "states actions"]:
+        """Return which actions a finite model allows."""
+        shape = self._require_states("available_at"), self.actions
+        return jnp.ones(shape, bool) if self.available is None else take(self.available, step).T
+
+    def _require_states(self, name: str) -> int:
+        if self.states is None:
+            raise ValueError(
+                f"a simulator's states cannot be listed, so it has no task.{name}. Plan with "
+                "Regression and backward_pass, or return Plan.from_function"
+            )
+        return self.states
 
 
-class Trajectory(NamedTuple):
-    """One episode. From a simulator, a state is seen as its features, [actions, dim]."""
+class View(NamedTuple):
+    """What an agent sees of one state."""
 
+    features: Float[Array, "actions dim"]
+    available: Bool[Array, " actions"] | None = None  # None if all are
+    observation: Array | None = None  # from a simulator's `observe`; in a finite model, the index
+
+
+class _Steps(NamedTuple):
     states: Int[Array, " steps"] | Float[Array, "steps actions dim"]
     actions: Int[Array, " steps"]
     rewards: Float[Array, " steps"]
     next_states: Int[Array, " steps"] | Float[Array, "steps actions dim"]
+
+
+_EXTRAS = ("next_available", "observations", "next_observations")
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Trajectory(_Steps):
+    """One episode: `states`, `actions`, `rewards` and `next_states`, each with H rows.
+
+    From a simulator, a state is seen as its features, [A,d], which are zero once the episode has
+    ended. A simulator that has a mask or observations also fills the attributes below.
+    """
+
+    next_available: Bool[Array, "steps actions"] | None = None
+    observations: Array | None = None
+    next_observations: Array | None = None
+
+    def __new__(
+        cls, states: Any, actions: Any, rewards: Any, next_states: Any, **extras: Any
+    ) -> Self:
+        for name in extras.keys() - _EXTRAS:
+            raise TypeError(f"a Trajectory has no {name!r}; it may add {', '.join(_EXTRAS)}")
+        self = super().__new__(cls, states, actions, rewards, next_states)
+        vars(self).update(extras)
+        return self
+
+    def _replace(self, /, **changes: Any) -> Self:
+        return type(self)(**self._asdict() | vars(self) | changes)
+
+    def tree_flatten_with_keys(self) -> tuple[list[Any], None]:
+        names = (*self._fields, *_EXTRAS)
+        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names], None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: Any) -> Self:
+        return cls(**dict(zip((*cls._fields, *_EXTRAS), children, strict=True)))

@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 import lsvi_jax as lj
@@ -25,6 +27,20 @@ def rank_deficient(mdp):
 
 def table_of(mdp):
     return np.einsum("sad,hdt->hsat", mdp.features, mdp.transition_factors)
+
+
+def as_simulator(mdp, **settings):
+    chances, rewards, features = map(
+        jnp.asarray, (table_of(mdp).clip(0), mdp.rewards, mdp.features)
+    )
+
+    def step(key, s, a, h):
+        h = 0 if mdp.stationary else h
+        reached = jax.random.choice(key, mdp.states, p=chances[h, s, a])
+        return reached.astype(jnp.int32), rewards[h, s, a], False
+
+    functions = lambda key: jnp.int32(0), step, lambda s, h: features[s]
+    return lj.Simulator(*functions, horizon=mdp.horizon, **settings)
 
 
 def history(run, episodes=None):

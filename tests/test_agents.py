@@ -10,6 +10,7 @@ from support import DENSE, RIVER, final, history, random_history, rank_deficient
 
 import lsvi_jax as lj
 from lsvi_jax import reference
+from lsvi_jax.models.values import uniform_policy
 
 AGENTS = {
     "lsvi-ucb": lj.LSVIUCB(),
@@ -35,7 +36,7 @@ def fed(agent, mdp, data):
 def late_regret(mdp, agent, episodes=3000):
     """Return the regret of late episodes, as a share of the uniform policy's."""
     result = sweep(mdp, agent, episodes=episodes, seeds=8, record_at=[episodes - 200])
-    uniform = lj.policy_value(mdp, np.full(mdp.rewards.shape, 1 / mdp.actions))
+    uniform = lj.policy_value(mdp, np.broadcast_to(uniform_policy(mdp), mdp.rewards.shape))
     return float(result["regret"].diff("episode").mean()) / 200 / (lj.optimal_value(mdp) - uniform)
 
 
@@ -55,9 +56,10 @@ def test_the_contract(agent, compilations):
     assert late_regret(DENSE, agent) < 0.5
 
 
-@pytest.mark.parametrize("name", lj.envs.__all__)
+@pytest.mark.parametrize("name", sorted({*lj.envs.__all__} - {"mountain_car"}))  # see test_problems
 def test_the_defaults_learn_on_every_bundled_problem(name):
     env = getattr(lj.envs, name)()
+    env = getattr(env, "models", [env])[0]  # of a switching one
     if isinstance(env, lj.LinearMDP):
         assert late_regret(env, lj.LSVIUCB()) < 0.25
         return
@@ -94,7 +96,7 @@ def test_epsilon_greedy_against_the_reference():
 def test_randomised_agents_against_the_reference(agent, mdp):
     data, keys = random_history(mdp, 20), jax.random.split(jax.random.key(0), 3000)
     plans = jax.vmap(functools.partial(agent.plan, mdp.task, fed(agent, mdp, data)))(keys)
-    q, weights = np.asarray(plans.q_values, float), np.asarray(plans.weights, float)
+    q, weights = np.asarray(plans.q_values, float), np.asarray(plans.extra.draws, float)
     if mdp.task.features is None:
         weights = weights.swapaxes(-1, -2).reshape(*weights.shape[:3], -1)
     values, noise = np.pad(q.max(axis=3), ((0, 0), (0, 1), (0, 0))), np.empty(weights.shape)
@@ -203,3 +205,12 @@ def test_a_user_s_loop_with_bad_data():
 def test_bad_agents_name_the_cause(fields, message):
     with pytest.raises(ValueError, match=message):
         sweep(DENSE, lj.LSVIUCB(**fields), episodes=1, seeds=1)
+
+
+@pytest.mark.slow
+def test_the_weights_kept_are_the_fitted_ones_and_not_a_draw():
+    run = sweep(DENSE, lj.RLSVI(5, 0.5), episodes=30, seeds=1, keep=["trajectories", "weights"])
+    data = history(run.sel(seed=0))
+    phi = DENSE.features[data.states[:, -1], data.actions[:, -1]]
+    expected = np.linalg.solve(0.5 * np.eye(4) + phi.T @ phi, phi.T @ data.rewards[:, -1])
+    np.testing.assert_allclose(run["weights"][0, -1], expected, atol=1e-5)

@@ -132,7 +132,7 @@ def test_a_fault_in_printing_loses_no_results(cli, monkeypatch, fault):
         os.close(reader)
     with open(writer, "w", buffering=1, encoding="ascii") as pipe, monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", pipe)
-        assert cli("check river-swim --episodes 30 --seeds 4 --out a") == (0, "", "")
+        assert cli("check river-swim --episodes 30 --seeds 4 --out a --no-progress") == (0, "", "")
     assert Path("a/check.nc").is_file()
     if fault == "ascii":
         with open(reader) as printed:

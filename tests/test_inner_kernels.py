@@ -5,18 +5,19 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from lsvi_jax.kernels import sampling
-from lsvi_jax.kernels.bonus import fresh_variances
-from lsvi_jax.kernels.compilation import float64_scope
-from lsvi_jax.kernels.policy import Policy
-from lsvi_jax.kernels.products import combine, inner, matvec
+from lsvi_jax.backends.tuned import FORMS
+from lsvi_jax.kernels import policy, sampling
+from lsvi_jax.kernels.bonus import table_variances
+from lsvi_jax.primitives.precision import float64_scope
+from lsvi_jax.primitives.products import combine, inner, matvec
+from lsvi_jax.primitives.replaceable import replaced
 
 EXTREMES = np.array([0, 1, 2**31, 2**32 - 2, 2**32 - 1], np.uint32)
 
 
-@pytest.fixture(autouse=True)
-def _float64():
-    with float64_scope():
+@pytest.fixture(autouse=True, params=["plain", "serial"])
+def _forms(request):
+    with float64_scope(), replaced(FORMS.get(request.param, {})):
         yield
 
 
@@ -46,11 +47,13 @@ def test_products_match_numpy(count):
 
 
 @pytest.mark.parametrize("dim", [1, 7, 13, 40])
-def test_fresh_variances(dim):
+def test_table_variances(dim):
     rng = np.random.default_rng(dim)
     root, columns = rng.normal(size=(dim, dim)), rng.normal(size=(dim, 9)).astype(np.float32)
     expected = ((root @ columns) ** 2).sum(axis=0)
-    np.testing.assert_allclose(jax.jit(fresh_variances)(root, columns), expected, rtol=1e-4)
+    np.testing.assert_allclose(
+        jax.jit(lambda *x: table_variances(*x))(root, columns), expected, rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize("size", [3, 8, 9, 17, 100, 300])
@@ -70,11 +73,12 @@ def test_draws_invert_the_distribution_and_avoid_impossible_outcomes(size):
         np.testing.assert_array_equal(jax.jit(jax.vmap(draw))(u), expected)
 
 
-@pytest.mark.parametrize("actions", [4, 20])
+@pytest.mark.parametrize("actions", [4, 32, 40])
 @pytest.mark.parametrize("epsilon", [None, 0.25])
 def test_a_policy_is_uniform_over_its_best_actions(actions, epsilon):
     q = jnp.zeros(actions).at[1].set(1).at[2].set(1 - 1e-7)
-    policy = Policy(jnp.float32(1e-6), epsilon and jnp.float32(epsilon))
-    chosen = jax.jit(jax.vmap(lambda u: policy.choose(q, q.max(), u)))((np.arange(800) + 0.5) / 800)
+    best, share = policy.greedy(q, jnp.float32(1e-6)).best, epsilon and jnp.float32(epsilon)
+    choose = jax.jit(jax.vmap(lambda u: policy.choose(best, actions, u, share, None)))
+    chosen = choose((np.arange(1280) + 0.5) / 1280)
     expected = (1 - (epsilon or 0)) * (q > 0) / 2 + (epsilon or 0) / actions
-    np.testing.assert_allclose(np.bincount(chosen, minlength=actions) / 800, expected, atol=1e-6)
+    np.testing.assert_allclose(np.bincount(chosen, minlength=actions) / 1280, expected, atol=1e-6)

@@ -60,8 +60,10 @@ def test_an_all_zero_feature_row_has_finite_values_and_gradients():
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(jax.jit(total)(features, 0.5, 0.1)))
 
 
-def test_an_index_past_the_end_gives_nan():
-    data = DATA._replace(states=DATA.states + 1)
+@pytest.mark.parametrize("field", ["states", "actions", "next_states"])
+@pytest.mark.parametrize("shift", [1, -1])
+def test_an_index_past_either_end_gives_nan(field, shift):
+    data = DATA._replace(**{field: getattr(DATA, field) + shift})
     found = lj.backward_value_iteration(DENSE.features, *data, bonus_scale=1, ridge=1)
     assert np.isnan(found.q_values).any()
 

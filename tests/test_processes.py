@@ -96,11 +96,11 @@ def test_four_devices_share_a_run_count_that_they_do_not_divide():
     code = """
 import json, lsvi_jax as lj
 from lsvi_jax.sweeps.program import Program
-used, call = set(), Program.__call__
-def watched(self, name, runs, *rest):
+used, call = set(), Program.advance
+def watched(self, runs, *rest):
     used.update(shard.device.id for shard in runs.stream.addressable_shards)
-    return call(self, name, runs, *rest)
-Program.__call__ = watched
+    return call(self, runs, *rest)
+Program.advance = watched
 results = [lj.sweep(lj.envs.river_swim(), lj.LSVIUCB(), episodes=50, seeds=37, layout=layout)
            for layout in (None, "wide")]
 print(json.dumps([len(used), [x.regret.values.tolist() for x in results]]))

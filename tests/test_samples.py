@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import xarray as xr
 from samples.experiments import COMMANDS, EXPERIMENTS, INTERRUPTED, LARGE
-from support import sweep
+from support import DENSE, sweep
 
 import lsvi_jax as lj
 from lsvi_jax.results import pieces
@@ -121,3 +121,29 @@ def test_a_check_is_recognised_and_gives_the_same_numbers(tmp_path, cli):
     with xr.open_datatree(path, engine="h5netcdf") as tree:
         for name, old in stored.items():
             xr.testing.assert_allclose(tree[name].to_dataset()[list(old)], old, atol=1e-3)
+
+
+def test_runs_that_the_release_got_wrong_are_not_extended(tmp_path):
+    out, settings = shutil.copytree(FORMAT1 / "dense", tmp_path / "a"), EXPERIMENTS["dense"]
+
+    class LSVIUCB(lj.LSVIUCB):  # under the stored name; the release ignored the override
+        def update(self, task, state, trajectory):
+            return state
+
+    agents = settings["agent"] | {"every": LSVIUCB(0.5, 1, cap=0.3)}
+    with pytest.raises(ValueError, match="ignored a method"):
+        sweep(**settings | {"agent": agents}, episodes=12, out=out)
+    assert lj.load(out).sizes["episode"] == 5
+
+
+@pytest.mark.parametrize("change", [lambda x: x[:, 1:], lambda x: x[..., None], np.float32])
+def test_a_checkpoint_array_of_the_wrong_shape_or_type_is_refused(tmp_path, change):
+    settings = {"seeds": 2, "keep": "state", "out": tmp_path}
+    sweep(DENSE, lj.LSVIUCB(), episodes=3, **settings)
+    for path in tmp_path.glob("pieces/*.npz"):
+        arrays = dict(np.load(path))
+        np.savez(path, **arrays | {"state/agent.roots": change(arrays["state/agent.roots"])})
+    with pytest.raises(
+        ValueError, match=r"agent\.roots is float.* there and float64\[4, 4, 4\] here"
+    ):
+        sweep(DENSE, lj.LSVIUCB(), episodes=6, **settings)

@@ -5,23 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import xarray as xr
-from support import DENSE, history, rank_deficient, sweep, table_of
+from support import DENSE, as_simulator, history, rank_deficient, sweep
 
 import lsvi_jax as lj
 from lsvi_jax import reference
-from lsvi_jax.sweeps import layout, request
-
-
-def wrapped(mdp, **settings):
-    chances, rewards, features = map(
-        jnp.asarray, (table_of(mdp).clip(0), mdp.rewards, mdp.features)
-    )
-
-    def step(key, s, a, h):
-        return jax.random.choice(key, mdp.states, p=chances[h, s, a]), rewards[h, s, a], False
-
-    functions = lambda key: jnp.int32(0), step, lambda s, h: features[s]
-    return lj.Simulator(*functions, horizon=mdp.horizon, **settings)
+from lsvi_jax.sweeps import request
+from lsvi_jax.sweeps.footprint import footprint
 
 
 def corridor(**changes):
@@ -34,7 +23,7 @@ def corridor(**changes):
     return lj.Simulator(**parts | changes, horizon=3)
 
 
-WRAPPED, CORRIDOR = wrapped(DENSE, optimal_value=lj.optimal_value(DENSE)), corridor()
+WRAPPED, CORRIDOR = as_simulator(DENSE, optimal_value=lj.optimal_value(DENSE)), corridor()
 
 
 @pytest.mark.parametrize(
@@ -48,7 +37,7 @@ WRAPPED, CORRIDOR = wrapped(DENSE, optimal_value=lj.optimal_value(DENSE)), corri
 )
 def test_a_wrapped_finite_model_gives_the_reference_s_q(mdp, options, kind):
     settings = {"grid": {"ridge": [1e-4, 10]}, "keep": ["trajectories", "weights"], "layout": kind}
-    result = sweep(wrapped(mdp), lj.LSVIUCB(**options), episodes=600, seeds=2, **settings)
+    result = sweep(as_simulator(mdp), lj.LSVIUCB(**options), episodes=600, seeds=2, **settings)
     for ridge in (1e-4, 10):
         run = result.sel(ridge=ridge, seed=1)
         expected = reference.q_values(mdp.features, history(run), bonus_scale=0.3, ridge=ridge)
@@ -92,7 +81,9 @@ def test_a_simulator_continues_from_its_checkpoint(tmp_path):
     sweep(WRAPPED, lj.LSVIUCB(), episodes=20, **settings)
     longer = sweep(WRAPPED, lj.LSVIUCB(), episodes=300, **settings)
     xr.testing.assert_equal(longer, sweep(WRAPPED, lj.LSVIUCB(), episodes=300, seeds=2))
-    other = wrapped(lj.envs.random_linear(5, 3, 4, 4, seed=1), optimal_value=WRAPPED.optimal_value)
+    other = as_simulator(
+        lj.envs.random_linear(5, 3, 4, 4, seed=1), optimal_value=WRAPPED.optimal_value
+    )
     with pytest.raises(ValueError, match="different experiment"):
         sweep(other, lj.LSVIUCB(), episodes=300, **settings)
 
@@ -113,7 +104,7 @@ def test_memory_holds_features_and_no_observations():
             reset=lambda key: jnp.zeros((side, side)), step=lambda k, s, a, h: (s, 0, False)
         )
         made = request.make_request(env, lj.LSVIUCB(), episodes, 1, None, None, ())
-        return layout.footprint(made, 0).state
+        return footprint(made, 0).state
 
     assert state_bytes(1, 10**4) == state_bytes(200, 10**4) < 16 * 10**4 * 3 * 2 * 2
     with pytest.raises(ValueError, match="Raise max_memory"):

@@ -6,12 +6,16 @@ import jax
 import numpy as np
 import pytest
 import xarray as xr
+from algorithms import PlainUCB
 from support import DENSE, RIVER, final, finish, python, sweep
 
 import lsvi_jax as lj
-from lsvi_jax.kernels.compilation import float64_scope
-from lsvi_jax.sweeps import layout, machine, request, schedule, workers
-from lsvi_jax.sweeps.program import Program, over_runs
+from lsvi_jax import rollout
+from lsvi_jax.backends import tuned
+from lsvi_jax.primitives.precision import float64_scope
+from lsvi_jax.sweeps import layout, machine, program, request, schedule, workers
+from lsvi_jax.sweeps.footprint import footprint
+from lsvi_jax.sweeps.states import named, restored
 
 AGENT = lj.LSVIUCB()
 FAMILY = [lj.envs.random_linear(5, 3, 4, 4, seed=seed) for seed in range(3)]
@@ -40,9 +44,9 @@ def test_each_instance_has_its_own_model_and_stream():
 def test_a_family_of_differing_sparsity():
     models = [lj.envs.river_swim(6, 6), lj.envs.deep_sea(6)]
     together = sweep(models, AGENT, episodes=30, seeds=2)
-    np.testing.assert_allclose(
-        final(together)[0], final(sweep(models[0], AGENT, episodes=30, seeds=2))
-    )
+    for i, model in enumerate(models):  # a run's draws follow its instance's index
+        alone = sweep([model, model], AGENT, episodes=30, seeds=2)
+        np.testing.assert_allclose(final(together)[i], final(alone)[i])
 
 
 @pytest.mark.parametrize("episodes", [1, 999, 1001, 54_321, 10**9])
@@ -56,23 +60,34 @@ def test_the_default_records_suit_a_log_axis(episodes):
 def test_a_second_sweep_compiles_nothing(compilations):
     sweep(DENSE, AGENT, episodes=10, seeds=4)
     compilations.clear()
-    sweep(FAMILY[1], lj.LSVIUCB(2, 3), episodes=3000, seeds=37, grid={"ridge": [1, 2]})
+    sweep(FAMILY[1], lj.LSVIUCB(2, 3), episodes=3000, seeds=7, grid={"ridge": [1, 2]})
     assert not compilations
     jax.jit(lambda x: x + 1)(1.0)
     assert compilations  # the counter does count
 
 
-def test_the_caller_s_settings_neither_change_nor_matter():
+def test_the_caller_s_settings_neither_change_nor_matter(compilations):
+    class Twin(lj.RLSVI):
+        """Another class, so that its sweep is traced anew."""
+
     before, plain = dict(jax.config.values), sweep(DENSE, lj.RLSVI(), episodes=30, seeds=2)
     assert dict(jax.config.values) == before
-    with (
-        jax.enable_x64(True),
-        jax.numpy_rank_promotion("raise"),
-        jax.numpy_dtype_promotion("strict"),
-        jax.threefry_partitionable(False),
-        jax.default_prng_impl("rbg"),
-    ):
-        xr.testing.assert_equal(sweep(DENSE, lj.RLSVI(), episodes=30, seeds=2), plain)
+    settings = {
+        "jax_enable_x64": True,
+        "jax_numpy_rank_promotion": "raise",
+        "jax_numpy_dtype_promotion": "strict",
+        "jax_threefry_partitionable": False,
+        "jax_default_prng_impl": "rbg",
+    }
+    compilations.clear()
+    try:
+        for name, value in settings.items():  # for all threads, which a context would not reach
+            jax.config.update(name, value)
+        xr.testing.assert_equal(sweep(DENSE, Twin(), episodes=30, seeds=2), plain)
+    finally:
+        for name in settings:
+            jax.config.update(name, before[name])
+    assert compilations
 
 
 def test_importing_starts_no_backend_and_changes_no_setting():
@@ -101,38 +116,74 @@ def laid_out(mdp, seeds, hardware, budget, episodes=250):
     return made, layout.choose_layout(made, 0, seeds, hardware, None, budget, 0.5)
 
 
-def test_the_memory_budget_limits_the_runs_in_progress():
-    mdp, cpu = lj.envs.random_linear(100, 10, 16, 20), machine.Machine("cpu", 1, 8, 0)
-    for budget in (10**7, 10**8, 10**9):
-        made, chosen = laid_out(mdp, 10**5, cpu, budget)
-        assert 0 < 4 * chosen.threads * chosen.tile * layout.footprint(made, 0).state <= budget
-    small = sweep(DENSE, AGENT, episodes=40, seeds=9, max_memory=60_000)
-    xr.testing.assert_equal(small, sweep(DENSE, AGENT, episodes=40, seeds=9))
+class Hungry(PlainUCB):
+    """It needs 8 MB for a moment, which its small state does not betray."""
+
+    def plan(self, task, data, key):
+        shift = jax.numpy.sort(jax.random.normal(key, (10**6,)))[0]
+        return lj.Plan.from_q(shift + super().plan(task, data, key).q_values)
+
+
+@pytest.mark.parametrize(
+    ("agent", "name", "budget"),
+    [
+        (AGENT, "serial", 25_000),
+        pytest.param(AGENT, "lanes", 100_000, marks=pytest.mark.slow),
+        pytest.param(Hungry(), "plain", 8 * 10**7, marks=pytest.mark.slow),
+    ],
+)
+def test_what_the_compiled_programs_take_stays_within_the_budget(agent, name, budget, monkeypatch):
+    taken, advance = [], program.Program.advance
+
+    def measured(self, *arguments):
+        used = self.advancing().memory_analysis()
+        taken.append(used.argument_size_in_bytes + used.temp_size_in_bytes)
+        return advance(self, *arguments)
+
+    monkeypatch.setattr(program.Program, "advance", measured)
+    monkeypatch.setattr(machine.joblib, "cpu_count", lambda: 1)
+    free = sweep(DENSE, agent, episodes=2, seeds=64, layout=name)
+    unlimited = max(taken)
+    taken.clear()
+    xr.testing.assert_allclose(
+        sweep(DENSE, agent, episodes=2, seeds=64, layout=name, max_memory=budget), free
+    )
+    assert max(taken) <= budget < unlimited
 
 
 def test_a_run_s_state_does_not_grow_with_the_episodes_or_hold_one_hot_squares():
     mdp = lj.envs.river_swim(500, 10)
-    short, long = (layout.footprint(laid_out(mdp, 1, GPU, 2**32, k)[0], 0) for k in (10, 10**7))
+    short, long = (footprint(laid_out(mdp, 1, GPU, 2**32, k)[0], 0) for k in (10, 10**7))
     assert short.state == long.state < mdp.dim**2
 
 
-def test_a_gpu_gets_one_wide_tile_without_tf32_or_callbacks():
-    made, chosen = laid_out(lj.envs.random_linear(100, 10, 16, 20), 65536, GPU, GPU.memory)
-    assert (chosen.kind, chosen.tile) == ("wide", 16384)
-    program, runs = (
-        Program("wide", True, 1, frozenset(), 0),
-        made.inputs(np.arange(4), shared=True),
-    )
+def test_a_gpu_gets_equal_wide_tiles_without_tf32_callbacks_or_cpu_tricks():
+    made, chosen = laid_out(lj.envs.random_linear(100, 10, 16, 20), 20_000, GPU, GPU.memory)
+    assert (chosen.kind, chosen.tile) == ("wide", 10_000)
+    runs, size = made.inputs(np.arange(4), shared=True), footprint(made, 0)
+    states = {k: jax.ShapeDtypeStruct((4, *x.shape), x.dtype) for k, x in size.shapes.items()}
+
+    def one(run, arrays, common):
+        state = rollout.play_until(run, restored(arrays, run, 1), np.int32(0), *common)
+        return named(state), None
+
     with float64_scope():
-        state = jax.eval_shape(over_runs(program.start, "wide", True), runs, None, None)[0]
-        traced = jax.jit(over_runs(program.advance, "wide", True)).trace(
-            runs, state, (np.arange(3, dtype=np.int32), np.int32(2))
-        )
+        function = jax.jit(tuned.over_runs(one, "wide", True, "gpu"))
+        traced = function.trace(runs, states, (np.int32(2),))
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "optimization_barrier" in text
+    assert not re.search("inlineable|xla_cpu", text)
     products = re.findall("stablehlo.dot_general.*", text)
     assert products
     assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
     assert not re.search("callback|custom_call|stablehlo.(send|recv|infeed|outfeed)", text)
+
+
+def test_a_run_too_large_is_refused_before_its_model_is_solved():
+    mdp = lj.envs.river_swim(6, 10**6)
+    with pytest.raises(ValueError, match="Raise max_memory"):
+        sweep(mdp, AGENT, episodes=10, seeds=1, max_memory=10**9)
+    assert "optimal_q" not in vars(mdp)
 
 
 def test_a_nan_in_one_run_is_flagged_and_the_others_finish():
@@ -169,6 +220,7 @@ def test_the_progress_bar_shows_rate_and_time_left(capsys):
         ({"env": "river-swim"}, "env must be a LinearMDP"),
         ({"agent": lj.LSVIUCB}, "agent must be an agent"),
         ({"max_memory": 100}, "Raise max_memory"),
+        ({"device": "gpu"}, "JAX has no gpu"),
         ({"shard": "0/2"}, "pass out="),
         ({"seeds": 10**9}, "cannot fit in memory"),
         ({"seeds": 10**6, "episodes": 10**7, "keep": ["trajectories"]}, "Pass out="),

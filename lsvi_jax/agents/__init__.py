@@ -1,1 +1,1 @@
-"""Agents: they see features and data, never the true model."""
+"""The protocol that an algorithm follows, its building blocks, and the built-in algorithms."""

@@ -1,4 +1,4 @@
-"""Agents as pytrees: traced hyperparameters with their valid ranges, and static options."""
+"""An algorithm's fields: numbers that are traced, with their valid ranges, and static options."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from lsvi_jax.checks import real_array
-from lsvi_jax.kernels.compilation import is_traced
-from lsvi_jax.task import static
+from lsvi_jax.primitives.precision import is_traced
+from lsvi_jax.primitives.pytrees import static
 
 T = TypeVar("T")
 
@@ -23,48 +23,81 @@ POSITIVE = Range("positive", lambda x: (x > 0) & (x < np.inf))
 NON_NEGATIVE = Range("zero or positive", lambda x: (x >= 0) & (x < np.inf))
 PROBABILITY = Range("between 0 and 1", lambda x: (x >= 0) & (x <= 1))
 OPEN_PROBABILITY = Range("strictly between 0 and 1", lambda x: (x > 0) & (x < 1))
+FRACTION = Range("above 0 and at most 1", lambda x: (x > 0) & (x <= 1))
 ABOVE_ONE = Range("above 1", lambda x: (x > 1) & (x < np.inf))
 ANY = Range("a number or +infinity", lambda x: x > -np.inf)
+REAL = Range("a number", lambda x: x >= -np.inf)
+
+
+class Traced(NamedTuple):
+    """What a traced field accepts. One declared without `traced` takes any array."""
+
+    valid: Range = REAL
+    per_step: bool = False
+    any_shape: bool = True
+    optional: bool = True
 
 
 def traced(*, default: Any, valid: Range, per_step: bool = False, kw_only: bool = False) -> Any:
-    """Declare a hyperparameter that grids and gradients can vary without compiling again."""
-    metadata = {"valid": valid, "per_step": per_step}
+    """Declare one number in a valid range or, with `per_step`, one for each step."""
+    metadata = {"traced": Traced(valid, per_step, False, default is None)}
     return dataclasses.field(default=default, kw_only=kw_only, metadata=metadata)
 
 
-def traced_fields(agent: Any) -> dict[str, dataclasses.Field[Any]]:
-    return {f.name: f for f in dataclasses.fields(agent) if "valid" in f.metadata}
+def traced_fields(agent: Any) -> dict[str, Traced]:
+    """Return the fields that grids and gradients can vary without compiling again."""
+    plain = getattr(agent, "_plain_static", ())
+    fields = (f for f in dataclasses.fields(agent) if not f.metadata.get("static"))
+    return {f.name: f.metadata.get("traced", Traced()) for f in fields if f.name not in plain}
 
 
-def checked(field: dataclasses.Field[Any], value: Any) -> Any:
+def checked(name: str, field: Traced, value: Any) -> Any:
     """Return a hyperparameter's value as floats. Traced values cannot be checked."""
-    if value is None and field.default is None:
+    if value is None and field.optional:
         return None
     if is_traced(value):
         return jax.numpy.asarray(value)
-    array, valid = real_array(field.name, value, infinite=True), field.metadata["valid"]
-    if not np.all(fine := valid.holds(array)):
-        raise ValueError(f"{field.name} must be {valid.words}, not {array[~fine][0]:g}")
+    try:
+        if field.any_shape and isinstance(value, bool):
+            raise TypeError(f"{name} must hold real numbers, not {value}")
+        array = real_array(name, value, infinite=True)
+    except TypeError as error:
+        hint = f". Declare any other field as {name}: ... = lj.static(default=...)"
+        raise TypeError(f"{error}{hint * field.any_shape}") from None
+    if not np.all(fine := field.valid.holds(array)):
+        raise ValueError(f"{name} must be {field.valid.words}, not {array[~fine][0]:g}")
     return array if array.ndim else float(array)
+
+
+def make_pytree(cls: Any) -> None:
+    """Make `cls` a frozen dataclass, and a pytree of its traced fields."""
+    inherited = getattr(cls, "__dataclass_fields__", {})
+    for name in inherited.keys() & vars(cls).keys() & cls.__annotations__.keys():
+        if not isinstance(value := vars(cls)[name], dataclasses.Field):  # only a new default
+            kept = {"kw_only": inherited[name].kw_only, "metadata": inherited[name].metadata}
+            if name in {field.name for field in dataclasses.fields(cls)}:
+                setattr(cls, name, dataclasses.field(default=value, **kept))
+    dataclasses.dataclass(frozen=True)(cls)
+
+    # The fields are read on each call: a class sent to a cluster gets them only after this.
+    def flatten(agent: Any) -> Any:
+        leaves = traced_fields(cls)
+        children = [(jax.tree_util.GetAttrKey(name), getattr(agent, name)) for name in leaves]
+        names = (f.name for f in dataclasses.fields(cls) if f.name not in leaves)
+        return children, tuple((name, getattr(agent, name)) for name in names)
+
+    def unflatten(options: Any, children: Any) -> Any:
+        # Skips the checks: a gradient or an optimiser's state has an agent's structure too.
+        agent = object.__new__(cls)
+        vars(agent).update(options, **dict(zip(traced_fields(cls), children, strict=True)))
+        return agent
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(traced, static))
 def agent_class(cls: type[T]) -> type[T]:
-    """Make `cls` a frozen dataclass and a pytree of its traced fields."""
-    cls = dataclasses.dataclass(frozen=True)(cls)
-    leaves = tuple(traced_fields(cls))
-    options = tuple(f.name for f in dataclasses.fields(cls) if f.name not in leaves)  # pyright: ignore[reportArgumentType]
-
-    def flatten(agent: T) -> Any:
-        children = [(jax.tree_util.GetAttrKey(name), getattr(agent, name)) for name in leaves]
-        return children, tuple(getattr(agent, name) for name in options)
-
-    def unflatten(fixed: Any, children: Any) -> T:
-        # Skips the checks: a gradient or an optimiser's state has an agent's structure too.
-        agent = object.__new__(cls)
-        vars(agent).update(zip(options + leaves, (*fixed, *children), strict=True))
-        return agent
-
-    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+    """Make every field static that `traced` does not declare, as programs that use this expect."""
+    fields = dataclasses.fields(cls)  # pyright: ignore[reportArgumentType]
+    cls._plain_static = tuple(f.name for f in fields if not f.metadata)  # pyright: ignore[reportAttributeAccessIssue]
     return cls

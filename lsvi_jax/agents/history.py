@@ -1,143 +1,164 @@
-"""A simulator's statistics: the features of every next state, stored in blocks of episodes.
+"""`Regression` for a simulator: the features of every next state, stored in blocks.
 
 Only blocks that hold data are visited, so a plan's cost follows the episodes played so far.
 """
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float
 
-from lsvi_jax.agents.points import FeaturePoints
-from lsvi_jax.agents.statistics import QFunction, Regression, empty_regression
-from lsvi_jax.kernels.indexing import add, put, take
-from lsvi_jax.kernels.products import combine, dot, largest
-from lsvi_jax.task import Task, Trajectory, pytree
-
-_BLOCK_NUMBERS = 2**14
-
-
-def _block_length(task: Task) -> int:
-    """Return the episodes in a block: enough to pay for a loop's turn, few enough for the cache.
-
-    The capacity has no say, so that a continued run rounds exactly like a longer one.
-    """
-    return min(256, max(32, _BLOCK_NUMBERS // (task.actions * task.dim) // 16 * 16))
-
-
-@jax.custom_batching.custom_vmap
-def _in_step(episodes: Array) -> Array:
-    """Return the count, as one number for all the runs under a vmap, which play in step.
-
-    With a count for each run, every turn of a loop would copy the whole history.
-    """
-    return episodes
-
-
-@_in_step.def_vmap
-def _(size: int, batched: list[bool], episodes: Array) -> tuple[Array, bool]:
-    return _in_step(episodes.max()), False  # runs that pad a tile may be behind
-
-
-class _Block(NamedTuple):
-    """A block of stored states as `Points`, with their variances kept current."""
-
-    reached: Float[Array, "steps blocks dim actions block"]
-    known_variances: Float[Array, "steps blocks actions block"]
-    at: tuple[Array, Array]
-
-    def predict(self, weights: Array) -> Array:
-        """Return φ·weights in the weights' dtype."""
-        return combine(weights, self.reached, *self.at, dtype=weights.dtype)
-
-    def variances(self) -> Array:
-        return jnp.abs(take(self.known_variances, *self.at).astype(jnp.float32))
+from lsvi_jax.agents.covariance import FeatureRegression
+from lsvi_jax.agents.points import Points
+from lsvi_jax.agents.regression import Options, Regression
+from lsvi_jax.agents.tables import checked_q
+from lsvi_jax.primitives.feature_table import history_block
+from lsvi_jax.primitives.indexing import add, put, take
+from lsvi_jax.primitives.products import combine, dot, largest, most_of_any_run
+from lsvi_jax.primitives.pytrees import pytree, static
+from lsvi_jax.task import Task, Trajectory
 
 
 @pytree
-class HistoryStatistics(Regression):
+class HistoryRegression(FeatureRegression, form="history"):
     """Index h holds the moves that led to step h. Nothing leads to step 0, which is never read.
 
-    What the backward pass carries is not V_h itself but Σ_i φ_i V_h(s'_i) over those moves.
+    Pooled, the only index holds the moves of all steps, one after another.
     """
 
-    episodes: Int[Array, ""]
     # φ of the action taken, or zero if the episode ended there, so that V(s') drops out.
     taken: Float[Array, "steps blocks block dim"]
     reached: Float[Array, "steps blocks dim actions block"]
+    weights: Float[Array, "steps blocks block"] | None
+    forbidden: Bool[Array, "steps blocks actions block"] | None
     # ‖φ‖² in the Σ⁻¹ norm, kept current; None where it is cheaper to rebuild it for each plan.
     variances: Float[Array, "steps blocks actions block"] | None
+    horizon: int = static()
 
     @classmethod
-    def empty(cls, task: Task, ridge: Array, track: bool, capacity: int) -> Self:
-        block = _block_length(task)
-        lead = (task.horizon, -(-capacity // block))
+    def _empty(cls, task: Task, shared: Regression, options: Options) -> Self:
+        assert options.episodes is not None
+        block, moves = history_block(task.actions * task.dim), task.horizon // options.steps
+        lead = (options.steps, -(-options.episodes * moves // block))
+        pairs = (*lead, task.actions, block)
+        track = cls._tracks_variances(task, options) and moves == 1
         return cls(
-            *empty_regression(task.horizon, task.dim, ridge),
-            jnp.int32(0),
-            jnp.zeros((*lead, block, task.dim), jnp.float32),
-            jnp.zeros((*lead, task.dim, task.actions, block), jnp.float32),
-            jnp.zeros((*lead, task.actions, block), jnp.float64) if track else None,
+            **cls._prior(task, shared, options, defer=False),
+            taken=jnp.zeros((*lead, block, task.dim), jnp.float32),
+            reached=jnp.zeros((*lead, task.dim, task.actions, block), jnp.float32),
+            weights=jnp.zeros((*lead, block), jnp.float64) if options.weighted else None,
+            forbidden=jnp.zeros(pairs, bool) if task.masked else None,
+            variances=jnp.zeros(pairs, jnp.float64) if track else None,
+            horizon=task.horizon,
         )
 
     @property
-    def capacity(self) -> int:
-        return self.taken.shape[1] * self.taken.shape[2]
+    def _moves(self) -> int:
+        """How many an episode adds at one index."""
+        return self.horizon // len(self.taken)
+
+    def zero_values(self) -> Array:
+        return jnp.zeros(self.taken.shape[1:3], jnp.float32)
 
     def _over_blocks(self, h: Array, body: Callable[[Array, Any], Any], start: Any) -> Any:
-        block = self.taken.shape[2]
-        used = lax.div(_in_step(self.episodes) + (block - 1), jnp.int32(block))
-        return lax.fori_loop(jnp.int32(0), jnp.where(h == 0, 0, used), body, start)
+        """Loop over the filled blocks of the moves that lead to step h."""
+        _, blocks, block, _ = self.taken.shape
+        used = lax.div(most_of_any_run(self.episodes) * self._moves + (block - 1), jnp.int32(block))
+        used = jnp.where((h > 0) & (h < self.horizon), jnp.minimum(used, blocks), 0)
+        return lax.fori_loop(jnp.int32(0), used, body, start)
 
-    def terminal_values(self) -> Array:
-        return jnp.zeros_like(self.reward_sums[0])
-
-    def regress(self, h: Array, next_values: Array) -> Array:
-        return self._weights(h, next_values)
-
-    def evaluate(self, task: Task, h: Array, q_of: QFunction) -> tuple[Array, Array | None]:
-        def points(b: Array) -> Any:
-            if self.variances is not None:
-                return _Block(self.reached, self.variances, (h, b))
-            return FeaturePoints.whitened_by(take(self.roots, h), take(self.reached, h, b))
-
+    def _sums(self, h: Any, next_values: Array, rewards: bool) -> Array:
         def accumulate(b: Array, sofar: Array) -> Array:
-            values = largest(q_of(points(b)))
-            return sofar + combine(values, self.taken, h, b, dtype=jnp.float64)
+            values = take(next_values, b).astype(jnp.float64)
+            if self.weights is not None:
+                values *= take(self.weights, h + 1, b)
+            return sofar + combine(values, self.taken, h + 1, b)
 
-        return self._over_blocks(h, accumulate, self.terminal_values()), None
+        later = self._over_blocks(h + 1, accumulate, jnp.zeros(self.weight_shape, jnp.float64))
+        return self._with_rewards(h, later, rewards)
 
-    def observe(self, task: Task, trajectory: Trajectory) -> tuple[Self, Array]:
-        block, slot = jnp.divmod(_in_step(self.episodes), self.taken.shape[2])
-        steps = jnp.arange(task.horizon, dtype=jnp.int32)
-        phi = trajectory.states[steps, trajectory.actions]
-        goes_on = trajectory.next_states.any(axis=(1, 2))[:, None]
-        taken = jnp.roll(jnp.where(goes_on, phi, 0), 1, axis=0)
-        reached = jnp.roll(trajectory.next_states, 1, axis=0).swapaxes(1, 2)
-        new, gains, leverages = self._observe(phi.astype(jnp.float64), trajectory.rewards)
-        stored = put(self.reached, reached, None, block, None, None, slot)
-        variances = self.variances
-        if variances is not None:
+    def _block(self, h: Array, b: Array) -> Points:
+        def variance() -> Array:
+            if self.variances is None:
+                return Points.of(take(self.reached, h, b), self._width_root(h)).variance()
+            return jnp.abs(take(self.variances, h, b).astype(jnp.float32)).T
 
-            def shrink(h: Array, table: Array) -> Array:
-                gain = take(gains, h)
+        return Points(lambda w: combine(w.astype(jnp.float32), self.reached, h, b).T, variance)
 
-                def one_block(b: Array, table: Array) -> Array:
-                    return add(table, -(_Block(stored, table, (h, b)).predict(gain) ** 2), h, b)
+    def along(self, task: Task, trajectory: Trajectory) -> Points:
+        return self._along(_taken(trajectory).astype(jnp.float64))
 
-                return self._over_blocks(h, one_block, table)
+    def evaluate(self, task: Task, h: Array, q: Callable[[Points], Any]) -> tuple[Any, None]:
+        def one_block(b: Array, values: Any) -> Any:
+            def store(sofar: Array, table: Array) -> Array:
+                table = checked_q(table, (self.taken.shape[2], task.actions))
+                if self.forbidden is not None:
+                    table = jnp.where(take(self.forbidden, h, b), -jnp.inf, table)
+                return put(sofar, largest(table), b)
 
-            variances = lax.fori_loop(jnp.int32(1), jnp.int32(task.horizon), shrink, variances)
-            whitened = dot(new.roots, reached.astype(jnp.float64))
-            variances = put(variances, jnp.sum(whitened**2, axis=1), None, block, None, slot)
-        return dataclasses.replace(
-            new,
-            episodes=self.episodes + 1,
-            taken=put(self.taken, taken, None, block, slot),
-            reached=stored,
-            variances=variances,
-        ), leverages
+            return jax.tree.map(store, values, q(self._block(h, b)))
+
+        tables = jax.eval_shape(lambda: q(self._block(h, h)))
+        return self._over_blocks(
+            h, one_block, jax.tree.map(lambda _: self.zero_values(), tables)
+        ), None
+
+    def _add(
+        self, task: Task, seen: Trajectory, weights: Array | None
+    ) -> tuple[Self, Array | None]:
+        phi, (_, blocks, block, _) = _taken(seen), self.taken.shape
+        room = (self.episodes + 1) * self._moves <= blocks * block
+        rewards = jnp.where(room, seen.rewards, jnp.nan)  # nothing can be raised under jit
+        new, gains, leverages = self._observe(phi.astype(jnp.float64), rewards, weights)
+        goes_on = seen.next_states.any(axis=(1, 2))
+        moves = {
+            "taken": jnp.where(goes_on[:, None], phi, 0),
+            "reached": seen.next_states.swapaxes(1, 2),
+        }
+        if self.weights is not None:
+            moves["weights"] = jnp.ones(task.horizon) if weights is None else weights
+            new = dataclasses.replace(new, weights=self._decayed(self.weights))
+        if self.forbidden is not None:
+            if seen.next_available is None:
+                raise ValueError("this simulator has a mask, so a Trajectory needs next_available=")
+            moves["forbidden"] = ~seen.next_available & goes_on[:, None]
+        if self._moves > 1:
+
+            def one(h: Array, data: Self) -> Self:
+                move = {name: take(x, h)[None] for name, x in moves.items()}
+                return data._stored(move, self.episodes * self._moves + h)
+
+            return lax.fori_loop(jnp.int32(0), jnp.int32(task.horizon), one, new), leverages
+        moves = {name: jnp.roll(x, 1, axis=0) for name, x in moves.items()}
+        new = new._stored(moves, self.episodes)
+        if self.variances is not None:
+            whitened = dot(new.width_roots(), moves["reached"].astype(jnp.float64))
+            new = new._shrunk(gains)._stored({"variances": (whitened**2).sum(1)}, self.episodes)
+        return new, leverages
+
+    def _stored(self, moves: dict[str, Array], position: Array) -> Self:
+        block, slot = jnp.divmod(position, self.taken.shape[2])
+
+        def store(name: str, move: Array) -> Array:
+            between = () if name == "taken" else (None,) * (move.ndim - 1)
+            return put(getattr(self, name), move, None, block, *between, slot)
+
+        return dataclasses.replace(self, **{name: store(name, x) for name, x in moves.items()})
+
+    def _shrunk(self, gains: Array) -> Self:
+        def one_step(h: Array, table: Array) -> Array:
+            def one_block(b: Array, table: Array) -> Array:
+                return add(table, -(combine(take(gains, h), self.reached, h, b) ** 2), h, b)
+
+            return self._over_blocks(h, one_block, table)
+
+        table = lax.fori_loop(jnp.int32(1), jnp.int32(self.horizon), one_step, self.variances)
+        return dataclasses.replace(self, variances=table)
+
+
+def _taken(seen: Trajectory) -> Float[Array, "steps dim"]:
+    return seen.states[jnp.arange(len(seen.actions), dtype=jnp.int32), seen.actions]

@@ -1,4 +1,4 @@
-"""Sets of state-action pairs at which a fitted model is evaluated."""
+"""Sets of state-action pairs at which a regression is evaluated."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Self
@@ -6,34 +6,24 @@ from typing import NamedTuple, Self
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from lsvi_jax.kernels.products import combine
+from lsvi_jax.kernels.bonus import variances
+from lsvi_jax.primitives.products import combine
 
 
-class FeaturePoints(NamedTuple):
-    columns: Float[Array, "dim *points"]  # float32
-    # ‖φ‖² in the Σ⁻¹ norm, as a function since only an agent with a bonus pays for it.
-    variances: Callable[[], Array]
+class Points(NamedTuple):
+    """The features φ of some pairs. Each method returns one number for each pair."""
 
-    def predict(self, weights: Array) -> Array:
-        return combine(weights, self.columns)
+    predict: Callable[[Array], Array]  # weights -> φ·weights
+    variance: Callable[[], Array]  # ‖φ‖² in the Σ⁻¹ norm
+
+    def width(self) -> Array:
+        """Return ‖φ‖ in the Σ⁻¹ norm."""
+        return jnp.sqrt(self.variance())
 
     @classmethod
-    def whitened_by(cls, root: Float[Array, "dim dim"], columns: Array) -> Self:
-        def variances() -> Array:
-            whitened = jnp.tensordot(root.astype(columns.dtype), columns, 1, precision="highest")
-            return jnp.sum(whitened**2, axis=0)
-
-        return cls(columns, variances)
-
-
-class OneHotPoints(NamedTuple):
-    diagonal: Float[Array, "actions states"]  # of Σ⁻¹
-
-    def predict(self, weights: Array) -> Array:
-        return weights
-
-    def variances(self) -> Array:
-        return self.diagonal
-
-
-Points = FeaturePoints | OneHotPoints
+    def of(cls, columns: Float[Array, "dim *pairs"], root: Float[Array, "dim dim"]) -> Self:
+        """The pairs' axes are reversed in the results, which puts the actions last."""
+        return cls(
+            lambda weights: combine(weights.astype(columns.dtype), columns).T,
+            lambda: variances(root.astype(columns.dtype), columns).T,
+        )

@@ -1,6 +1,7 @@
-"""An agent in the caller's own loop, as accurate as in a sweep, with or without their float64.
+"""An `Agent` in the caller's own loop, as accurate as in a sweep, with or without their float64.
 
 A float64 array would drop to float32 in the caller's code, so the state crosses it as raw bits.
+Inside the library's own loop each function here just calls its `method`.
 """
 
 import functools
@@ -10,33 +11,27 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
-from lsvi_jax.agents import learning
-from lsvi_jax.agents.history import HistoryStatistics
-from lsvi_jax.kernels.bits import packed, unpacked
-from lsvi_jax.kernels.compilation import in_float64, unshared
-from lsvi_jax.task import Task, Trajectory, pytree
+from lsvi_jax.agents.backward import narrowed
+from lsvi_jax.agents.plan import Plan
+from lsvi_jax.agents.protocol import Algorithm
+from lsvi_jax.primitives.precision import in_float64, in_scope, packed, unpacked, unshared
+from lsvi_jax.task import Task, Trajectory
 
-
-@pytree
-class State:
-    """An agent's memory between episodes. Only `episodes` is meant to be read."""
-
-    episodes: Int[Array, ""]
-    packed: Any
+Method = Callable[..., Any]
 
 
-def _method(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile `function(agent, task, ...)` to run in float64, and refuse its derivative."""
+@functools.cache
+def _compiled(step: Callable[..., Any], *fixed: Any) -> Callable[..., Any]:
+    """Compile `step(*fixed, agent, task, ...)` to run in float64, and refuse its derivative."""
 
-    def widened(agent: Any, task: Task, *arguments: Any) -> Any:
+    def widened(agent: Algorithm, task: Task, *arguments: Any) -> Any:
         agent, wide = jax.tree.map(lambda x: jnp.asarray(x, jnp.float64), (agent, task))
         if wide.features is not None:
             features = replace(wide.features, columns=wide.features.columns.astype(jnp.float32))
             wide = replace(wide, features=features)
-        return function(agent, wide, *arguments)
+        return step(*fixed, agent, replace(wide, available=task.available), *arguments)
 
     guarded = jax.custom_jvp(in_float64(widened))
 
@@ -51,56 +46,54 @@ def _method(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *arguments: compiled(*unshared(arguments))
 
 
-@functools.cache
-def _initialiser(capacity: int) -> Callable[..., Any]:
-    return _method(
-        lambda agent, task: State(jnp.int32(0), packed(learning.init(agent, task, capacity)))
-    )
+def init(method: Method, episodes: int | None, agent: Algorithm, task: Task) -> Any:
+    if in_scope():
+        return method(agent, task, episodes)
+    return _compiled(_init, method, episodes)(agent, task)
 
 
-def init(agent: Any, task: Task, capacity: int) -> State:
-    return _initialiser(capacity)(agent, task)
+def _init(method: Method, episodes: int | None, agent: Algorithm, task: Task) -> Any:
+    return packed(method(agent, task, episodes))
 
 
-@_method
-def plan(agent: Any, task: Task, state: State, key: PRNGKeyArray) -> learning.Plan:
-    return learning.plan(agent, task, unpacked(state.packed), state.episodes, key)
+def plan(method: Method, agent: Algorithm, task: Task, state: Any, key: PRNGKeyArray) -> Plan:
+    return (method if in_scope() else _compiled(_plan, method))(agent, task, state, key)
 
 
-@_method
-def update(agent: Any, task: Task, state: State, trajectory: Trajectory) -> State:
-    old, rewards = unpacked(state.packed), trajectory.rewards.astype(jnp.float64)
-    new = learning.update(task, old, trajectory._replace(rewards=rewards))
-    # Nothing can be raised under jit, so data that does not fit poisons the state instead.
-    sums = new.statistics.reward_sums
-    sums = jnp.where(_fits(task, new.statistics, trajectory), sums, jnp.nan)
-    statistics = replace(new.statistics, reward_sums=sums)
-    return State(state.episodes + 1, packed(learning.AgentState(statistics, new.log_det)))
+def _plan(method: Method, agent: Algorithm, task: Task, state: Any, key: PRNGKeyArray) -> Plan:
+    return narrowed(method(agent, task, unpacked(state), key))
 
 
-def _fits(task: Task, statistics: Any, trajectory: Trajectory) -> Array:
+def update(method: Method, agent: Algorithm, task: Task, state: Any, seen: Trajectory) -> Any:
+    step = method if in_scope() else _compiled(_update, method)
+    return step(agent, task, state, _checked(task, seen))
+
+
+def _update(method: Method, agent: Algorithm, task: Task, state: Any, seen: Trajectory) -> Any:
     def within(index: Array, size: int) -> Array:
         return ((index >= 0) & (index < size)).all()
 
-    fits = within(trajectory.actions, task.actions)
-    if isinstance(statistics, HistoryStatistics):
-        return fits & (statistics.episodes <= statistics.capacity)
-    assert task.states is not None
-    return fits & within(jnp.stack([trajectory.states, trajectory.next_states]), task.states)
+    fits = within(seen.actions, task.actions)
+    seen = seen._replace(actions=jnp.where(fits, seen.actions, 0))
+    if task.states is not None:
+        both = jnp.stack([seen.states, seen.next_states])
+        fits &= within(both, task.states)
+        seen = seen._replace(states=both[0] * fits, next_states=both[1] * fits)
+    # Nothing can be raised under jit, so data that does not fit poisons the state instead.
+    rewards = jnp.where(fits, seen.rewards.astype(jnp.float64), jnp.nan)
+    return packed(method(agent, task, unpacked(state), seen._replace(rewards=rewards)))
 
 
-def checked(task: Task, trajectory: Trajectory) -> Trajectory:
+def _checked(task: Task, trajectory: Trajectory) -> Trajectory:
     """Return a trajectory's fields as arrays of the right shapes and types."""
     steps = (task.horizon,)
     state = (steps, jnp.int32) if task.states else ((*steps, task.actions, task.dim), jnp.float32)
-    fields = []
-    for name, value, (shape, dtype) in zip(
-        Trajectory._fields,
-        trajectory,
-        (state, (steps, jnp.int32), (steps, float), state),
-        strict=True,
-    ):
-        fields.append(jnp.asarray(value, dtype))
-        if np.shape(fields[-1]) != shape:
-            raise ValueError(f"the trajectory's {name} need shape {shape}, not {fields[-1].shape}")
-    return Trajectory(*fields)
+    wanted = state, (steps, jnp.int32), (steps, float), state
+    fields = {}
+    for name, value, (shape, dtype) in zip(Trajectory._fields, trajectory, wanted, strict=True):
+        array = fields[name] = jnp.asarray(value, dtype)
+        if array.shape != shape:
+            raise ValueError(f"the trajectory's {name} need shape {shape}, not {array.shape}")
+    if (mask := getattr(trajectory, "next_available", None)) is not None:
+        fields["next_available"] = jnp.asarray(mask, bool).reshape(*steps, task.actions)
+    return Trajectory(**fields)

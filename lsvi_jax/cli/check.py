@@ -9,7 +9,7 @@ from typing import Any
 import xarray as xr
 
 from lsvi_jax import theory
-from lsvi_jax.agents.explorers import LSVIUCB
+from lsvi_jax.agents.lsvi_ucb import LSVIUCB
 from lsvi_jax.checks import probability_level
 from lsvi_jax.cli import options
 from lsvi_jax.models.values import require_finite
@@ -39,6 +39,7 @@ def add_command(commands: Any) -> None:
     add("--delta", type=float, default=0.05, help="the chance of failure allowed (default: 0.05)")
     options.add_agent_arguments(parser, several=False)
     add("--search", action="store_true", help="find the smallest bonus_scale that stays optimistic")
+    add("--no-progress", action="store_true", help="show no progress bar")
     add("--out", type=Path, metavar="DIR", help=f"gets {_DATA} and {_PLOT}")
 
 
@@ -104,12 +105,12 @@ def _check(arguments: argparse.Namespace) -> None:
     experiment = [describe_model(mdp), describe_agent(agent, {}), sizes, delta]
     if arguments.out is not None:
         _claim(arguments.out, experiment, fields_at_defaults(agent), search=arguments.search)
-    results = {"linearity": theory.linearity(mdp)}
+    results, shown = {"linearity": theory.linearity(mdp)}, not arguments.no_progress
     if arguments.search:
         if not isinstance(agent, LSVIUCB):
             raise ValueError("--search varies a bonus_scale, so it needs --agent lsvi-ucb")
-        results["optimism"] = theory.optimism(mdp, agent, delta=delta, **sizes)
-    results["diagnose"] = theory.diagnose(mdp, agent, **sizes)
+        results["optimism"] = theory.optimism(mdp, agent, delta=delta, progress=shown, **sizes)
+    results["diagnose"] = theory.diagnose(mdp, agent, progress=shown, **sizes)
 
     print(f"{mdp!r}\n{arguments.agent[0]}, {arguments.episodes:,} episodes, δ = {delta:g}\n")
     verdicts = model_verdicts(results["linearity"]) + run_verdicts(results["diagnose"], delta)

@@ -14,13 +14,16 @@ from pathlib import Path
 from typing import Any
 
 from lsvi_jax import envs
-from lsvi_jax.agents.base import Agent
-from lsvi_jax.agents.explorers import LSVIPHE, LSVIUCB, RLSVI, EpsilonGreedy, LinUCB
+from lsvi_jax.agents.epsilon_greedy import EpsilonGreedy
+from lsvi_jax.agents.lin_ucb import LinUCB
+from lsvi_jax.agents.lsvi_ucb import LSVIUCB
+from lsvi_jax.agents.protocol import Algorithm
+from lsvi_jax.agents.randomised import LSVIPHE, RLSVI
 from lsvi_jax.checks import whole_number
 from lsvi_jax.envs.files import from_npz
 from lsvi_jax.envs.gym import from_gymnasium, make_gymnasium
 
-AGENTS: dict[str, type[Agent]] = {
+AGENTS: dict[str, type[Algorithm]] = {
     "lsvi-ucb": LSVIUCB,
     "epsilon-greedy": EpsilonGreedy,
     "rlsvi": RLSVI,
@@ -232,7 +235,9 @@ def add_agent_arguments(parser: argparse.ArgumentParser, *, several: bool = True
         parser.add_argument("--grid", type=_axis, action="append", metavar="NAME=V1,V2", help=what)
 
 
-def agents_from(arguments: argparse.Namespace) -> tuple[dict[str, Agent], dict[str, list[float]]]:
+def agents_from(
+    arguments: argparse.Namespace,
+) -> tuple[dict[str, Algorithm], dict[str, list[float]]]:
     """Return the agents by name, and a grid of the hyperparameters given several values."""
     lists = {name: values for name in _HYPERPARAMETERS if (values := getattr(arguments, name))}
     grid = {name: values for name, values in lists.items() if len(values) > 1}
@@ -258,6 +263,6 @@ def agents_from(arguments: argparse.Namespace) -> tuple[dict[str, Agent], dict[s
     return agents, grid
 
 
-def agent_from(arguments: argparse.Namespace) -> Agent:
+def agent_from(arguments: argparse.Namespace) -> Algorithm:
     """Return the one agent of a parser made with `several=False`."""
     return next(iter(agents_from(arguments)[0].values()))

@@ -9,10 +9,10 @@ from typing import Any
 
 import humanfriendly
 
+from lsvi_jax.backends.layouts import LAYOUTS
 from lsvi_jax.cli import options
 from lsvi_jax.cli.report import write_report
 from lsvi_jax.results.directory import Directory
-from lsvi_jax.sweeps.layout import LAYOUTS
 from lsvi_jax.sweeps.request import KEEP
 from lsvi_jax.sweeps.sweep import sweep
 
@@ -43,6 +43,7 @@ def add_command(commands: Any) -> None:
     add("--shard", metavar="I/N", help="do share I of N; I may count from 0 or from 1")
     add("--layout", choices=LAYOUTS, help="override the choice made for the backend")
     add("--same-code", action="store_true", help="edits to your own code changed no result")
+    add("--device", choices=("cpu", "gpu"), help="by default a GPU if JAX has one")
     add("--no-progress", action="store_true", help="show no progress bar")
 
 
@@ -79,6 +80,7 @@ def _run(arguments: argparse.Namespace) -> None:
                 client=client,
                 shard=arguments.shard,
                 layout=arguments.layout,
+                device=arguments.device,
                 same_code=arguments.same_code,
             )
     except OSError as error:

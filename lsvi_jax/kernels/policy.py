@@ -1,54 +1,110 @@
-"""The policy of a Q table: uniform over the near-best actions, with optional random moves."""
+"""Policies. Tables have the actions on their first axis."""
 
-import functools
-import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
 
-from lsvi_jax.kernels.products import UNROLL, total
-from lsvi_jax.kernels.sampling import count_up_to
+from lsvi_jax.kernels.sampling import count_up_to, draw
+from lsvi_jax.kernels.ties import least_tying
+from lsvi_jax.primitives.indexing import take
+from lsvi_jax.primitives.products import largest, total
+from lsvi_jax.primitives.pytrees import pytree, static
+from lsvi_jax.primitives.replaceable import replaceable
 
-TIE_TOLERANCE = 1e-6  # as a share of H · max(1, largest |reward|)
+# A set of actions is a word in which bit a stands for action a or, past this many, a mask.
+WORD = 32
 
 
-class Policy(NamedTuple):
-    """How Q, with actions on its first axis, turns into a choice."""
+def as_mask(best: Array, actions: int) -> Bool[Array, "actions *states"]:
+    if actions > WORD:
+        return best
+    return (best >> np.arange(actions, dtype=np.uint32).reshape(-1, *(1,) * best.ndim)) & 1 == 1
 
-    tolerance: Float[Array, ""]
-    epsilon: Float[Array, ""] | None  # the chance of a uniformly random action
 
-    def _best(self, q: Array, values: Array) -> Array:
-        return q >= values - self.tolerance.astype(q.dtype)
+class Greedy(NamedTuple):
+    q: Float[Array, "actions *states"]
+    values: Float[Array, "*states"]
+    best: Array  # the set of actions that tie with the best
 
-    def average(self, q: Array, values: Array, table: Array) -> Array:
-        """Return the policy's mean of `table` in each state. `values` is the maximum of `q`."""
-        if len(q) > UNROLL:
-            mask = self._best(q, values)
-            mean = total(jnp.where(mask, table, 0)) / total(mask.astype(table.dtype))
-        else:
-            best = [self._best(row, values) for row in q]  # row by row, so that it all fuses
-            chosen = [jnp.where(mask, row, 0) for mask, row in zip(best, table, strict=True)]
-            mean = sum(chosen[1:], chosen[0]) / sum(mask.astype(table.dtype) for mask in best)
+
+@replaceable
+def greedy(q: Float[Array, "actions *states"], tolerance: Array) -> Greedy:
+    values = largest(q)
+    best = q >= least_tying(values, tolerance)
+    if len(q) <= WORD:
+        bits = 2 ** np.arange(len(q), dtype=np.uint32).reshape(-1, *(1,) * values.ndim)
+        best = total(jnp.where(best, bits, 0))
+    return Greedy(q, values, best)
+
+
+@replaceable
+def mean_over(best: Array, table: Float[Array, "actions states"]) -> Float[Array, " states"]:
+    """Return the mean of `table` over each state's set of actions."""
+    return _masked_mean(as_mask(best, len(table)), table)
+
+
+def _masked_mean(mask: Array, table: Array) -> Array:
+    return total(jnp.where(mask, table, 0)) / total(mask.astype(table.dtype))
+
+
+@replaceable
+def running_count(best: Array, actions: int) -> list[Array] | Int[Array, " actions"]:
+    """Return how many of the actions up to each one are in a state's set."""
+    return jnp.cumsum(as_mask(best, actions), dtype=jnp.int32)
+
+
+def choose(
+    best: Array, actions: int, u: Array, epsilon: Array | None, available: Array | None
+) -> Int[Array, ""]:
+    """Return the action that the uniform draw `u` selects in one state."""
+    counts = running_count(best, actions)
+    if epsilon is None:
+        # With a NaN there is no best action, and the last one stands in.
+        return count_up_to(counts[:-1], (u * counts[-1]).astype(jnp.int32))
+    allowed = jnp.arange(1, actions + 1) if available is None else jnp.cumsum(available)
+    exploit = jnp.asarray(counts[:-1], u.dtype) / counts[-1].astype(u.dtype)
+    explore = allowed[:-1].astype(u.dtype) / allowed[-1].astype(u.dtype)
+    return count_up_to(exploit + epsilon * (explore - exploit), u)
+
+
+@pytree
+class GreedyPolicy:
+    """Uniform over each state's best actions or, with chance `epsilon`, over all available."""
+
+    best: Array  # [H,S] words, or [H,A,S] masks
+    epsilon: Float[Array, ""] | None
+    available: Bool[Array, "steps actions states"] | None  # only with an epsilon
+    actions: int = static()
+
+    def act(self, h: Array, state: Array, u: Array) -> Int[Array, ""]:
+        best = (
+            take(self.best, h, state) if self.actions <= WORD else take(self.best, h, None, state)
+        )
+        available = None if self.available is None else take(self.available, h, None, state)
+        return choose(best, self.actions, u, self.epsilon, available)
+
+    def average(self, h: Array, table: Float[Array, "actions states"]) -> Float[Array, " states"]:
+        mean = mean_over(take(self.best, h), table)
         if self.epsilon is None:
             return mean
-        return mean + self.epsilon.astype(mean.dtype) * (total(table) / len(table) - mean)
-
-    def best_bits(self, q: Array, values: Array) -> Int[Array, " states"]:
-        """Return a word for each state, with bit a set if action a is among the best."""
-        bits = (self._best(row, values).astype(jnp.int32) << a for a, row in enumerate(q))
-        return functools.reduce(jnp.bitwise_or, bits)
-
-    def choose(self, q: Float[Array, " actions"], value: Array, u: Array) -> Int[Array, ""]:
-        """Return the action that the uniform draw `u` selects. `value` is the maximum of `q`."""
-        if len(q) > UNROLL:
-            counts: Any = jnp.cumsum(self._best(q, value), dtype=jnp.int32)
+        if self.available is None:
+            anywhere = total(table) / len(table)
         else:
-            counts = list(itertools.accumulate(self._best(x, value).astype(jnp.int32) for x in q))
-        if self.epsilon is None:
-            # With a NaN there is no best action, and the last one stands in.
-            return count_up_to(counts[:-1], (u * counts[-1]).astype(jnp.int32))
-        greedy = jnp.asarray(counts[:-1], u.dtype) / counts[-1]
-        uniform = jnp.arange(1, len(q), dtype=u.dtype) / len(q)
-        return count_up_to(greedy + self.epsilon * (uniform - greedy), u)
+            anywhere = _masked_mean(take(self.available, h), table)
+        return mean + self.epsilon.astype(mean.dtype) * (anywhere - mean)
+
+
+@pytree
+class TablePolicy:
+    chances: Float[Array, "steps actions states"]
+
+    def act(self, h: Array, state: Array, u: Array) -> Int[Array, ""]:
+        return draw(jnp.cumsum(take(self.chances, h, None, state).astype(u.dtype)), u)
+
+    def average(self, h: Array, table: Float[Array, "actions states"]) -> Float[Array, " states"]:
+        return total(take(self.chances, h).astype(table.dtype) * table)
+
+
+Policy = GreedyPolicy | TablePolicy

@@ -1,7 +1,7 @@
 """Ridge regression, from all the data at once or one observation at a time.
 
 Σ⁻¹ is always held as a square root, Σ⁻¹ = rootᵀ·root, which halves the digits that a small ridge
-costs.
+costs. `index` picks one root from a stack.
 """
 
 from typing import NamedTuple
@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from lsvi_jax.kernels.compilation import barrier, unshared
-from lsvi_jax.kernels.indexing import put, take
-from lsvi_jax.kernels.products import combine, dot, inner, matvec
+from lsvi_jax.primitives.precision import unshared
+from lsvi_jax.primitives.products import combine, dot, matvec
+from lsvi_jax.primitives.replaceable import replaceable
 
 
 class RidgeFit(NamedTuple):
@@ -35,54 +35,54 @@ def ridge_regression(
     features, targets = jnp.asarray(features, dtype), jnp.asarray(targets, dtype)
     chex.assert_rank([features, targets, jnp.asarray(ridge)], [2, 1, 0])
     chex.assert_equal_shape_prefix([features, targets], 1)
-    identity = jnp.eye(features.shape[1], dtype=dtype)
-    prior = jnp.sqrt(jnp.asarray(ridge, dtype)) * identity
+    prior = jnp.sqrt(jnp.asarray(ridge, dtype)) * jnp.eye(features.shape[1], dtype=dtype)
     with jax.default_matmul_precision("highest"):
         basis, triangle = jnp.linalg.qr(jnp.concatenate([features, prior]))
-    root = jax.scipy.linalg.solve_triangular(triangle, identity).T
-    return RidgeFit(dot(dot(targets, basis[: len(features)]), root), root)
+    root = _inverse_of_lower(triangle.T)
+    # The basis holds root·φ_i, more exactly than that product would.
+    return RidgeFit(unwhiten(dot(targets, basis[: len(features)]), root), root)
 
 
-def solve(roots: Float[Array, "steps dim dim"], h: Array, vector: Array) -> Float[Array, " dim"]:
-    """Return Σ_h⁻¹·vector."""
-    return combine(matvec(roots, vector, h), roots, h)
+def _inverse_of_lower(factor: Float[Array, "*steps dim dim"]) -> Float[Array, "*steps dim dim"]:
+    identity = jnp.broadcast_to(jnp.eye(factor.shape[-1], dtype=factor.dtype), factor.shape)
+    return jax.scipy.linalg.solve_triangular(factor, identity, lower=True)
+
+
+def unwhiten(z: Float[Array, " dim"], roots: Array, *index: Array) -> Float[Array, " dim"]:
+    """Return rootᵀ·z: the weights for z = root·Σ φ·y, or a draw from N(0, Σ⁻¹) for z ~ N(0, I)."""
+    return combine(z.astype(roots.dtype), roots, *index)
+
+
+def solve(vector: Float[Array, " dim"], roots: Array, *index: Array) -> Float[Array, " dim"]:
+    """Return Σ⁻¹·vector."""
+    return unwhiten(matvec(roots, vector, *index), roots, *index)
+
+
+@replaceable
+def inverse_roots(grams: Float[Array, "steps dim dim"]) -> Float[Array, "steps dim dim"]:
+    """Return the inverse of each Σ's Cholesky factor."""
+    return _inverse_of_lower(jnp.linalg.cholesky(grams))
+
+
+@replaceable
+def add_outer(matrices: Float[Array, "steps m n"], left: Array, right: Array) -> Array:
+    """Return matrices[h] + left[h]·right[h]ᵀ for every h."""
+    return matrices + left[:, :, None] * right[:, None]
 
 
 class RootUpdate(NamedTuple):
     roots: Float[Array, "steps dim dim"]
-    gain: Float[Array, " dim"]  # Σ⁻¹ fell by gain·gainᵀ
-    leverage: Float[Array, ""]  # ‖φ‖² in the old Σ⁻¹ norm; det Σ grew by 1 + leverage
+    gains: Float[Array, "steps dim"]  # Σ⁻¹ fell by gain·gainᵀ
+    leverages: Float[Array, " steps"]  # ‖φ‖² in the old Σ⁻¹ norm; det Σ grew by 1 + leverage
 
 
-def update_root(roots: Float[Array, "steps dim dim"], h: Array, feature: Array) -> RootUpdate:
-    """Add φφᵀ to Σ_h, by Potter's square-root form of the Sherman–Morrison formula."""
-    whitened = matvec(roots, feature, h)
-    leverage = inner(whitened, whitened)
-    length = jnp.sqrt(1 + leverage)
-    shrink, step = barrier((1 / length, 1 / (1 + length)))
-    gain = combine(whitened * shrink, roots, h)
-    root = barrier(_vectorised(take(roots, h) - jnp.outer(whitened * step, gain)))
-    return RootUpdate(put(roots, _vectorised(root), h), gain, leverage)
-
-
-def add_outer(matrices: Array, left: Array, right: Array) -> Array:
-    """Return matrices[h] + left[h]·right[h]ᵀ for every h."""
-    return barrier(_vectorised(matrices + left[:, :, None] * right[:, None]))
-
-
-def inverse_roots(grams: Float[Array, "steps dim dim"]) -> Float[Array, "steps dim dim"]:
-    """Return the inverse of each Σ's Cholesky factor, by elimination on [Σ | I], without LAPACK."""
-    dim = grams.shape[1]
-
-    def eliminate(j: Array, rows: Array) -> Array:
-        pivot = barrier(take(rows, None, j) * jax.lax.rsqrt(take(rows, None, j, j))[:, None])
-        below = barrier(jnp.where(jnp.arange(dim) > j, -pivot[:, :dim], 0))
-        return put(add_outer(rows, below, pivot), pivot, None, j)
-
-    identity = jnp.broadcast_to(jnp.eye(dim, dtype=grams.dtype), grams.shape)
-    return jax.lax.fori_loop(0, dim, eliminate, jnp.concatenate([grams, identity], 2))[..., dim:]
-
-
-def _vectorised(x: Array) -> Array:
-    """Return `x`, by enough work that LLVM vectorises a short row's loop and does not unroll it."""
-    return jnp.clip(x, -1e300, 1e300)
+@replaceable
+def update_roots(
+    roots: Float[Array, "steps dim dim"], phi: Float[Array, "steps dim"]
+) -> RootUpdate:
+    """Add φφᵀ to each Σ_h, by Potter's square-root form of the Sherman–Morrison formula."""
+    whitened = jax.vmap(dot)(roots, phi)
+    leverages = jax.vmap(dot)(whitened, whitened)
+    length = jnp.sqrt(1 + leverages)[:, None]
+    gains = jax.vmap(dot)(whitened * (1 / length), roots)
+    return RootUpdate(add_outer(roots, whitened * (-1 / (1 + length)), gains), gains, leverages)

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.core
-import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 
@@ -15,7 +14,7 @@ def _constants(program: Any) -> Iterator[Any]:
     yield from getattr(program, "consts", ())
     program = getattr(program, "jaxpr", program)
     atoms = [*program.outvars, *(atom for line in program.eqns for atom in line.invars)]
-    yield from (atom.val for atom in atoms if isinstance(atom, jax.extend.core.Literal))
+    yield from (atom.val for atom in atoms if hasattr(atom, "val"))  # the literals
     for line in program.eqns:
         for inner in jax.tree.leaves(line.params):
             if hasattr(inner, "eqns"):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
-from lsvi_jax.kernels.compilation import float64_scope
+from lsvi_jax.primitives.precision import float64_scope
 
 _EPISODES = 16
 

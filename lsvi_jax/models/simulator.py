@@ -10,10 +10,10 @@ import jax.core
 from jaxtyping import Array, PRNGKeyArray
 
 from lsvi_jax.checks import real_number, whole_number
-from lsvi_jax.kernels.compilation import float64_scope
 from lsvi_jax.models.conformance import Traced, behaviour, check_episodes, check_functions
 from lsvi_jax.models.sample import random_episodes
 from lsvi_jax.models.tasks import simulated_task
+from lsvi_jax.primitives.precision import float64_scope
 from lsvi_jax.task import Task
 
 MAX_STEP_NUMBERS = 2**26  # horizon × dim × (dim + actions): what a run holds before any history
@@ -119,7 +119,7 @@ class Simulator:
 
     def __getstate__(self) -> dict[str, Any]:
         # The world refers back to this object; a cluster's worker makes its own.
-        return {name: value for name, value in vars(self).items() if name != "_world"}
+        return {name: value for name, value in vars(self).items() if name != "_outline"}
 
     def __repr__(self) -> str:
         step = getattr(self.step, "__qualname__", type(self.step).__name__)

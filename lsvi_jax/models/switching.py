@@ -11,6 +11,7 @@ from lsvi_jax.checks import real_array, whole_numbers
 from lsvi_jax.models.arguments import as_vector
 from lsvi_jax.models.finite import LinearMDP
 from lsvi_jax.models.parts import one_hot_order
+from lsvi_jax.models.tasks import finite_task
 from lsvi_jax.task import Task
 
 _SIZES = ("states", "actions", "dim", "horizon")
@@ -65,7 +66,7 @@ class Switching:
     @cached_property
     def task(self) -> Task:
         """What an agent may know, which leaves out the switches."""
-        return self.models[0].task
+        return finite_task(*self.models)
 
     @cached_property
     def _identity(self) -> dict[str, Any]:

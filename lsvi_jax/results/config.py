@@ -67,6 +67,10 @@ class Config:
     at_defaults: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     # What made the pieces of format 1, which do not say so themselves.
     format1_versions: dict[str, str] | None = None
+    observer: dict[str, Any] | None = None  # described as an agent is
+    observed: list[str] = dataclasses.field(default_factory=list)  # the names that it records
+    # For each instance, if any switches between models: `at`, and the models' `optimal_values`.
+    switches: list[dict[str, list[Any]]] | None = None
 
     def to_json(self) -> str:
         return strict_json(vars_of(self))
@@ -157,6 +161,8 @@ class Config:
                 "grid": config.grid,
                 "dimensions": ", ".join(config.sizes),
                 "agent names": ", ".join(config.agents),
+                "observer": config.observer and without_code(config.observer),
+                "observed": ", ".join(sorted(config.observed)) or None,
                 "keep": ", ".join(sorted(set(config.keep) - {"state"})) or None,
             }
 
@@ -177,6 +183,7 @@ class Config:
         if stored.format_version > 1:  # format 1 has no digests of code
             pairs = [("the model", *pair) for pair in models]
             pairs += [(new["type"], stored.agents[name], new) for name, new in self.agents.items()]
+            pairs += [("the observer", stored.observer or {}, self.observer or {})]
             found += [edit for pair in pairs for edit in code_edits(*pair)]
         return list(dict.fromkeys(found))
 

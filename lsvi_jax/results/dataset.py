@@ -59,6 +59,14 @@ def _skeleton(config: Config) -> xr.Dataset:
     )
     if (values := config.optimal_values) is not None:
         dataset["optimal_value"] = ("instance", values) if config.family else values[0]
+    if config.switches is not None:
+        dataset.attrs["switch_episodes"] = np.unique([k for x in config.switches for k in x["at"]])
+        rows = [
+            np.take(x["optimal_values"], np.searchsorted(x["at"], config.recorded))
+            for x in config.switches
+        ]
+        in_force = xr.Variable(("instance", "episode"), rows)
+        dataset["optimal_value"] = in_force if config.family else in_force[0]
     return dataset
 
 
@@ -79,9 +87,11 @@ def _attributes(config: Config, name: str) -> dict[str, str]:
     return {"long_name": "cumulative regret (estimated from rewards)", "method": "estimated"}
 
 
-def _layout(config: Config, name: str, rows: np.ndarray) -> dict[str, int]:
+def _sizes(config: Config, name: str, rows: np.ndarray) -> dict[str, int]:
     known = _DIMENSIONS.get(name, ("episode", "step"))
     stem = name.removeprefix("next_")
+    if name in config.observed:
+        known, stem = ("episode",), name
     extra = (f"{stem}_axis_{i}" for i in range(rows.ndim - 1 - len(known)))
     return config.sizes | dict(zip((*known, *extra), rows.shape[1:], strict=True))
 
@@ -114,26 +124,26 @@ class Collector:
     def dataset(self) -> xr.Dataset:
         dataset = _skeleton(self.config.made_with(self.libraries))
         for name, rows in sorted(self.arrays.items()):
-            layout = _layout(self.config, name, rows)
-            values = rows.reshape(tuple(layout.values()))
-            dataset[name] = (tuple(layout), values, _attributes(self.config, name))
+            sizes = _sizes(self.config, name, rows)
+            values = rows.reshape(tuple(sizes.values()))
+            dataset[name] = (tuple(sizes), values, _attributes(self.config, name))
         return dataset
 
 
 def _create(file: h5netcdf.File, config: Config, name: str, rows: np.ndarray) -> None:
-    layout = _layout(config, name, rows)
-    for dimension in layout.keys() - file.dimensions.keys():
-        file.dimensions[dimension] = layout[dimension]
+    sizes = _sizes(config, name, rows)
+    for dimension in sizes.keys() - file.dimensions.keys():
+        file.dimensions[dimension] = sizes[dimension]
     # Blocks of seeds and episodes, so that one curve and one episode are both quick to read.
     chunks = dict.fromkeys(config.sizes, 1) | {"seed": 256, "episode": 128}
-    chunks = {dim: min(size, chunks.get(dim, size)) for dim, size in layout.items()}
+    chunks = {dim: min(size, chunks.get(dim, size)) for dim, size in sizes.items()}
     for dim in ("seed", "episode", "step"):
         while chunks.get(dim, 1) > 1 and np.prod(list(chunks.values())) > 2**15:
             chunks[dim] //= 2
     is_bool = rows.dtype == bool
     variable = file.create_variable(
         name,
-        tuple(layout),
+        tuple(sizes),
         np.int8 if is_bool else rows.dtype,
         chunks=tuple(chunks.values()),
         fletcher32=True,

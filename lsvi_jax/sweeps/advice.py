@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lsvi_jax.agents.explorers import LSVIUCB
+from lsvi_jax.agents.lsvi_ucb import LSVIUCB
 from lsvi_jax.features import FeatureMap
 from lsvi_jax.models.sample import random_episodes
 from lsvi_jax.models.simulator import Simulator

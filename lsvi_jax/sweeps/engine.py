@@ -1,97 +1,119 @@
 """Carry a piece forward, a tile at a time."""
 
+import dataclasses
+import functools
 import threading
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding
 
-from lsvi_jax import rollout
-from lsvi_jax.kernels.compilation import float64_scope
-from lsvi_jax.results.pieces import Arrays, Piece, join
-from lsvi_jax.rollout import Run, RunState
-from lsvi_jax.sweeps.layout import Layout, history_capacity, signature
-from lsvi_jax.sweeps.program import PADDING, Program, program_for, state_shapes
+from lsvi_jax.backends.plain import PADDING
+from lsvi_jax.primitives.precision import float64_scope
+from lsvi_jax.primitives.pytrees import signature
+from lsvi_jax.results.pieces import Piece, join
+from lsvi_jax.rollout import Run
+from lsvi_jax.sweeps.footprint import capacity, footprint
+from lsvi_jax.sweeps.layout import EAGER, Layout, balanced
+from lsvi_jax.sweeps.program import Program, Settings, program_for
 from lsvi_jax.sweeps.request import Request
+from lsvi_jax.sweeps.resuming import resumed_state
+from lsvi_jax.sweeps.states import Named
 
 
-def _named(state: RunState) -> Arrays:
-    leaves = jax.tree.leaves_with_path(state)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
+def tile_program(
+    request: Request, layout: Layout, runs: np.ndarray, devices: Sequence[Any] | None = None
+) -> tuple[Program, Run]:
+    """Return the program for a tile that holds `runs`, and its inputs on the host."""
+    padded = np.pad(runs, (0, layout.width - len(runs)), mode="edge")
+    inputs, size = request.inputs(padded, shared=layout.shared), footprint(request, runs[0])
+    inputs.stream[len(runs) :, 0] = PADDING
+    state = {
+        k: jax.ShapeDtypeStruct((len(padded), *x.shape), x.dtype) for k, x in size.shapes.items()
+    }
+    devices = tuple(devices or jax.local_devices(backend=layout.platform)[: layout.devices])
+    keep = frozenset(request.config.keep) - {"state"}
+    settings = Settings(layout.kind, layout.shared, devices, layout.stops, keep)
+    key = signature(inputs), signature(state), size.structure
+    return program_for(
+        key, settings, inputs, state, capacity(inputs, request.config.episodes)
+    ), inputs
 
 
-def _fit(array: Any, shape: tuple[int, ...]) -> Any:
-    """Pad or cut a stored array: a tile may be wider, and a longer simulation has more history."""
-    if array.shape == shape:
-        return array
-    fitted = np.zeros(shape, array.dtype)
-    common = tuple(slice(min(sizes)) for sizes in zip(array.shape, shape, strict=True))
-    fitted[common] = np.asarray(array)[common]
-    return fitted
+def fitted(request: Request, layout: Layout, run: int, **where: Any) -> Layout:
+    """Return `layout`, with smaller tiles if the compiled program needs more than it may take."""
+    while (
+        used := tile_program(request, layout, np.array([run]), **where)[0].memory()
+    ) > layout.memory:
+        if layout.tile == 1:
+            raise ValueError(
+                f"one run needs {used:,} bytes of memory and may take {layout.memory:,}, its "
+                "thread's part of the budget. Raise max_memory, or record or keep less"
+            )
+        tile = balanced(layout.tile, max(1, layout.tile * layout.memory // used))
+        layout = dataclasses.replace(layout, tile=tile)
+    return layout
 
 
 def _placed(request: Request, program: Program, inputs: Run) -> Run:
-    """Put a tile's inputs on the devices. A shared world stays there for the next tile."""
-    specs = program.specs[0]
-    if not program.shared:
-        return program.place(inputs, specs)
-    source, mesh, world = request.on_device.get("world", (None, None, None))
+    """Put a tile's inputs on the devices. What all runs share stays there for the next tile."""
+    if not program.settings.shared:
+        return program.place(inputs, program.specs[0])
+    source, mesh, kept = request.on_device.get("world", (None, None, ()))
     if source is not inputs.world or mesh != program.mesh:
-        world = program.place(inputs.world, specs.world)
-        request.on_device["world"] = inputs.world, program.mesh, world
-    return Run(cast(rollout.World, world), *program.place(inputs[1:], program.split))
+        kept = program.place((inputs.world, inputs.observer), program.whole)
+        request.on_device["world"] = inputs.world, program.mesh, kept
+    agent, stream = program.place((inputs.agent, inputs.stream), program.split)
+    return Run(kept[0], agent, stream, kept[1])
 
 
-def _state_of(
-    piece: Piece, request: Request, program: Program, inputs: Run, template: RunState
-) -> RunState:
+def _state_of(piece: Piece, request: Request, program: Program, inputs: Run) -> Named:
     """Return a tile's state on the devices, in memory that a call may consume."""
-    sharding = NamedSharding(program.mesh, program.split)
     owner, spare = request.on_device.pop(threading.get_ident(), (None, None))
-    if piece.done:
-        leaves = [_fit(piece.state[name], x.shape) for name, x in _named(template).items()]
-        state = jax.tree.unflatten(jax.tree.structure(template), leaves)
-        return jax.device_put(state, sharding, may_alias=False)  # the original may yet be saved
-    if owner is not program:
-        spare = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=sharding), template)
-    return program("start", inputs, spare, None)[0]
+
+    @functools.cache
+    def first() -> Named:
+        blank = spare
+        if owner is not program:
+            zeros = {name: np.zeros(x.shape, x.dtype) for name, x in program.state.items()}
+            blank = program.place(zeros, program.split, may_alias=False)
+        return program.start(inputs, blank, capacity(inputs, request.config.episodes))
+
+    if not piece.done:
+        return first()
+    state = resumed_state(request, piece, program.state, first)
+    return program.place(state, program.split, may_alias=False)  # the original may yet be saved
 
 
 def _advance_tile(request: Request, layout: Layout, piece: Piece, until: int) -> Piece:
     config, count = request.config, len(piece.runs)
-    keep = frozenset(config.keep) - {"state"}
-    runs = np.pad(piece.runs, (0, layout.width - count), mode="edge")
-    inputs = request.inputs(runs, shared=layout.shared)
-    inputs.stream[count:, 0] = PADDING
-    shapes, settings = signature(inputs), (layout.kind, layout.shared, layout.devices, keep)
-    program = program_for(shapes, layout.stops, *settings, history_capacity(request))
+    program, inputs = tile_program(request, layout, piece.runs)
     inputs = _placed(request, program, inputs)
-    state = _state_of(piece, request, program, inputs, state_shapes(program, shapes))
+    state = _state_of(piece, request, program, inputs)
 
     first, last = np.searchsorted(config.recorded, [piece.done, until], side="right")
-    edges = np.unique([piece.done, *config.recorded[first:last], until]).astype(np.int32)
-    parts = []
+    edges = np.unique([piece.done, *config.recorded[first:last], until])
+    parts, waiting = [], None
     for at in range(0, len(edges) - 1, layout.stops):
-        some = edges[at : at + layout.stops + 1]
-        padded = np.pad(some, (0, layout.stops + 1 - len(some)), mode="edge")
-        state, part = program("advance", inputs, state, (padded, np.int32(len(some) - 1)))
-        parts.append(part)
-    # The slice drops padding, and the stop at `until` if that is not a recorded episode.
+        state, part = program.advance(inputs, state, edges[at : at + layout.stops + 1])
+        # One call's records travel to the host while the next call runs.
+        parts += [] if waiting is None else [jax.device_get(waiting)]
+        waiting = part
+    parts.append(jax.device_get(waiting))
+    # The slices drop padding, and the stop at `until` if that is not a recorded episode.
     records = {
-        name: np.concatenate([np.asarray(p[name])[:count] for p in parts], axis=1)[
+        name: np.concatenate([part[name][:count] for part in parts], axis=1)[
             :, : last - first
-        ]
+        ].copy()
         for name in parts[0]
     }
-    records = {name: x.copy() for name, x in records.items()}
     if until < config.episodes:
-        return Piece(piece.runs, until, records, state=_named(state))
-    finals = {}
-    if keep & {"q_values", "weights"}:
-        finals = program("finish", inputs, state, np.int32(until))
-    kept = _named(state) if "state" in config.keep else {}
+        return Piece(piece.runs, until, records, state=state)
+    finals = (
+        program.finish(inputs, state, until) if {"q_values", "weights"} & {*config.keep} else {}
+    )
+    kept = state if "state" in config.keep else {}
     if not kept:
         request.on_device[threading.get_ident()] = program, state
     return Piece(piece.runs, until, records, finals, kept).on_host()
@@ -99,9 +121,9 @@ def _advance_tile(request: Request, layout: Layout, piece: Piece, until: int) ->
 
 def advance(request: Request, layout: Layout, piece: Piece, until: int) -> Piece:
     """Return `piece` at episode `until`, with only the records made on the way there."""
-    tiles = [piece]
-    if len(piece.runs) > layout.width:
-        piece, starts = piece.on_host(), range(0, len(piece.runs), layout.width)
-        tiles = [piece.rows(slice(at, at + layout.width)) for at in starts]
-    with float64_scope():
+    with float64_scope(), jax.disable_jit(layout.kind == EAGER):
+        layout, tiles = fitted(request, layout, piece.runs[0]), [piece]
+        if len(piece.runs) > layout.width:
+            piece, starts = piece.on_host(), range(0, len(piece.runs), layout.width)
+            tiles = [piece.rows(slice(at, at + layout.width)) for at in starts]
         return join([_advance_tile(request, layout, tile, until) for tile in tiles])

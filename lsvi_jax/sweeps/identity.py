@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import importlib.metadata
 import platform
-from collections.abc import Mapping
+from collections.abc import Container
 from typing import Any
 
 import jax
@@ -57,7 +57,7 @@ def _with_code(description: dict[str, Any], parts: dict[str, str]) -> dict[str, 
     return description | ({CODE: {"python": python, "parts": parts}} if parts else {})
 
 
-def describe_agent(agent: Any, grid: Mapping[str, Any]) -> dict[str, Any]:
+def describe_agent(agent: Any, grid: Container[str]) -> dict[str, Any]:
     fields, description = vars_of(agent), {"type": type(agent).__name__}
     parts = {name: digest(x) for name, x in members(type(agent)).items() if name not in fields}
     for name, value in fields.items():

@@ -16,16 +16,26 @@ class Machine(NamedTuple):
     workers: int = 1  # processes like this one; the fields above describe each
 
     @classmethod
-    def local(cls, cores: int | None = None, neighbours: int = 1) -> "Machine":
+    def local(
+        cls, cores: int | None = None, neighbours: int = 1, device: str | None = None
+    ) -> "Machine":
         """Describe this process, which may share its host's memory with others like it."""
-        devices, host = jax.local_devices(), free_memory() // (4 * neighbours)
+        try:
+            devices = jax.local_devices(backend=device)
+        except RuntimeError as error:
+            remedy = '. Install the cuda extra: pip install ".[cuda]"' * (device == "gpu")
+            raise ValueError(
+                f"JAX has no {device or 'device'} to run on ({error}){remedy}"
+            ) from error
+        host = free_memory() // (4 * neighbours)
         if devices[0].platform == "cpu":
             # XLA keeps a loop on one core, so each core is given its own chunk.
             threads = max(1, (cores or joblib.cpu_count()) // len(devices))
             return cls("cpu", len(devices), threads, min(host, threads * 2**31))
         # Some allocators report nothing. Nearly every GPU has 4 GiB.
         limit = min((device.memory_stats() or {}).get("bytes_limit", 2**32) for device in devices)
-        return cls(devices[0].platform, len(devices), 1, limit * len(devices) // 2)
+        # One thread's chunk runs while the other's records travel to the host.
+        return cls(devices[0].platform, len(devices), 2, limit * len(devices) // 2)
 
 
 def free_memory() -> int:

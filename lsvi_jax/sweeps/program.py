@@ -2,154 +2,138 @@
 
 import functools
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from lsvi_jax import rollout
-from lsvi_jax.kernels.compilation import single_kernel
-from lsvi_jax.kernels.indexing import put, take
-from lsvi_jax.rollout import Run, RunState
-from lsvi_jax.worlds.finite import FiniteWorld
+from lsvi_jax import records, rollout
+from lsvi_jax.backends import layouts, plain
+from lsvi_jax.backends.plain import Function
+from lsvi_jax.records import Records
+from lsvi_jax.rollout import Run
+from lsvi_jax.sweeps.layout import EAGER
+from lsvi_jax.sweeps.states import Named, named, restored
 
-_CPU_OPTIONS = {
-    "xla_cpu_prefer_vector_width": 512,
-    # Higher levels unroll short loops into scalar code before they can be vectorised.
-    "xla_backend_optimization_level": 1,
-    # Every core already has its own chunk; splitting operations further only adds waiting.
-    "xla_cpu_multi_thread_eigen": False,
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
-}
-PADDING = 2**32 - 1  # the instance number of the runs that fill up a tile
-_compiling = threading.Lock()
+_compiling = threading.RLock()
 
 
-def over_runs(function: Callable[..., Any], kind: str, shared: bool) -> Callable[..., Any]:
-    """Turn `function(run, own, common)` of one run into a function of a stack of runs."""
-    if kind != "serial":
-        axes: Any = Run(None if shared else 0, 0, 0)  # pyright: ignore[reportArgumentType]
-        return jax.vmap(function, (axes, 0, None))
-
-    def serial(runs: Run, own: Any, common: Any) -> Any:
-        def one(i: jax.Array) -> Any:
-            return function(_one_run(runs, i, shared), _row(own, i), common)
-
-        return jax.lax.map(one, jnp.arange(len(runs.stream)))
-
-    return serial
-
-
-def _row(tree: Any, i: Any) -> Any:
-    return jax.tree.map(lambda x: take(x, i), tree)
-
-
-def _one_run(runs: Run, i: Any, shared: bool) -> Run:
-    world = runs.world if shared else _row(runs.world, i)
-    return Run(world, _row(runs.agent, i), _row(runs.stream, i))
-
-
-def _in_turn(function: Callable[..., Any], shared: bool) -> Callable[..., Any]:
-    """Like the serial `over_runs`, but each new state takes the place of the old one."""
-
-    def serial(runs: Run, states: RunState, common: Any) -> Any:
-        def one(states: RunState, i: jax.Array) -> Any:
-            state, records = function(_one_run(runs, i, shared), _row(states, i), common)
-            return jax.tree.map(lambda rows, row: put(rows, row, i), states, state), records
-
-        return jax.lax.scan(one, states, jnp.arange(len(runs.stream)))
-
-    return serial
+class Settings(NamedTuple):
+    layout: str
+    shared: bool
+    devices: Sequence[Any]
+    stops: int
+    keep: frozenset[str]
 
 
 class Program:
-    """The compiled functions for tiles of one shape."""
+    """The compiled functions for tiles of one shape. `runs` and `state` hold only shapes."""
 
-    def __init__(
-        self, kind: str, shared: bool, devices: int, keep: frozenset[str], capacity: int
-    ) -> None:
-        self.kind, self.shared, self.keep, self.capacity = kind, shared, keep, capacity
-        self.mesh = jax.make_mesh(
-            (devices,), ("runs",), (AxisType.Auto,), devices=jax.local_devices()[:devices]
+    def __init__(self, settings: Settings, runs: Run, state: Named, episodes: int) -> None:
+        self.settings, self.episodes = settings, episodes
+        devices = np.array(settings.devices)
+        self.mesh = jax.sharding.Mesh(devices, ("runs",), axis_types=(AxisType.Auto,))
+        self.split, self.whole = PartitionSpec("runs"), PartitionSpec()
+        parts: Any = (
+            self.whole if settings.shared else self.split,
+            self.split,
+            self.split,
+            self.whole,
         )
-        self.split, whole = PartitionSpec("runs"), PartitionSpec()
-        runs: Any = Run(whole if shared else self.split, self.split, self.split)  # pyright: ignore[reportArgumentType]
-        self.specs = (runs, self.split, whole)
-        self._compiled: dict[str, Any] = {}
+        self.specs = Run(*parts), self.split, self.whole
+        self.state = self._placed_like(state, self.split)
+        self._runs = self._placed_like(runs, self.specs[0])
+        self._compiled: dict[Any, Any] = {}
 
-    def place(self, tree: Any, specs: Any) -> Any:
-        return jax.device_put(tree, jax.tree.map(lambda s: NamedSharding(self.mesh, s), specs))
+    def _shardings(self, specs: Any) -> Any:
+        return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), specs)
 
-    def __call__(self, name: str, runs: Run, own: Any, common: Any) -> Any:
-        """Call a method for a tile. `runs` and `own` must have been placed."""
-        arguments = runs, own, self.place(common, self.specs[2])
+    def _placed_like(self, tree: Any, specs: Any) -> Any:
+        def one(x: Any, sharding: Any) -> Any:
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+        return jax.tree.map(one, tree, jax.tree.broadcast(self._shardings(specs), tree))
+
+    def place(self, tree: Any, specs: Any, **options: Any) -> Any:
+        return jax.device_put(tree, jax.tree.broadcast(self._shardings(specs), tree), **options)
+
+    def start(self, runs: Run, spare: Named, episodes: int) -> Named:
+        """Return the first states, in the memory of spare ones: fresh pages are slow to touch."""
+
+        def start(run: Run, spare: Named, common: None) -> tuple[Named, None]:
+            return named(rollout.start(run, episodes)), None
+
+        return self._function(("start", episodes), start, None, "plain")(runs, spare, None)[0]
+
+    def advance(self, runs: Run, state: Named, edges: np.ndarray) -> tuple[Named, Records]:
+        """Play on to each of at most `stops` further edges. The call consumes `state`."""
+        padded = np.pad(edges, (0, self.settings.stops + 1 - len(edges)), mode="edge")
+        common = self.place((np.int32(len(edges) - 1), padded.astype(np.int32)), self.whole)
+        return self.advancing()(runs, state, common)
+
+    def advancing(self, **options: Any) -> Any:
+        def advance(run: Run, arrays: Named, common: tuple[Any, Any]) -> tuple[Named, Records]:
+            state, (stops, edges) = restored(arrays, run, self.episodes), common
+            state, recorded = records.advance(run, state, edges, stops, self.settings.keep)
+            return named(state), recorded
+
+        common = np.int32(0), np.zeros(self.settings.stops + 1, np.int32)
+        return self._function("advance", advance, common, self.settings.layout, **options)
+
+    def finish(self, runs: Run, state: Named, done: int) -> Records:
+        def finish(run: Run, arrays: Named, done: jax.Array) -> tuple[Named, Records]:
+            state = restored(arrays, run, self.episodes)
+            return {}, records.final_records(run, state, done, self.settings.keep)
+
+        function = self._function("finish", finish, np.int32(0), "plain", consumes=False)
+        return function(runs, state, self.place(np.int32(done), self.whole))[1]
+
+    def memory(self) -> int:
+        """Return the bytes that a call of `advance` takes on each device."""
+        found = None if self.settings.layout == EAGER else self.advancing().memory_analysis()
+        if found is None:
+            return 0
+        arrays = found.argument_size_in_bytes + found.output_size_in_bytes
+        return arrays - found.alias_size_in_bytes + found.temp_size_in_bytes
+
+    def _function(
+        self, name: Any, one: Function, common: Any, layout: str, consumes: bool = True, **more: Any
+    ) -> Any:
+        shared, platform = self.settings.shared, self.settings.devices[0].platform
+        if self.settings.layout == EAGER:
+            return plain.in_python(one, shared)
+
+        def compiled(function: Function, options: dict[str, Any]) -> Any:
+            if self.mesh.size > 1:
+                specs = {"in_specs": self.specs, "out_specs": self.split}
+                function = jax.shard_map(function, mesh=self.mesh, **specs, check_vma=False)  # pyright: ignore[reportCallIssue, reportArgumentType]
+            jitted = jax.jit(
+                function,
+                out_shardings=self._shardings(self.split),
+                donate_argnums=1 if consumes else (),
+                keep_unused=True,
+            )
+            arguments = self._runs, self.state, self._placed_like(common, self.whole)
+            return jitted.lower(*arguments).compile(options | more)
+
         with _compiling:
             if name not in self._compiled:
-                function = getattr(self, name)
-                if name != "finish" and self.kind == "serial":
-                    function = _in_turn(function, self.shared)
-                else:
-                    function = over_runs(function, self.kind, self.shared)
-                if self.mesh.size > 1:
-                    function = jax.shard_map(
-                        function,
-                        mesh=self.mesh,
-                        in_specs=self.specs,
-                        out_specs=self.split,
-                        check_vma=False,
-                    )
-                options = _CPU_OPTIONS if jax.default_backend() == "cpu" else None
-                jitted = jax.jit(
-                    function,
-                    out_shardings=NamedSharding(self.mesh, self.split),
-                    donate_argnums=() if name == "finish" else 1,
-                    keep_unused=True,
-                    compiler_options=options,
-                )
-                self._compiled[name] = jitted.lower(*arguments).compile()
-        return self._compiled[name](*arguments)
-
-    def start(self, run: Run, spare: RunState | None, common: None) -> tuple[RunState, None]:
-        """Return the first state, in the memory of a spare one: fresh pages are slow to touch."""
-        return rollout.start(run, self.capacity), None
-
-    def advance(self, run: Run, state: RunState, common: tuple[Any, Any]) -> Any:
-        edges, stops = common
-
-        def loop(stops: jax.Array, run: Run, state: RunState, edges: jax.Array) -> Any:
-            return rollout.advance(run, state, edges, stops, self.keep)
-
-        if self.kind != "serial":
-            return loop(stops, run, state, edges)
-        # One at a time, padding can simply be skipped.
-        stops = jnp.where(run.stream[0] == np.uint32(PADDING), 0, stops)
-        return (single_kernel(loop) if is_native(run.world) else loop)(stops, run, state, edges)
-
-    def finish(self, run: Run, state: RunState, done: jax.Array) -> Any:
-        return rollout.final_records(run, state, done, self.keep)
-
-
-def is_native(world: rollout.World) -> bool:
-    """Say whether a run can be one kernel. A simulator's code may use any operation at all."""
-    return isinstance(world, FiniteWorld) and jax.default_backend() == "cpu"
+                self._compiled[name] = layouts.build(compiled, one, layout, shared, platform)
+            return self._compiled[name]
 
 
 @functools.lru_cache(maxsize=128)
-def _program(shapes: Any, stops: int, *settings: Any) -> Program:
-    return Program(*settings)
+def _slot(key: Hashable) -> list[Program]:
+    return []
 
 
-@functools.lru_cache(maxsize=128)
-def state_shapes(program: Program, shapes: Any) -> Any:
-    structure, leaves = shapes
-    inputs = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*leaf) for leaf in leaves])
-    return jax.eval_shape(over_runs(program.start, "wide", program.shared), inputs, None, None)[0]
-
-
-def program_for(shapes: Any, stops: int, *settings: Any) -> Program:
-    """Return the one `Program(*settings)` for inputs of these shapes."""
+def program_for(
+    key: Hashable, settings: Settings, runs: Run, state: Named, episodes: int
+) -> Program:
+    """Return the one `Program` for these settings and the shapes that `key` stands for."""
     with _compiling:
-        return _program(shapes, stops, *settings)
+        if not (slot := _slot((key, settings))):
+            slot.append(Program(settings, runs, state, episodes))
+        return slot[0]

@@ -8,22 +8,40 @@ from typing import Any, cast
 import jax
 import numpy as np
 
-from lsvi_jax.agents.base import Agent
 from lsvi_jax.agents.fields import checked, traced_fields
+from lsvi_jax.agents.protocol import Algorithm
 from lsvi_jax.checks import real_array, require_distinct, whole_number, whole_numbers
-from lsvi_jax.kernels.compilation import is_traced
-from lsvi_jax.models.finite import LinearMDP
+from lsvi_jax.mistakes import require_methods
 from lsvi_jax.models.simulator import Simulator
+from lsvi_jax.models.switching import Switching
 from lsvi_jax.models.values import optimal_value
+from lsvi_jax.observers import FunctionObserver, Observer
+from lsvi_jax.primitives.precision import is_traced, unshared
+from lsvi_jax.primitives.pytrees import signature
 from lsvi_jax.results.config import Config, vars_of
 from lsvi_jax.rollout import Run
-from lsvi_jax.sweeps.identity import describe_agent, describe_model, library_versions
-from lsvi_jax.worlds.build import world_of
+from lsvi_jax.sweeps.identity import (
+    describe_agent,
+    describe_model,
+    fields_at_defaults,
+    library_versions,
+)
+from lsvi_jax.worlds.build import Model, outline_of, world_of
 
-Model = LinearMDP | Simulator
 KEEP = ("trajectories", "q_values", "snapshots", "weights", "switches", "state")
 MAX_RUNS = 10**8
 _RECORDS = 1000
+_DIMENSIONS = (
+    "agent",
+    "instance",
+    "seed",
+    "episode",
+    "step",
+    "state",
+    "action",
+    "regret",
+    "failed",
+)
 
 
 def default_record_at(episodes: int) -> np.ndarray:
@@ -71,14 +89,17 @@ def models_of(env: Any) -> list[Model]:
 
 
 def check_agent(agent: Any, models: Sequence[Model]) -> None:
-    if not isinstance(agent, Agent):
-        raise TypeError(f"agent must be an agent such as LSVIUCB(), not {agent!r:.60}")
-    agent._check(models[0].task)
-    if agent.pooled and not all(isinstance(m, LinearMDP) and m.stationary for m in models):
-        raise ValueError("pooled=True needs a model that is the same at every step")
+    if not isinstance(agent, Algorithm):
+        raise TypeError(
+            f"agent must be an agent such as LSVIUCB(), or an instance of your own subclass of "
+            f"lj.Algorithm, not {agent!r:.60}"
+        )
+    require_methods(agent)
+    for task in {signature(model.task): model.task for model in models}.values():
+        agent.check(task)
 
 
-def _agents_of(agent: Any, models: list[Model]) -> dict[str, Agent]:
+def _agents_of(agent: Any, models: list[Model]) -> dict[str, Algorithm]:
     agents = dict(agent) if isinstance(agent, Mapping) else {"": agent}
     if not agents:
         raise ValueError("agent is an empty mapping; give at least one agent")
@@ -92,7 +113,7 @@ def _agents_of(agent: Any, models: list[Model]) -> dict[str, Agent]:
     return {name: one.replace() for name, one in agents.items()}
 
 
-def _grid_of(grid: Any, agents: dict[str, Agent], models: list[Model]) -> dict[str, np.ndarray]:
+def _grid_of(grid: Any, agents: dict[str, Algorithm], models: list[Model]) -> dict[str, np.ndarray]:
     if not isinstance(grid, Mapping | None):
         raise TypeError(f"grid must map field names to values, not {grid!r:.60}")
     axes = {}
@@ -109,13 +130,19 @@ def _grid_of(grid: Any, agents: dict[str, Agent], models: list[Model]) -> dict[s
                     f"{', '.join(fields)}{hint}"
                 )
             values = np.atleast_1d(real_array(f"the grid of {name}", given, infinite=True))
-            per_step = fields[name].metadata["per_step"]
-            if values.ndim != 1 + per_step or not values.size:
-                each = "lists with a number for each step" if per_step else "numbers"
+            field = fields[name]
+            shape = np.shape(getattr(agent, name)) if field.any_shape else ()
+            if values.ndim != 1 + field.per_step + len(shape) or not values.size:
+                each = "lists with a number for each step" if field.per_step else "numbers"
+                each = f"arrays like its value, whose shape is {shape}" if shape else each
                 raise ValueError(f"the grid of {name} must be a non-empty list of {each}")
-            if not per_step:
+            if values.ndim == 1:
                 require_distinct(f"the grid of {name}", values)
-            axes[name] = checked(fields[name], values)
+            if name in _DIMENSIONS:
+                raise ValueError(
+                    f"a result has its own {name!r}. Rename the field to put it on a grid"
+                )
+            axes[name] = checked(name, field, values)
             check_agent(agent.replace(**{name: values[0]}), models)
     return axes
 
@@ -127,7 +154,7 @@ def _keep_of(keep: Any, models: list[Model]) -> list[str]:
             raise ValueError(f"keep has no {name!r}; choose from {', '.join(KEEP)}")
         if name in ("q_values", "snapshots") and isinstance(models[0], Simulator):
             raise ValueError(f"a simulator has no table for keep={name!r}; keep 'weights' instead")
-        if name == "weights" and any(m.task.states and m.task.features is None for m in models):
+        if name == "weights" and any(m.task.tabular for m in models):
             raise ValueError("one-hot features have no d×d statistics; keep 'q_values' instead")
     return names
 
@@ -135,8 +162,9 @@ def _keep_of(keep: Any, models: list[Model]) -> list[str]:
 @dataclasses.dataclass(frozen=True)
 class Request:
     models: list[Model]
-    agents: list[Agent]
+    agents: list[Algorithm]
     config: Config
+    observer: Observer | None
 
     @functools.cached_property
     def on_device(self) -> dict[Any, Any]:
@@ -146,24 +174,58 @@ class Request:
     def __getstate__(self) -> dict[str, Any]:
         return vars_of(self)  # a cluster's worker has devices of its own
 
-    def inputs(self, runs: np.ndarray, *, shared: bool) -> Run:
+    def solved(self) -> Config:
+        """Return the configuration with the models' optimal values, which may take a while."""
+        if any(isinstance(model, Switching) for model in self.models):
+            return dataclasses.replace(self.config, switches=list(map(_stretches, self.models)))
+        values: Any = [
+            m.optimal_value if isinstance(m, Simulator) else optimal_value(m) for m in self.models
+        ]
+        return dataclasses.replace(self.config, optimal_values=None if None in values else values)
+
+    def inputs(self, runs: np.ndarray, *, shared: bool, solved: bool = True) -> Run:
         """Return the inputs of runs of one agent, stacked on a first axis.
 
         With `shared` they are all of one instance, whose world is not stacked.
         """
         config = self.config
         instances = config.position(runs, "instance")
-        worlds = [world_of(self.models[i]) for i in instances[: 1 if shared else None]]
+        build = world_of if solved else outline_of
+        worlds = [build(self.models[i]) for i in instances[: 1 if shared else None]]
         world = worlds[0] if shared else jax.tree.map(lambda *rows: np.stack(rows), *worlds)
         agent = self.agents[config.position(runs[:1], "agent")[0]]
         agent = jax.tree.map(lambda x: np.broadcast_to(x, (len(runs), *np.shape(x))), agent)
         varied = {k: np.array(v)[config.position(runs, k)] for k, v in config.grid.items()}
         stream: Any = np.stack([instances, config.names_of(runs)[1]], axis=1).astype(np.uint32)
-        return Run(world, agent.replace(**varied), stream)
+        # Not through `replace`: a user's own checks expect one run's values.
+        vars(agent).update(varied)
+        return Run(world, agent, stream, self.observer)
+
+
+def _observer_of(observe: Any) -> Observer | None:
+    if observe is None or isinstance(observe, Observer):
+        return unshared(jax.tree.map(np.asarray, observe))
+    if isinstance(observe, type) or not callable(observe):
+        raise TypeError(
+            f"observe must be a function of an episode, or an lj.Observer, not {observe!r:.60}"
+        )
+    return FunctionObserver(observe)
+
+
+def _stretches(model: Any) -> dict[str, list[Any]]:
+    models, at = (model.models, model.at) if isinstance(model, Switching) else ([model], ())
+    return {"at": list(at), "optimal_values": list(map(optimal_value, models))}
 
 
 def make_request(
-    env: Any, agent: Any, episodes: Any, seeds: Any, grid: Any, record_at: Any, keep: Any
+    env: Any,
+    agent: Any,
+    episodes: Any,
+    seeds: Any,
+    grid: Any,
+    record_at: Any,
+    keep: Any,
+    observe: Any = None,
 ) -> Request:
     episodes = whole_number("episodes", episodes)
     if isinstance(seeds, range) and len(seeds) > MAX_RUNS:
@@ -182,13 +244,12 @@ def make_request(
         recorded = default_record_at(episodes)
     else:
         recorded = np.union1d(whole_numbers("record_at", record_at, 1, episodes), [episodes])
-    values = [m.optimal_value if isinstance(m, Simulator) else optimal_value(m) for m in models]
-    known = [value for value in values if value is not None]
+    observer = _observer_of(observe)
     config = Config(
         models=[describe_model(model) for model in models],
         model_names=[repr(model) for model in models],
-        optimal_values=known if len(known) == len(values) else None,
-        exact_regret=isinstance(models[0], LinearMDP),
+        optimal_values=None,
+        exact_regret=not isinstance(models[0], Simulator),
         family=not isinstance(env, Model),
         agents={name: describe_agent(one, axes) for name, one in agents.items()},
         named_agents=isinstance(agent, Mapping),
@@ -198,10 +259,16 @@ def make_request(
         record_at=None if "trajectories" in keep else recorded.tolist(),
         keep=keep,
         versions=library_versions(),
+        default_records=record_at is None,
+        at_defaults={
+            name: [field for field in fields_at_defaults(one) if field not in axes]
+            for name, one in agents.items()
+        },
+        observer=observer and describe_agent(observer, ()),
     )
     if config.runs > MAX_RUNS:
         raise ValueError(
             f"the output of {config.runs:,} runs cannot fit in memory: a sweep is limited to "
             f"{MAX_RUNS:,}. Use fewer seeds or a smaller grid"
         )
-    return Request(models, list(agents.values()), config)
+    return Request(models, list(agents.values()), config, observer)

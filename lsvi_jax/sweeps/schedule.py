@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lsvi_jax.primitives.pytrees import signature
 from lsvi_jax.results.pieces import Piece
 from lsvi_jax.sweeps.identity import library_versions
-from lsvi_jax.sweeps.layout import Layout, choose_layout, signature
+from lsvi_jax.sweeps.layout import Layout, choose_layout
 from lsvi_jax.sweeps.request import Request
 from lsvi_jax.sweeps.workers import Workers
-from lsvi_jax.worlds.build import world_of
+from lsvi_jax.worlds.build import outline_of
 
 _LONGEST_BLOCK = 4.0  # seconds; the last block of a run may take twice that
 
@@ -33,7 +34,7 @@ def _pairs(request: Request, runs: np.ndarray) -> np.ndarray:
 def make_groups(request: Request, workers: Workers, kind: str | None, budget: int) -> list[Group]:
     alike = defaultdict(list)
     for i, model in enumerate(request.models):
-        alike[signature(world_of(model))].append(i)
+        alike[signature(outline_of(model))].append(i)
     shape = len(request.agents), len(request.models)
     each, groups = request.config.runs // (shape[0] * shape[1]), []
     for agent in range(shape[0]):

@@ -14,17 +14,19 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from tqdm import tqdm
 
-from lsvi_jax.agents.base import Agent
+from lsvi_jax.agents.protocol import Algorithm
+from lsvi_jax.backends.layouts import LAYOUTS
 from lsvi_jax.checks import whole_number
 from lsvi_jax.progress import own_or_shared_bar
+from lsvi_jax.observers import Episode, Observer
 from lsvi_jax.results.config import Config
 from lsvi_jax.results.dataset import Collector, open_netcdf
 from lsvi_jax.results.directory import Directory, IncompleteSweepError, shard_runs
 from lsvi_jax.results.pieces import Piece
 from lsvi_jax.sweeps.advice import advise
 from lsvi_jax.sweeps.checkpoints import Saver
-from lsvi_jax.sweeps.identity import fields_at_defaults
-from lsvi_jax.sweeps.layout import LAYOUTS, footprint
+from lsvi_jax.sweeps.footprint import footprint
+from lsvi_jax.sweeps.format1 import corrections
 from lsvi_jax.sweeps.machine import free_memory
 from lsvi_jax.sweeps.request import Model, Request, make_request
 from lsvi_jax.sweeps.schedule import make_groups, run_to_end
@@ -33,7 +35,7 @@ from lsvi_jax.sweeps.workers import Cluster, Threads, cluster_failures
 
 def sweep(
     env: Model | Sequence[Model],
-    agent: Agent | Mapping[str, Agent],
+    agent: Algorithm | Mapping[str, Algorithm],
     *,
     episodes: int,
     seeds: int | Sequence[int] | np.ndarray,
@@ -47,6 +49,8 @@ def sweep(
     shard: tuple[int, int] | str | None = None,
     layout: str | None = None,
     same_code: bool = False,
+    observe: Observer | Callable[[Episode], Mapping[str, ArrayLike]] | None = None,
+    device: str | None = None,
 ) -> xr.Dataset:
     """Run every agent on every instance, grid point and seed.
 
@@ -64,26 +68,27 @@ def sweep(
         client: a `dask.distributed.Client` whose workers do the runs.
         shard: (I, N) or "I/N" to do one of N shares into `out`. I counts from 0, and N means 0.
             The result is empty until the last share is done.
-        layout: "serial", "tiled" or "wide", to override the choice made for the backend.
+        layout: "plain", "serial", "lanes", "tiled" or "wide", to override how runs are laid on
+            the hardware.
         same_code: declare that the edits to your own agent or simulator since `out` was written
             change no result. Without it such a directory is refused.
+        observe: a function from an episode to named arrays, which are recorded too, or an
+            `Observer`.
+        device: "cpu" or "gpu"; by default a GPU if JAX has one.
 
     Returns:
         `regret` and `cumulative_reward` over (agent?, instance?, *grid, seed, episode),
         `optimal_value`, `failed`, and whatever was kept.
     """
-    request = make_request(env, agent, episodes, seeds, grid, record_at, keep)
-    at_defaults = {
-        name: [field for field in fields_at_defaults(one) if field in described]
-        for (name, described), one in zip(
-            request.config.agents.items(), request.agents, strict=True
-        )
-    }
-    config = dataclasses.replace(
-        request.config, default_records=record_at is None, at_defaults=at_defaults
-    )
+    request = make_request(env, agent, episodes, seeds, grid, record_at, keep, observe)
     if layout not in (None, *LAYOUTS):
         raise ValueError(f"layout must be one of {', '.join(LAYOUTS)}, not {layout!r}")
+    if device not in (None, "cpu", "gpu"):
+        raise ValueError(f"device must be 'cpu' or 'gpu', not {device!r}")
+    observed = footprint(request, 0).observed
+    config = request.config
+    for name in {*observed} & {*config.sizes, "episode"}:
+        raise ValueError(f"a result has its own {name!r}, so the observer needs another name")
     if max_memory is not None:
         max_memory = whole_number("max_memory", max_memory, high=2**62)
     if out is None and (shard is not None or "state" in config.keep):
@@ -93,9 +98,10 @@ def sweep(
     _require_room(request, directory)
     advise(request)
     with cluster_failures(client, saved=out is not None):
-        workers = Threads(request) if client is None else Cluster(request, client)
+        workers = Threads(request, device) if client is None else Cluster(request, client, device)
     budget = max_memory or max(1, workers.machine.memory)
     groups = make_groups(request, workers, layout, budget)
+    config = dataclasses.replace(request.solved(), observed=list(observed))
 
     def run(pieces: Iterable[Piece], accept: Callable[[Piece], None], begun: int = 0) -> None:
         total = len(share) * config.episodes
@@ -110,6 +116,7 @@ def sweep(
         run([Piece(np.arange(config.runs))], collector.accept)
         return _reported(collector.dataset())
 
+    _refuse_mixing(request, config, directory)
     with directory.claimed(config, owner) as config:
         survey, wanted = directory.survey(config), np.zeros(config.runs, bool)
         wanted[share.start : share.stop] = True
@@ -132,6 +139,21 @@ def sweep(
                 raise
             return xr.Dataset(attrs={"incomplete": str(error)})
     return _reported(open_netcdf(directory.results))
+
+
+def _refuse_mixing(request: Request, config: Config, directory: Directory) -> None:
+    """Add no runs to stored ones that are now known to be wrong."""
+    try:
+        stored = directory.requested()
+    except ValueError:
+        stored = directory.finished()
+    if stored is None or stored.format1_versions is None or config.differences(stored):
+        return
+    for fault in corrections(request):
+        message = f"{directory.path} was written by an earlier lsvi_jax, and {fault}"
+        if (directory.survey(config).done < config.episodes).any():
+            raise ValueError(f"{message}. New runs would not match it: choose another directory")
+        warnings.warn(f"{message}. Run it in another directory", RuntimeWarning, stacklevel=3)
 
 
 def _share(config: Config, shard: Any) -> tuple[range, str]:

@@ -42,19 +42,19 @@ def _remote(held: _Held, layout: Layout, piece: Piece, until: int) -> tuple[Piec
     return piece.on_host(), seconds
 
 
-def _describe_worker(cores: int, neighbours: int) -> tuple[Machine, float]:
+def _describe_worker(cores: int, neighbours: int, device: str | None) -> tuple[Machine, float]:
     """Return the machine, and the share of its memory limit at which Dask pauses it."""
     import dask.config
 
     pause = dask.config.get("distributed.worker.memory.pause") or 0.8
-    return Machine.local(cores, neighbours), pause
+    return Machine.local(cores, neighbours, device), pause
 
 
 class Threads:
     task_seconds = 0.5  # short enough for a lively progress bar and a prompt Ctrl-C
 
-    def __init__(self, request: Request) -> None:
-        self.request, self.machine = request, Machine.local()
+    def __init__(self, request: Request, device: str | None = None) -> None:
+        self.request, self.machine = request, Machine.local(device=device)
         self.pool = concurrent.futures.ThreadPoolExecutor(self.machine.threads)
 
     def slots(self, layout: Layout) -> int:
@@ -78,7 +78,7 @@ class Cluster:
 
     task_seconds = 2.0  # long enough to hide the scheduler
 
-    def __init__(self, request: Request, client: Any) -> None:
+    def __init__(self, request: Request, client: Any, device: str | None = None) -> None:
         if not all(hasattr(client, name) for name in ("submit", "nthreads", "wait_for_workers")):
             raise TypeError(f"client must be a dask.distributed.Client, not {client!r:.60}")
         self.client, self.request, self._held = client, request, None
@@ -87,7 +87,7 @@ class Cluster:
         workers = self._present()
         hosts = [worker["host"] for worker in workers]
         cores, neighbours = min(w["nthreads"] for w in workers), max(map(hosts.count, hosts))
-        asked = client.submit(_describe_worker, cores, neighbours, pure=False)
+        asked = client.submit(_describe_worker, cores, neighbours, device, pure=False)
         machine, pause = self._finished([asked]).pop().result()
         memory = machine.memory
         for limit in filter(None, (worker["memory_limit"] for worker in workers)):

@@ -53,7 +53,7 @@ def span_at(mdp: LinearMDP, features: np.ndarray | None, h: int) -> Span:
     return Span(phi, None if mdp._available is None else on_step(mdp._available, h))
 
 
-def _spans(mdp: LinearMDP, features: np.ndarray | None) -> list[Span]:
+def spans_of(mdp: LinearMDP, features: np.ndarray | None) -> list[Span]:
     """Return a span for each step, or one if all steps have the same."""
     varies = features is not None and features.ndim == 4
     varies |= mdp._available is not None and len(mdp._available) > 1
@@ -147,7 +147,7 @@ def policy_factors(mdp: LinearMDP, policy: ArrayLike) -> xr.Dataset:
     if mdp._linear is not None or mdp._features is None:
         factors = mdp.transition_factors
     else:
-        factors, errors = _fit_transitions(mdp, _spans(mdp, mdp.features))
+        factors, errors = _fit_transitions(mdp, spans_of(mdp, mdp.features))
         if errors.max() > ROW_TOLERANCE:
             raise ValueError(
                 f"the transitions are not linear in the features: a row is off by "
@@ -192,7 +192,7 @@ def linearity(
     steps, own = range(require_finite(mdp).horizon), features is None
     phi = mdp._features if features is None else _other_features(mdp, features)
     dim = mdp.dim if phi is None else phi.shape[-1]
-    spans = _spans(mdp, None if own and mdp._one_hot else phi)
+    spans = spans_of(mdp, None if own and mdp._one_hot else phi)
     span = [spans[h % len(spans)] for h in steps]
     errors = {
         "reward_error": [span[h].error(mdp.rewards[h]) for h in steps],

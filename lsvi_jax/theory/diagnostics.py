@@ -1,6 +1,7 @@
 """The steps of LSVI-UCB's analysis, measured on real runs."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,10 +12,13 @@ from numpy.typing import ArrayLike
 from lsvi_jax.agents.base import Agent
 from lsvi_jax.models.finite import LinearMDP
 from lsvi_jax.models.transitions import ROW_TOLERANCE
-from lsvi_jax.rollout import Episode, Records, Run
+from lsvi_jax.models.values import require_finite
+from lsvi_jax.observers import Episode, Observer
+from lsvi_jax.primitives.indexing import take_each
+from lsvi_jax.records import Records
 from lsvi_jax.theory.closure import tolerance
 from lsvi_jax.theory.terms import TERMS, Data, Truth, dissect
-from lsvi_jax.theory.watch import Watched, watch
+from lsvi_jax.theory.watch import Anatomist, watch
 
 Seeds = int | Sequence[int] | np.ndarray
 _SUMMED = ("bonus_sum", "expected_bonus_sum")
@@ -24,12 +28,15 @@ def _residual(parts: Records) -> Array:
     return parts["difference"] - sum(parts[name] for name in TERMS)
 
 
-def _tables(run: Run, truth: Truth, data: Data, played: Episode, _: Watched) -> Records:
-    parts = dissect(run, truth, data, played.standing.plan)
-    return {name: parts[name] for name in ("difference", *TERMS)} | {"residual": _residual(parts)}
+def _tables(truth: Truth, data: Data, played: Episode, potential: Array) -> Records:
+    parts = dissect(played.task, truth, data, played.plan)
+    tables = {name: parts[name] for name in ("difference", *TERMS)} | {"residual": _residual(parts)}
+    return {name: table.mT for name, table in tables.items()}
 
 
-def decompose(mdp: LinearMDP, agent: Agent, *, episodes: ArrayLike, seeds: Seeds) -> xr.Dataset:
+def decompose(
+    mdp: LinearMDP, agent: Agent, *, episodes: ArrayLike, seeds: Seeds, progress: bool = False
+) -> xr.Dataset:
     """Split Q̄ − Q^π into its terms, for the plan followed in each of the listed `episodes`.
 
     Q̄ is the agent's Q, V̄ its maximum, π its policy, and w the weights of r + P·V̄. Each term is
@@ -39,26 +46,29 @@ def decompose(mdp: LinearMDP, agent: Agent, *, episodes: ArrayLike, seeds: Seeds
         Over (seed, episode, step, state, action): `difference` Q̄ − Q^π, `next_step_error`
         P·(V̄ − V^π), `bonus`, `estimation_error` φᵀΣ⁻¹·Σ φ_i·noise_i, `ridge_bias` −ridge·φᵀΣ⁻¹w,
         `cap_effect`, `misspecification` (zero in a linear model), `perturbation` (zero unless the
-        agent draws its weights) and `residual`.
+        agent draws its weights) and `residual`. All are zero at a forbidden action.
     """
-    return watch(mdp, agent, _tables, seeds, episodes, every=False)
+    observer = Anatomist(Truth.of(require_finite(mdp)), _tables)
+    return watch(mdp, agent, observer, seeds, episodes, every=False, progress=progress)
 
 
-def optimism_margin(run: Run, truth: Truth, data: Data, played: Episode, _: Watched) -> Records:
-    table = played.standing.plan.table
-    assert table is not None
-    return {"optimism_margin": jnp.min(table - truth.optimal_q)}
+class OptimismMargin(Observer):
+    optimal_q: Any  # [H,A,S]
+
+    def record(self, memory: None, episode: Episode) -> Records:
+        margins = episode.plan.q_values.mT - self.optimal_q
+        return {"optimism_margin": jnp.where(self.optimal_q > -jnp.inf, margins, jnp.inf).min()}
 
 
-def _scalars(run: Run, truth: Truth, data: Data, played: Episode, after: Watched) -> Records:
-    plan, seen, task = played.standing.plan, played.trajectory, run.world.task
-    parts = dissect(run, truth, data, plan)
+def _scalars(truth: Truth, data: Data, played: Episode, potential: Array) -> Records:
+    plan, seen, task = played.plan, played.trajectory, played.task
+    parts = dissect(task, truth, data, plan)
     error, width, bonus = jnp.abs(parts["error"]), parts["width"], parts["bonus"]
     bound = parts["noise_norm"] + parts["bias_norm"]
     # Where φ = 0 no bonus can cover an error, but 0/0 is harmless.
     unseen = jnp.where(error > ROW_TOLERANCE * task.reward_size, jnp.inf, 0)
-    scales = jnp.zeros(1) if plan.scales is None else plan.scales
-    return optimism_margin(run, truth, data, played, after) | {
+    scales = jnp.zeros(1) if plan.extra.bonus_scale is None else plan.extra.bonus_scale
+    return OptimismMargin(truth.optimal_q).record(None, played) | {
         "residual": jnp.abs(_residual(parts)).max(),
         "misspecification": jnp.abs(parts["misspecification"]).max(),
         "error_ratio": jnp.where(width > 0, error / width, unseen).max(),
@@ -67,14 +77,15 @@ def _scalars(run: Run, truth: Truth, data: Data, played: Episode, after: Watched
         "bound_margin": jnp.min(bound[:, None, None] * width - error),
         "bonus_margin": jnp.min(bonus - error),
         "bonus_scale": scales.max().astype(jnp.float64),
-        "regret": after.state.regret,
-        "bonus_sum": bonus[jnp.arange(task.horizon), seen.actions, seen.states].sum(),
+        "bonus_sum": take_each(bonus, seen.actions, seen.states).sum(),
         "expected_bonus_sum": parts["expected_bonus"][0],
-        "potential": after.potential.max(),
+        "potential": potential.max(),
     }
 
 
-def diagnose(mdp: LinearMDP, agent: Agent, *, episodes: int, seeds: Seeds) -> xr.Dataset:
+def diagnose(
+    mdp: LinearMDP, agent: Agent, *, episodes: int, seeds: Seeds, progress: bool = False
+) -> xr.Dataset:
     """Measure concentration, optimism and the regret bound in every episode of a sweep's runs.
 
     The error is φ·ŵ − (r + P·V̄), for the plan followed in that episode. Maxima and minima are over
@@ -94,7 +105,8 @@ def diagnose(mdp: LinearMDP, agent: Agent, *, episodes: int, seeds: Seeds) -> xr
 
         Over episode: `potential_bound`, 2d·log(1 + K/(d·ridge)), and `rate`, √(d³H⁴K).
     """
-    found = watch(mdp, agent, _scalars, seeds, episodes, every=True)
+    observer = Anatomist(Truth.of(require_finite(mdp)), _scalars)
+    found = watch(mdp, agent, observer, seeds, episodes, every=True, progress=progress)
     rounding, d, k = tolerance(mdp), mdp.dim, found["episode"].astype(float)
     samples = k * (mdp.horizon if agent.pooled else 1)
     ridge = float(agent.ridge)  # pyright: ignore[reportAttributeAccessIssue]

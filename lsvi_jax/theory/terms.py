@@ -3,22 +3,24 @@
 import dataclasses
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from lsvi_jax.agents.base import Agent
-from lsvi_jax.agents.learning import Plan
-from lsvi_jax.agents.statistics import DenseStatistics, OneHotStatistics
-from lsvi_jax.kernels.backup import backward_pass
-from lsvi_jax.kernels.compilation import unshared
-from lsvi_jax.kernels.indexing import take
-from lsvi_jax.kernels.products import expected
+from lsvi_jax.agents.dense import DenseRegression
+from lsvi_jax.agents.fit import Fit
+from lsvi_jax.agents.one_hot import OneHotRegression
+from lsvi_jax.agents.plan import Plan
+from lsvi_jax.kernels.backup import backward
 from lsvi_jax.models.finite import LinearMDP
 from lsvi_jax.models.transitions import Factors, Successors
-from lsvi_jax.rollout import Run
-from lsvi_jax.task import pytree
-from lsvi_jax.theory.closure import Span
+from lsvi_jax.primitives.indexing import take
+from lsvi_jax.primitives.precision import unshared
+from lsvi_jax.primitives.products import expected
+from lsvi_jax.primitives.pytrees import pytree
+from lsvi_jax.task import Task
+from lsvi_jax.theory.closure import spans_of
 
 TERMS = (
     "next_step_error",
@@ -42,8 +44,8 @@ class Truth:
     rewards: Float[Array, "steps actions states"]
     optimal_q: Float[Array, "steps actions states"]
     initial: Float[Array, " states"]
-    features: Float[Array, "actions states dim"] | None
-    projection: Float[Array, "dim actions states"] | None  # a table's least-squares weights
+    features: Float[Array, "steps actions states dim"] | None
+    projection: Float[Array, "steps dim states actions"] | None  # a table's least-squares weights
     factors: Float[Array, "steps dim states"] | None
     probabilities: Float[Array, "steps slots actions states"] | None
     successors: Array | None
@@ -57,9 +59,9 @@ class Truth:
             "initial": mdp.initial,
         }
         if mdp.task.features is not None:
-            rows = np.asarray(mdp.task.features.rows)
-            parts["features"] = rows
-            parts["projection"] = np.reshape(Span(rows).inverse, (-1, *rows.shape[:2]))  # pyright: ignore[reportArgumentType, reportCallIssue]
+            parts["features"] = mdp.task.features.rows
+            inverses: Any = np.array([span.inverse for span in spans_of(mdp, mdp._features)])
+            parts["projection"] = inverses.reshape(-1, mdp.dim, mdp.states, mdp.actions)
         if isinstance(model, Factors):
             parts["factors"] = model.factors
         if isinstance(model, Successors):
@@ -70,7 +72,9 @@ class Truth:
 
     def expect(self, h: Array, values: Array) -> Array:
         if self.factors is not None:
-            return _dot("asd,d->as", self.features, _dot("ds,s->d", take(self.factors, h), values))
+            assert self.features is not None
+            weights = _dot("ds,s->d", take(self.factors, h), values)
+            return _dot("asd,d->as", take(self.features, h), weights)
         assert self.probabilities is not None
         return expected(self.probabilities, self.successors, h, values)
 
@@ -95,7 +99,7 @@ class _Fit(NamedTuple):
 
 
 def _one_hot_fit(data: Data, ridge: Array, h: Array, values: Array, backup: Array) -> _Fit:
-    sums: OneHotStatistics = data.statistics
+    sums: OneHotRegression = data.statistics
     targets = take(sums.reward_sums, h) + expected(sums.counts, sums.successors, h, values)
     inverse = 1 / (ridge + take(sums.visits, h).astype(jnp.float64))
     noise, pull = targets - take(data.visits, h) * backup, -ridge * backup
@@ -107,10 +111,12 @@ def _one_hot_fit(data: Data, ridge: Array, h: Array, values: Array, backup: Arra
 def _dense_fit(
     truth: Truth, data: Data, ridge: Array, h: Array, values: Array, backup: Array
 ) -> _Fit:
-    sums: DenseStatistics = data.statistics
-    root, visits, phi = take(sums.roots, h), take(data.visits, h), truth.features
+    sums: DenseRegression = data.statistics
+    assert truth.features is not None
+    assert truth.projection is not None
+    root, visits, phi = take(sums.width_roots(), h), take(data.visits, h), take(truth.features, h)
     targets = take(sums.reward_sums, h) + _dot("sd,s->d", take(sums.next_sums, h), values)
-    ideal = _dot("das,as->d", truth.projection, backup)
+    ideal = _dot("dsa,as->d", take(truth.projection, h), backup)
     misfit = backup - _dot("asd,d->as", phi, ideal)
     noise = targets - _dot("asd,as->d", phi, visits * backup)
     vectors = jnp.stack([targets, noise, -ridge * ideal, _dot("asd,as->d", phi, visits * misfit)])
@@ -120,36 +126,42 @@ def _dense_fit(
     return _Fit(prediction, width, estimation, bias, carried - misfit, norms[1], norms[2])
 
 
-def dissect(run: Run, truth: Truth, data: Data, plan: Plan) -> dict[str, Array]:
-    """Return `TERMS` and the other parts of the analysis, each with a leading axis of steps."""
-    ridge = run.agent.ridge  # pyright: ignore[reportAttributeAccessIssue]
-    assert plan.table is not None
-    q_table = plan.table.astype(jnp.float64)
+def dissect(task: Task, truth: Truth, data: Data, plan: Plan) -> dict[str, Array]:
+    """Return `TERMS` and the other parts of the analysis, each with a leading axis of steps.
+
+    Tables are zero at a forbidden action.
+    """
+    if plan.tables is None or not isinstance(plan.extra, Fit):
+        raise TypeError("the terms of the analysis need a plan made as the built-in agents make it")
+    ridge, policy = data.statistics.ridge, plan.policy
+    q_table, maxima = (x.astype(jnp.float64) for x in plan.tables[:2])
 
     def step(later: Any, h: Array) -> tuple[Any, dict[str, Array]]:
         values, followed, bonuses = later  # V̄, V^π and the bonuses that π expects to collect
         reward, q = take(truth.rewards, h), take(q_table, h)
+        planned = jax.tree.map(lambda x: take(x, h).astype(jnp.float64), plan.extra)
         backup = reward + truth.expect(h, values)
         policy_q = reward + truth.expect(h, followed)
-        weights = take(plan.weights, h).astype(jnp.float64)
         if truth.features is None:
-            fit, drawn = _one_hot_fit(data, ridge, h, values, backup), weights
+            fit = _one_hot_fit(data, ridge, h, values, backup)
         else:
             fit = _dense_fit(truth, data, ridge, h, values, backup)
-            drawn = _dot("nd,asd->nas", weights, truth.features)
         # Without a perturbation, the plan's weights must not excuse a wrong regression.
-        perturbation = drawn.max(axis=0) - fit.prediction if _perturbs(run) else 0 * q
-        scale = 0.0 if plan.scales is None else take(plan.scales, h).astype(jnp.float64)
-        bonus = scale * fit.width
+        perturbation = jnp.zeros_like(q)
+        if (drawn := planned.draws) is not None:
+            if truth.features is not None:
+                drawn = _dot("nd,asd->nas", drawn, take(truth.features, h))
+            perturbation = drawn.max(axis=0) - fit.prediction
+        bonus = (0.0 if planned.bonus_scale is None else planned.bonus_scale) * fit.width
         uncapped = fit.prediction + perturbation + bonus
-        ahead = plan.average(h, bonus + truth.expect(h, bonuses))
+        ahead = policy.average(h, bonus + truth.expect(h, bonuses))
         parts = {
             "difference": q - policy_q,
             "next_step_error": truth.expect(h, values - followed),
             "bonus": bonus,
             "estimation_error": fit.estimation,
             "ridge_bias": fit.bias,
-            "cap_effect": jnp.minimum(take(plan.caps, h).astype(jnp.float64) - uncapped, 0),
+            "cap_effect": jnp.minimum(planned.cap - uncapped, 0),
             "misspecification": fit.misspecification,
             "perturbation": perturbation,
             "error": fit.prediction - backup,
@@ -158,11 +170,10 @@ def dissect(run: Run, truth: Truth, data: Data, plan: Plan) -> dict[str, Array]:
             "bias_norm": fit.bias_norm,
             "expected_bonus": _dot("s,s->", truth.initial, ahead),
         }
-        return (q.max(axis=0), plan.average(h, policy_q), ahead), parts
+        if task.available is not None:
+            allowed = take(task.available, h)
+            parts = {k: jnp.where(allowed, x, 0) if x.ndim else x for k, x in parts.items()}
+        return (take(maxima, h), policy.average(h, policy_q), ahead), parts
 
     zeros: Any = (jnp.zeros_like(truth.initial),) * 3
-    return backward_pass(step, zeros, len(q_table))[1]
-
-
-def _perturbs(run: Run) -> bool:
-    return type(run.agent)._draw_weights is not Agent._draw_weights
+    return backward(step, zeros, len(q_table))[1]

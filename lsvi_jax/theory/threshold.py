@@ -7,12 +7,12 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from lsvi_jax.agents.explorers import LSVIUCB
+from lsvi_jax.agents.lsvi_ucb import LSVIUCB
 from lsvi_jax.checks import probability_level, real_array, whole_number
 from lsvi_jax.models.finite import LinearMDP
 from lsvi_jax.models.values import require_finite
 from lsvi_jax.theory.closure import tolerance
-from lsvi_jax.theory.diagnostics import Seeds, optimism_margin
+from lsvi_jax.theory.diagnostics import OptimismMargin, Seeds
 from lsvi_jax.theory.watch import watch
 
 _FACTOR, _MOST_STEPS, _BISECTIONS = 4, 12, 5  # the search ends within 4^(1/32), or 4.4%
@@ -42,6 +42,7 @@ def optimism(
     seeds: Seeds,
     delta: float = 0.05,
     bonus_scales: ArrayLike | None = None,
+    progress: bool = False,
 ) -> xr.Dataset:
     """Find the smallest `bonus_scale` that keeps Q̄ ≥ Q* throughout a run with probability 1 − δ.
 
@@ -70,10 +71,12 @@ def optimism(
         )
     paper = LSVIUCB.theoretical(dim=dim, horizon=mdp.horizon, episodes=episodes, delta=delta)
     failures: dict[float, int] = {}
+    observer = OptimismMargin(mdp.optimal_q.swapaxes(1, 2))
 
     def holds(scale: float) -> bool:
         one = agent.replace(bonus_scale=scale)
-        margins = watch(mdp, one, optimism_margin, seeds, episodes, every=True)["optimism_margin"]
+        found = watch(mdp, one, observer, seeds, episodes, every=True, progress=progress)
+        margins = found["optimism_margin"]
         failures[scale] = count - int((margins >= -tolerance(mdp)).all("episode").sum())
         return failures[scale] / count <= delta
 

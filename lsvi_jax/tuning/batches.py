@@ -19,8 +19,8 @@ class _Batch(Request):
     values: Mapping[str, np.ndarray]
     seeds: np.ndarray
 
-    def inputs(self, runs: np.ndarray, *, shared: bool) -> Run:
-        plain = super().inputs(runs, shared=shared)
+    def inputs(self, runs: np.ndarray, *, shared: bool, solved: bool = True) -> Run:
+        plain = super().inputs(runs, shared=shared, solved=solved)
         plain.stream[:, 1] = self.seeds[runs]
         own = {name: values[runs] for name, values in self.values.items()}
         return plain._replace(agent=plain.agent.replace(**own))
@@ -39,8 +39,8 @@ def final_losses(
     """
     env = models if len(models) > 1 else models[0]
     plain = make_request(env, agent, episodes, len(seeds) // len(models), None, [episodes], ())
-    batch = _Batch(plain.models, plain.agents, plain.config, values, seeds)
-    workers, collector = Threads(batch), Collector(batch.config)
+    batch = _Batch(plain.models, plain.agents, plain.config, None, values, seeds)
+    workers, collector = Threads(batch), Collector(batch.solved())
     groups = make_groups(batch, workers, None, workers.machine.memory)
     pieces = [Piece(np.arange(len(seeds)))]
     run_to_end(batch, groups, pieces, workers, collector.accept, lambda episodes: None)

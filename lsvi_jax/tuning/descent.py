@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lsvi_jax.kernels.compilation import float64_scope
+from lsvi_jax.primitives.precision import float64_scope
 from lsvi_jax.tuning.space import Bounds
 
 Values = dict[str, np.ndarray]

@@ -12,8 +12,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from lsvi_jax.agents.base import Agent
 from lsvi_jax.agents.fields import traced_fields
 from lsvi_jax.checks import whole_number
-from lsvi_jax.kernels.compilation import in_float64, is_traced
 from lsvi_jax.models.simulator import Simulator
+from lsvi_jax.primitives.precision import in_float64, is_traced
 from lsvi_jax.sweeps.request import Model, check_agent, models_of
 from lsvi_jax.tuning import smoothing as smooth
 from lsvi_jax.tuning.smoothing import DEFAULT_SMOOTHING, Smoothing
@@ -92,7 +92,7 @@ def _checked(
     widths = smooth.widths(smoothing, list(smooth.hyperparameters(agent)))
     # Building it anew checks values that arrived by tree arithmetic.
     agent, widths = jax.tree.map(lambda x: jnp.asarray(x, float), (agent.replace(), widths))
-    return runs, _Inputs(agent, widths, Family.of(models, episodes), _one_key(key))
+    return runs, _Inputs(agent, widths, Family.of(models, agent, episodes), _one_key(key))
 
 
 def _one_key(key: Any) -> PRNGKeyArray:
@@ -161,7 +161,7 @@ def _sample(runs: int, inputs: _Inputs) -> RegretEstimate:
 
     # Traced values escape the agent's checks, and nothing can be raised here.
     for name, value in values.items():
-        regrets = jnp.where(fields[name].metadata["valid"].holds(value).all(), regrets, jnp.nan)
+        regrets = jnp.where(fields[name].valid.holds(value).all(), regrets, jnp.nan)
     slopes = {name: smooth.slope_samples(regrets, noise[name], widths[name]) for name in noise}
     # From log θ to θ.
     slopes = {k: jnp.where(values[k] > 0, x / values[k], jnp.nan) for k, x in slopes.items()}

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 from lsvi_jax.agents.base import Agent
 from lsvi_jax.agents.fields import ABOVE_ONE, OPEN_PROBABILITY, PROBABILITY, traced_fields
 from lsvi_jax.checks import real_number, whole_number
-from lsvi_jax.kernels.compilation import unshared
+from lsvi_jax.primitives.precision import unshared
 
 Smoothing = float | Mapping[str, float]
 DEFAULT_SMOOTHING = 0.3
@@ -41,7 +41,7 @@ def hyperparameters(agent: Agent) -> dict[str, Any]:
 
 def limits(agent: Agent, name: str) -> tuple[float, float]:
     """Return the positive values that a field accepts."""
-    return _LIMITS.get(traced_fields(agent)[name].metadata["valid"], (0.0, np.inf))
+    return _LIMITS.get(traced_fields(agent)[name].valid, (0.0, np.inf))
 
 
 def widths(smoothing: Any, names: list[str]) -> dict[str, float]:

@@ -32,7 +32,8 @@ def _names(agent: Agent, fields: Any) -> list[str]:
     tunable = traced_fields(agent)
     if fields is None:
         # The options that all agents share are the experimenter's choices.
-        fields = [name for name in hyperparameters(agent) if name not in traced_fields(Agent)]
+        shared = traced_fields(Agent) if isinstance(agent, Agent) else ()
+        fields = [name for name in hyperparameters(agent) if name not in shared]
     if not isinstance(fields, Iterable):
         raise TypeError(f"fields must be a sequence of names, not {fields!r:.60}")
     names = [fields] if isinstance(fields, str) else list(fields)
@@ -63,7 +64,7 @@ def _interval(agent: Agent, name: str, given: Any) -> tuple[float, float]:
         raise ValueError(
             f"the bounds of {name} must be (low, high) with 0 < low < high, not {pair.tolist()}"
         )
-    valid = traced_fields(agent)[name].metadata["valid"]
+    valid = traced_fields(agent)[name].valid
     if not valid.holds(pair).all():
         raise ValueError(f"the bounds of {name} must be {valid.words}, not {pair.tolist()}")
     low, high = pair.tolist()

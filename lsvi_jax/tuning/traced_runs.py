@@ -1,6 +1,6 @@
 """Whole runs inside the caller's traced code."""
 
-import functools
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -11,16 +11,13 @@ import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
 from lsvi_jax import rollout
-from lsvi_jax.agents.base import Agent
-from lsvi_jax.kernels.bits import packed, unpacked
-from lsvi_jax.kernels.compilation import single_kernel
+from lsvi_jax.agents.protocol import Algorithm
+from lsvi_jax.backends import layouts
 from lsvi_jax.models.simulator import Simulator
-from lsvi_jax.sweeps.layout import signature
-from lsvi_jax.sweeps.program import is_native, over_runs
-from lsvi_jax.sweeps.request import Model
-from lsvi_jax.task import pytree, static
-from lsvi_jax.worlds.build import world_of
-from lsvi_jax.worlds.finite import FiniteWorld
+from lsvi_jax.primitives.precision import packed, unpacked
+from lsvi_jax.primitives.pytrees import pytree, signature, static
+from lsvi_jax.sweeps.footprint import capacity
+from lsvi_jax.worlds.build import Model, world_of
 
 
 @pytree
@@ -33,7 +30,7 @@ class Family:
     capacity: int = static()
 
     @classmethod
-    def of(cls, models: Sequence[Model], episodes: int) -> "Family":
+    def of(cls, models: Sequence[Model], agent: Algorithm, episodes: int) -> "Family":
         alike: dict[Any, list[Any]] = defaultdict(list)
         places: Any = np.empty((len(models), 2), np.int32)
         for i, model in enumerate(models):
@@ -45,33 +42,38 @@ class Family:
             packed(jax.tree.map(lambda *x: np.stack(x), *members)) for members in alike.values()
         ]
         length: Any = np.int32(episodes)
-        return cls(groups, places, length, episodes if isinstance(models[0], Simulator) else 0)
-
-
-def _play(episodes: Array, run: rollout.Run, state: rollout.RunState) -> Array:
-    state = rollout.play_until(run, state, jnp.int32(0), episodes)
-    return state.regret if isinstance(run.world, FiniteWorld) else -state.reward
+        none: Any = None
+        return cls(
+            groups,
+            places,
+            length,
+            capacity(rollout.Run(world_of(models[0]), agent, none), episodes),
+        )
 
 
 def final_regrets(
-    family: Family, instances: Int[Array, " runs"], agents: Agent, streams: UInt32[Array, "runs 2"]
+    family: Family,
+    instances: Int[Array, " runs"],
+    agents: Algorithm,
+    streams: UInt32[Array, "runs 2"],
 ) -> Float[Array, " runs"]:
     """Return the regret of each of a stack of agents. Needs float64 enabled."""
-    kind = "serial" if jax.default_backend() == "cpu" else "wide"
 
-    def one(group: int, run: rollout.Run, place: Array, episodes: Array) -> Array:
-        mine = place[0] == group
-        world, best = jax.tree.map(lambda x: x[0] if len(x) == 1 else x[place[1]], run.world)
-        run = run._replace(world=world)
-        if kind == "serial":
-            episodes = jnp.where(mine, episodes, 0)
-        play = single_kernel(_play) if is_native(world) else _play
-        loss = play(episodes, run, rollout.start(run, family.capacity))
-        return jnp.where(mine, loss if best is None else loss + best * episodes, 0)
+    def play(run: rollout.Run, own: None, common: tuple[Array]) -> tuple[None, Array]:
+        state = rollout.play_until(run, rollout.start(run, family.capacity), jnp.int32(0), *common)
+        return None, -state.reward if run.world.task.states is None else state.regret
 
+    platform, (groups, rows) = jax.default_backend(), family.places[instances].T
     regrets = jnp.zeros(len(streams), jnp.float64)
-    for group, worlds in enumerate(family.groups):
-        runs = rollout.Run(unpacked(worlds), agents, streams)
-        play = over_runs(functools.partial(one, group), kind, shared=True)
-        regrets += play(runs, family.places[instances], family.episodes)
+    for group, worlds in enumerate(unpacked(family.groups)):
+        shared = len(jax.tree.leaves(worlds)[0]) == 1
+        world, best = jax.tree.map(operator.itemgetter(0 if shared else rows), worlds)
+        arguments = rollout.Run(world, agents, streams), None, (family.episodes,)
+        layout = "serial" if platform == "cpu" else "wide"
+        _, losses = layouts.build(
+            lambda f, _, given=arguments: f(*given), play, layout, shared, platform
+        )
+        regrets += jnp.where(
+            groups == group, losses if best is None else losses + best * family.episodes, 0
+        )
     return regrets

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from tqdm import tqdm
 
 from lsvi_jax.agents.base import Agent
 from lsvi_jax.checks import probability_level, seeded, whole_number
-from lsvi_jax.kernels.compilation import float64_scope, is_traced
+from lsvi_jax.primitives.precision import float64_scope, is_traced
+from lsvi_jax.progress import progress_bar
 from lsvi_jax.results.statistics import Interval, mean_interval
 from lsvi_jax.sweeps.request import Model
 from lsvi_jax.sweeps.sweep import sweep
@@ -85,7 +85,7 @@ def tune(
     descent = Descent(optimizer, start, box, iterations)
 
     rows, sign = [], -1 if instances.measure == "reward" else 1
-    with tqdm(total=iterations * batch, unit=" runs", disable=not progress) as bar:
+    with progress_bar(progress, total=iterations * batch, unit="runs") as bar:
         for _ in range(iterations):
             here = agent.replace(**descent.values)
             losses, slopes = _probe(instances, here, widths, batch // 2, episodes, rng)

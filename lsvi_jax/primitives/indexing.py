@@ -1,4 +1,8 @@
-"""Scalar indexing for the inner loops, without the scatters that `single_kernel` refuses."""
+"""Indexing with indices known to be in range.
+
+An axis of length one answers every index, so a table that is the same at every step, or pooled
+over the steps, needs no copy for each.
+"""
 
 import itertools
 from typing import Any
@@ -7,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array
+
+from lsvi_jax.primitives.replaceable import replaceable
 
 
 def _window(array: Array, index: tuple[Any, ...]) -> tuple[list[Any], list[int], list[int]]:
@@ -25,16 +31,14 @@ def _window(array: Array, index: tuple[Any, ...]) -> tuple[list[Any], list[int],
 
 
 def take(array: Array, *index: Any) -> Array:
-    """Return array[index] for scalar indices and fixed slices; None keeps an axis whole.
-
-    An axis of length one answers every index, so a stationary table needs no copy for each step.
-    """
+    """Return array[index] for scalar indices and fixed slices; None keeps an axis whole."""
     corner, sizes, shape = _window(array, index)
     return lax.reshape(lax.dynamic_slice(array, corner, sizes, allow_negative_indices=False), shape)
 
 
+@replaceable
 def gather(array: Array, indices: Array) -> Array:
-    """Return array[indices], for indices known to be in range."""
+    """Return array[indices]."""
     return array.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
@@ -48,3 +52,25 @@ def put(array: Array, value: Any, *index: Any) -> Array:
 def add(array: Array, value: Any, *index: Any) -> Array:
     """Return `array` with `value` added to array[index]."""
     return put(array, take(array, *index) + value, *index)
+
+
+def _by_step(table: Array, index: tuple[Array | None, ...]) -> Any:
+    count = next(len(i) for i in index if i is not None)
+    steps = np.arange(count, dtype=np.int32) % len(table)
+    return jnp.asarray(table).at[steps, *(slice(None) if i is None else i for i in index)]
+
+
+_IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
+
+@replaceable
+def take_each(table: Array, *index: Array | None) -> Array:
+    """Return table[h, index[0][h], index[1][h], …] for each step h. None keeps an axis whole."""
+    return _by_step(table, index).get(**_IN_RANGE)
+
+
+@replaceable
+def add_each(table: Array, values: Array, *index: Array | None) -> Array:
+    """Return `table` with values[h] added where `take_each` reads step h."""
+    distinct = len(table) == len(values)
+    return _by_step(table, index).add(values, unique_indices=distinct, **_IN_RANGE)

@@ -1,0 +1,82 @@
+"""`Regression` for a finite model with general features. Its size does not grow with the data."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from lsvi_jax.agents.covariance import FeatureRegression
+from lsvi_jax.agents.points import Points
+from lsvi_jax.agents.regression import Options, Regression
+from lsvi_jax.agents.tables import evaluate_table
+from lsvi_jax.kernels.bonus import shrink_variances, table_variances
+from lsvi_jax.primitives.feature_table import FeatureTable
+from lsvi_jax.primitives.indexing import add_each, take, take_each
+from lsvi_jax.primitives.products import combine, project
+from lsvi_jax.primitives.pytrees import pytree
+from lsvi_jax.task import Task, Trajectory
+
+
+def _features(task: Task) -> FeatureTable:
+    assert task.features is not None
+    return task.features
+
+
+@pytree
+class DenseRegression(FeatureRegression, form="dense"):
+    next_sums: Float[Array, "steps states dim"]  # Σ c·onehot(s')·φᵀ
+    # ‖φ‖² in the Σ⁻¹ norm, kept current; None where it is cheaper to rebuild it for each plan.
+    variances: Float[Array, "steps pairs"] | None
+
+    @classmethod
+    def _empty(cls, task: Task, shared: Regression, options: Options) -> Self:
+        assert task.states is not None
+        blocks, steps = _features(task).blocks, options.steps
+        prior = jnp.sum(jnp.square(blocks), axis=2).reshape(len(blocks), -1) / shared.ridge
+        variances = jnp.broadcast_to(prior, (steps, prior.shape[1]))
+        needs_roots = options.discounted or "log_det" in options.keep or steps < task.horizon
+        return cls(
+            **cls._prior(task, shared, options, options.plan_every > task.dim and not needs_roots),
+            next_sums=jnp.zeros((steps, task.states, task.dim), jnp.float64),
+            variances=variances if cls._tracks_variances(task, options) else None,
+        )
+
+    def zero_values(self) -> Array:
+        return jnp.zeros(self.next_sums.shape[1], jnp.float32)
+
+    def _sums(self, h: Any, next_values: Array, rewards: bool) -> Array:
+        later = combine(next_values.astype(jnp.float64), self.next_sums, h)
+        return self._with_rewards(h, later, rewards)
+
+    def points(self, task: Task, h: Any) -> Points:
+        features = _features(task)
+
+        def variances() -> Array:
+            if self.variances is None:
+                return table_variances(self._width_root(h), take(features.columns, h))
+            return jnp.abs(take(self.variances, h).astype(jnp.float32))  # 0 may round to below it
+
+        return Points(
+            lambda weights: features.table(project(weights, features.columns, h)).T,
+            lambda: features.table(variances()).T,
+        )
+
+    def along(self, task: Task, trajectory: Trajectory) -> Points:
+        return self._along(take_each(_features(task).rows, trajectory.actions, trajectory.states))
+
+    def evaluate(self, task: Task, h: Array, q: Callable[[Points], Any]) -> tuple[Any, Any]:
+        return evaluate_table(task, h, q, self.points(task, h))
+
+    def _add(
+        self, task: Task, seen: Trajectory, weights: Array | None
+    ) -> tuple[Self, Array | None]:
+        phi = take_each(_features(task).rows, seen.actions, seen.states)
+        new, gains, leverages = self._observe(phi, seen.rewards, weights)
+        moved = phi if weights is None else weights[:, None] * phi
+        next_sums = add_each(self._decayed(self.next_sums), moved, seen.next_states)
+        variances = self.variances
+        if variances is not None:
+            variances = shrink_variances(variances, gains, _features(task))
+        return dataclasses.replace(new, next_sums=next_sums, variances=variances), leverages

@@ -1,0 +1,48 @@
+"""LinUCB (Abbasi-Yadkori, Pál and Szepesvári, 2011)."""
+
+import math
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from lsvi_jax.agents.base import Agent
+from lsvi_jax.agents.fields import ANY, NON_NEGATIVE, OPEN_PROBABILITY, POSITIVE, traced
+from lsvi_jax.agents.lsvi_ucb import optimistic_plan
+from lsvi_jax.agents.plan import Plan
+from lsvi_jax.agents.regression import Regression
+from lsvi_jax.task import Task
+
+
+class LinUCB(Agent):
+    """LSVI-UCB for models of horizon 1, with the self-normalised confidence radius.
+
+    The radius is noise·√(2·log(det(Σ)^½ · ridge^(−d/2) / delta)) + √ridge·weight_bound. With
+    noise = 0 it is frozen, and this is `LSVIUCB` without a cap.
+
+    Args:
+        noise: σ, the sub-Gaussian scale of the reward noise.
+        weight_bound: a bound on ‖θ‖.
+        delta: the chance allowed for the confidence set ever to miss θ.
+    """
+
+    noise: Any = traced(default=1.0, valid=NON_NEGATIVE)
+    weight_bound: Any = traced(default=1.0, valid=NON_NEGATIVE)
+    delta: Any = traced(default=0.05, valid=OPEN_PROBABILITY)
+    ridge: Any = traced(default=1.0, valid=POSITIVE)
+    cap: Any = traced(default=math.inf, valid=ANY, kw_only=True)
+
+    keep: ClassVar[tuple[str, ...]] = ("log_det",)
+
+    def check(self, task: Task) -> None:
+        super().check(task)
+        if task.horizon != 1:
+            raise ValueError(f"LinUCB needs horizon 1, not {task.horizon}; use LSVIUCB instead")
+
+    def make_plan(self, task: Task, data: Regression, key: PRNGKeyArray) -> Plan:
+        return optimistic_plan(task, data, self.bonus_scales(task, data), self.caps(task))
+
+    def bonus_scales(self, task: Task, data: Regression) -> Float[Array, " steps"]:
+        assert data.log_det is not None
+        radius = self.noise * jnp.sqrt(data.log_det - 2 * jnp.log(self.delta))
+        return radius + jnp.sqrt(self.ridge) * self.weight_bound

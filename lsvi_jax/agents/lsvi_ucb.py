@@ -1,0 +1,84 @@
+"""LSVI-UCB (Jin, Yang, Wang and Jordan, 2020, Algorithm 1)."""
+
+import math
+from typing import Any, Self
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from lsvi_jax.agents.backward import backward_pass
+from lsvi_jax.agents.base import Agent
+from lsvi_jax.agents.fields import NON_NEGATIVE, POSITIVE, traced
+from lsvi_jax.agents.fit import Fit
+from lsvi_jax.agents.plan import Plan
+from lsvi_jax.agents.points import Points
+from lsvi_jax.agents.regression import Regression
+from lsvi_jax.checks import probability_level, real_number, whole_number
+from lsvi_jax.kernels.backup import capped
+from lsvi_jax.task import Task
+
+
+def optimistic_plan(task: Task, data: Regression, scales: Array, caps: Array) -> Plan:
+    # `data` holds Σ_h = ridge·I + Σ_i φ_i φ_iᵀ.
+
+    def fit(h: Array, next_values: Array) -> Fit:
+        # w_h = Σ_h⁻¹ Σ_i φ_i (r_i + V_{h+1}(s'_i))
+        return Fit(data.fit(h, next_values), caps[h], scales[h])
+
+    def q(h: Array, fit: Fit, phi: Points) -> Array:
+        # Q_h = min(cap, φ·w_h + β·‖φ‖ in the Σ_h⁻¹ norm)
+        return capped(phi.predict(fit.weights) + phi.width() * fit.bonus_scale, fit.cap)
+
+    # V_h = max_a Q_h, from h = H − 1 down to 0.
+    return backward_pass(task, data, fit, q)
+
+
+class LSVIUCB(Agent):
+    """Least-squares value iteration with an optimistic bonus. See `Agent` for the shared options.
+
+    Args:
+        bonus_scale: the multiplier of ‖φ‖ in the Σ⁻¹ norm.
+        ridge: Σ starts at ridge·I. An untried action looks best only if bonus_scale/√ridge is
+            about the cap.
+        step_scales: a further multiplier of the bonus for each step, [H].
+        bonus_growth: the factor by which the bonus's multiplier changes with every tenfold of the
+            episode number: episode k = 1, 2, … has bonus_scale · bonus_growth^log10(k).
+    """
+
+    bonus_scale: Any = traced(default=0.3, valid=NON_NEGATIVE)
+    ridge: Any = traced(default=1e-4, valid=POSITIVE)
+    step_scales: Any = traced(default=None, valid=NON_NEGATIVE, per_step=True, kw_only=True)
+    bonus_growth: Any = traced(default=None, valid=POSITIVE, kw_only=True)
+
+    def make_plan(self, task: Task, data: Regression, key: PRNGKeyArray) -> Plan:
+        return optimistic_plan(task, data, self.bonus_scales(task, data), self.caps(task))
+
+    def bonus_scales(self, task: Task, data: Regression) -> Float[Array, " steps"]:
+        """Return β for each step."""
+        scale = self.bonus_scale
+        if self.bonus_growth is not None:
+            scale = scale * self.bonus_growth ** jnp.log10(data.episodes.astype(jnp.float64) + 1)
+        return scale * (jnp.ones(task.horizon) if self.step_scales is None else self.step_scales)
+
+    @classmethod
+    def theoretical(
+        cls, *, dim: int, horizon: int, episodes: int, delta: float = 0.05, constant: float = 1.0
+    ) -> Self:
+        """Return the paper's setting: ridge 1 and bonus_scale = c·d·H·√log(2dKH/δ).
+
+        The paper leaves the `constant` c open. With c = 1, Q stays at its cap for a very long time.
+        """
+        size = whole_number("dim", dim) * whole_number("horizon", horizon)
+        events = 2 * size * whole_number("episodes", episodes) / probability_level("delta", delta)
+        scale = real_number("constant", constant, low=0) * size * math.sqrt(math.log(events))
+        return cls(bonus_scale=scale, ridge=1.0)
+
+    @classmethod
+    def scaled_to(cls, model: Any, **options: Any) -> Self:
+        """Return a setting in a model's units of reward: `bonus_scale` is a quarter of the cap.
+
+        That is cautious. It suits outcomes that are noisy on the scale of the values.
+        """
+        task: Task = model.task
+        cap = task.horizon * float(task.max_reward if task.reward_size >= 1 else task.reward_size)
+        return cls(**{"bonus_scale": cap / 4, "cap": cap} | options)

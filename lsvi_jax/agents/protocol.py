@@ -1,0 +1,96 @@
+"""What a sweep asks of an algorithm."""
+
+import dataclasses
+from typing import Any, Self, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
+
+from lsvi_jax.agents.fields import checked, make_pytree, traced, traced_fields
+from lsvi_jax.agents.plan import Plan
+from lsvi_jax.primitives.pytrees import static
+from lsvi_jax.task import Task, Trajectory
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(traced, static, dataclasses.field))
+@dataclasses.dataclass(frozen=True)
+class Algorithm:
+    """Subclass this, declare the fields as in a dataclass, and write `init`, `plan` and `update`.
+
+    A field is traced: it holds numbers that reach the methods as JAX arrays, so it can go on a
+    grid or be tuned. Declare any other with `static`. The methods describe one run in ordinary
+    JAX. A sweep calls them with float64 on: in each episode `plan`, and afterwards `update`.
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        make_pytree(cls)
+
+    def __post_init__(self) -> None:
+        for name, field in traced_fields(self).items():
+            object.__setattr__(self, name, checked(name, field, getattr(self, name)))
+
+    def init(self, task: Task, *, episodes: int) -> Any:
+        """Return the state before any data: any pytree of arrays, for at most `episodes`."""
+        raise NotImplementedError
+
+    def plan(self, task: Task, state: Any, key: PRNGKeyArray) -> Plan:
+        """Return the plan for the next episode. What `update` needs of it goes in `plan.extra`."""
+        raise NotImplementedError
+
+    def update(self, task: Task, state: Any, trajectory: Trajectory, plan: Plan) -> Any:
+        """Return the state after an episode that followed `plan`, with the same shapes."""
+        raise NotImplementedError
+
+    def plan_is_due(self, task: Task, state: Any, plan: Plan) -> ArrayLike:
+        """Optional: say whether to plan again, or to follow `plan` for one more episode."""
+        return True
+
+    def act(
+        self,
+        plan: Plan,
+        step: ArrayLike,
+        state: ArrayLike,
+        key: PRNGKeyArray,
+        *,
+        available: ArrayLike | None = None,
+        observation: ArrayLike | None = None,
+    ) -> Array:
+        """Return an action for a state's index or, in a simulator, its features [A,d].
+
+        Only a simulator that has a mask or observations needs the last two arguments.
+        """
+        u = jax.random.uniform(key, (), jnp.float32)
+        return plan.act(jnp.asarray(step), plan.seen(state, available, observation), u)
+
+    def check(self, task: Task) -> None:
+        """Raise a ValueError if this algorithm does not suit the task. Overrides call this too."""
+        for name, field in traced_fields(self).items():
+            value = getattr(self, name)
+            if value is None or field.any_shape:
+                continue
+            if field.per_step and np.shape(value) != (task.horizon,):
+                raise ValueError(
+                    f"{name} needs one value for each of the {task.horizon} steps, "
+                    f"not shape {np.shape(value)}"
+                )
+            if not field.per_step and np.ndim(value):
+                raise ValueError(
+                    f"{name} must be one number, not shape {np.shape(value)}. "
+                    f"To try several, pass grid={{{name!r}: [...]}} to sweep"
+                )
+
+    def replace(self, **fields: Any) -> Self:
+        """Return a copy with some fields changed."""
+        return dataclasses.replace(self, **fields)
+
+    @property
+    def keeps_plans(self) -> bool:
+        """Whether a plan can outlast its episode."""
+        return overrides(self, "plan_is_due")
+
+
+def overrides(agent: Algorithm, method: str, base: type[Algorithm] = Algorithm) -> bool:
+    return getattr(type(agent), method) is not getattr(base, method)

@@ -1,0 +1,203 @@
+"""The building block that remembers episodes: a ridge regression for each step.
+
+It has three forms, for one-hot features, other finite models and simulators, which answer the same
+questions. Sums and anything that can cancel are float64. Tables made afresh for a plan are float32.
+"""
+
+import dataclasses
+from collections.abc import Callable, Collection
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+from lsvi_jax.agents.points import Points
+from lsvi_jax.primitives.pytrees import pytree, static
+from lsvi_jax.task import Task, Trajectory
+
+KEEP = ("widths", "gram", "log_det")
+
+
+class Options(NamedTuple):
+    steps: int
+    episodes: int | None
+    keep: frozenset[str]
+    weighted: bool
+    discounted: bool
+    plan_every: float
+
+
+@pytree
+class Regression:
+    """For each step, Σ_h = ridge·I + Σ_i c_i φ_i φ_iᵀ and the sums that fit r + V(s') for any V.
+
+    c_i is a sample's weight, 1 by default. Make one with `Regression.empty`. It is an immutable
+    pytree, so it can be an algorithm's state or part of it. The weights w of a fit have the shape
+    `weight_shape`.
+    """
+
+    episodes: Int[Array, ""]  # added so far
+    ridge: Float[Array, ""]
+    discount: Float[Array, ""] | None
+    log_det: Float[Array, " steps"] | None  # log det(Σ_h / ridge), if kept
+    weighted: bool = static()
+    _forms: ClassVar[dict[str, type["Regression"]]] = {}
+
+    def __init_subclass__(cls, form: str | None = None) -> None:
+        if form is not None:
+            cls._forms[form] = cls
+
+    @staticmethod
+    def empty(
+        task: Task,
+        ridge: ArrayLike,
+        *,
+        episodes: int | None = None,
+        discount: ArrayLike | None = None,
+        pooled: bool = False,
+        keep: Collection[str] = ("widths",),
+        weighted: bool = True,
+        plan_every: float = 1,
+    ) -> "Regression":
+        """Return the regression before any data. It needs float64 on, as it is in a sweep.
+
+        Args:
+            episodes: the most that will be added. Only a simulator, whose history is stored,
+                needs it.
+            discount: multiplies every earlier sample's weight in each `add`. The ridge does not
+                decay, and widths are in the norm of Σ⁻¹Σ̃Σ⁻¹, where Σ̃ decays by its square.
+            pooled: fit every step on the data of all steps. The problem must be stationary.
+            keep: what to keep up to date. "gram" allows `gram_product`, "log_det" fills that
+                attribute, and "widths" makes widths cheaper for an agent that reads them.
+            weighted: False promises that `add` gets no weights, which saves time.
+            plan_every: about how many episodes pass between plans. It only affects speed.
+        """
+        if not jax.enable_x64.value:
+            raise ValueError(
+                "a Regression needs float64. Sweeps turn it on; in a loop of your own, call the "
+                "algorithm's methods inside `with jax.enable_x64():`"
+            )
+        wanted = frozenset([keep] if isinstance(keep, str) else keep)
+        for name in wanted.difference(KEEP):
+            raise ValueError(f"keep has no {name!r}; choose from {', '.join(KEEP)}")
+        if jnp.ndim(ridge):
+            raise ValueError(f"ridge must be one number, not shape {jnp.shape(ridge)}")
+        if pooled and not task.stationary:
+            raise ValueError("pooled=True needs a model that is the same at every step")
+        if task.states is None and episodes is None:
+            raise ValueError("a simulator's history is stored, so pass episodes= to size it")
+        steps, discounted = 1 if pooled else task.horizon, discount is not None
+        shared = Regression(
+            jnp.int32(0),
+            jnp.asarray(ridge, jnp.float64),
+            None if discount is None else jnp.asarray(discount, jnp.float64),
+            jnp.zeros(steps, jnp.float64) if "log_det" in wanted else None,
+            weighted or discounted,
+        )
+        options = Options(steps, episodes, wanted, shared.weighted, discounted, plan_every)
+        form = "history" if task.states is None else "one-hot" if task.tabular else "dense"
+        return Regression._forms[form]._empty(task, shared, options)
+
+    def add(self, task: Task, trajectory: Trajectory, weights: ArrayLike | None = None) -> Self:
+        """Return the regression with one more episode, whose steps have these weights, [H]."""
+        return self.add_and_measure(task, trajectory, weights)[0]
+
+    def add_and_measure(
+        self, task: Task, trajectory: Trajectory, weights: ArrayLike | None = None
+    ) -> tuple[Self, Array | None]:
+        """Also return each sample's c·‖φ‖² in the Σ⁻¹ norm before it, where that is known."""
+        if weights is not None:
+            if not self.weighted:
+                raise ValueError("this Regression was made with weighted=False")
+            if jnp.shape(weights) not in ((), (task.horizon,)):
+                raise ValueError(
+                    f"weights need one number for each of the {task.horizon} steps, not shape "
+                    f"{jnp.shape(weights)}"
+                )
+            weights = jnp.broadcast_to(jnp.asarray(weights, jnp.float64), (task.horizon,))
+        new, leverages = self._add(task, trajectory, weights)
+        log_det = self.log_det
+        if log_det is not None and (self.discount is not None or leverages is None):
+            log_det = new._log_det()
+        elif log_det is not None and leverages is not None:
+            log_det += jnp.log1p(leverages).reshape(len(log_det), -1).sum(axis=1)
+        return dataclasses.replace(new, episodes=self.episodes + 1, log_det=log_det), leverages
+
+    def fit(self, h: ArrayLike, next_values: Any, *, rewards: bool = True) -> Any:
+        """Return w = Σ_h⁻¹ Σ_i c_i φ_i (r_i + V(s'_i)); with `rewards=False`, for V(s'_i) alone.
+
+        `next_values` is V as `backward_pass` hands it over, or any elementwise function of that;
+        in a finite model, an array [S]. A pytree of them gives a pytree of weights.
+        """
+        return jax.tree.map(lambda b: self.solve(h, b), self.sums(h, next_values, rewards=rewards))
+
+    def sums(self, h: ArrayLike, next_values: Any, *, rewards: bool = True) -> Any:
+        """Return b = Σ_i c_i φ_i (r_i + V(s'_i)), which `fit` solves for."""
+
+        def one(values: Array) -> Array:
+            if jnp.shape(values) != (shape := self.zero_values().shape):
+                raise ValueError(f"next_values must have shape {shape}, not {jnp.shape(values)}")
+            return self._sums(h, values, rewards)
+
+        return jax.tree.map(one, next_values)
+
+    def solve(self, h: ArrayLike, vector: Array) -> Array:
+        """Return Σ_h⁻¹·vector."""
+        raise NotImplementedError
+
+    def gram_product(self, h: ArrayLike, vector: Array) -> Array:
+        """Return Σ_h·vector. It needs keep=["gram"]."""
+        raise NotImplementedError
+
+    def draw(self, h: ArrayLike, key: PRNGKeyArray) -> Array:
+        """Return weights drawn from N(0, Σ_h⁻¹)."""
+        raise NotImplementedError
+
+    def points(self, task: Task, h: ArrayLike) -> Points:
+        """Return all the pairs of a finite model at step h, with results of shape [S,A]."""
+        raise ValueError("a simulator's pairs cannot be listed: backward_pass supplies its points")
+
+    def along(self, task: Task, trajectory: Trajectory) -> Points:
+        """Return the H pairs that an episode played. `predict` takes weights for each step."""
+        raise NotImplementedError
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        """(d,) or, with one-hot features, (A, S)."""
+        raise NotImplementedError
+
+    def zero_values(self) -> Array:
+        """Return V = 0, in the shape that `fit` takes."""
+        raise NotImplementedError
+
+    def factorised(self) -> Self:
+        """Return the same regression, ready for many fits. It matters with a large `plan_every`."""
+        return self
+
+    def evaluate(self, task: Task, h: Array, q: Callable[[Points], Any]) -> tuple[Any, Any]:
+        """Return V_h wherever step h − 1 needs it, and a finite model's `Greedy` tables."""
+        raise NotImplementedError
+
+    @classmethod
+    def _empty(cls, task: Task, shared: "Regression", options: Options) -> Self:
+        raise NotImplementedError
+
+    def _add(
+        self, task: Task, seen: Trajectory, weights: Array | None
+    ) -> tuple[Self, Array | None]:
+        raise NotImplementedError
+
+    def _sums(self, h: Any, next_values: Array, rewards: bool) -> Array:
+        raise NotImplementedError
+
+    def _log_det(self) -> Array:
+        raise NotImplementedError
+
+    def _decayed(self, sums: Array) -> Array:
+        return sums if self.discount is None else self.discount * sums
+
+
+def require_gram(kept: bool) -> None:
+    if not kept:
+        raise ValueError('gram_product needs Regression.empty(..., keep=["gram"])')

@@ -1,0 +1,180 @@
+"""What each operation becomes when runs lie on the last axis. A rule may return None to decline."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from lsvi_jax.backends.products import FOLD, add_up
+
+
+class Lanes(NamedTuple):
+    count: int
+    barrier: Callable[[Any], Any]
+    # On a CPU a short sum written out fuses with its neighbours, and a true reduction does not.
+    written_out: bool
+
+    def spread(self, x: Any, atom: Any) -> Any:
+        """Return `x` with the axis of runs, which a value that all runs share lacks."""
+        return self.broadcast(x, atom, atom.aval.shape)
+
+    def broadcast(self, x: Any, atom: Any, shape: tuple[int, ...]) -> Any:
+        rank = atom.aval.ndim
+        axes = [*range(rank), *[len(shape)] * (x.ndim - rank)]
+        return lax.broadcast_in_dim(x, (*shape, self.count), axes)
+
+
+def _elementwise(lanes: Lanes, line: Any, *inputs: Any) -> Any:
+    shape = line.outvars[0].aval.shape
+    operands = (
+        lanes.broadcast(x, atom, shape) for x, atom in zip(inputs, line.invars, strict=True)
+    )
+    return line.primitive.bind(*operands, **line.params)
+
+
+def _unchanged(lanes: Lanes, line: Any, *inputs: Any) -> Any:
+    """For operations that name their axes from the front."""
+    return line.primitive.bind(*map(lanes.spread, inputs, line.invars), **line.params)
+
+
+def _broadcast(lanes: Lanes, line: Any, x: Any) -> Any:
+    shape, axes = line.params["shape"], line.params["broadcast_dimensions"]
+    return lax.broadcast_in_dim(x, (*shape, lanes.count), (*axes, len(shape)))
+
+
+def _reshape(lanes: Lanes, line: Any, x: Any) -> Any:
+    if line.params.get("dimensions") is None:
+        return lax.reshape(x, (*line.outvars[0].aval.shape, lanes.count))
+
+
+def _transpose(lanes: Lanes, line: Any, x: Any) -> Any:
+    return lax.transpose(x, (*line.params["permutation"], x.ndim - 1))
+
+
+def _slice(lanes: Lanes, line: Any, x: Any) -> Any:
+    first, last, strides = (line.params[k] for k in ("start_indices", "limit_indices", "strides"))
+    return lax.slice(x, (*first, 0), (*last, lanes.count), strides and (*strides, 1))
+
+
+def _pad(lanes: Lanes, line: Any, x: Any, filling: Any) -> Any:
+    if not filling.ndim:
+        return lax.pad(x, filling, (*line.params["padding_config"], (0, 0, 0)))
+
+
+def _dynamic_slice(lanes: Lanes, line: Any, x: Any, *corner: Any) -> Any:
+    sizes = line.params["slice_sizes"]
+    if not any(i.ndim for i in corner):
+        corner = (*corner, np.zeros((), corner[0].dtype) if corner else 0)
+        return lax.dynamic_slice(x, corner, (*sizes, lanes.count), allow_negative_indices=False)
+    # One number at a time from the flat array: XLA would transpose the whole of any other.
+    shape, flat = line.invars[0].aval.shape, jnp.int32(0)
+    if x.size >= 2**31:
+        return None
+    for axis, (i, size, length) in enumerate(zip(corner, sizes, shape, strict=True)):
+        flat = flat * length + jnp.clip(i, 0, length - size).astype(jnp.int32)
+        if size > 1:
+            flat += lax.broadcasted_iota(jnp.int32, (*sizes, 1), axis)
+    flat = jnp.broadcast_to(flat, (*sizes, lanes.count))
+    if x.ndim > len(shape):
+        flat = flat * lanes.count + jnp.arange(lanes.count, dtype=jnp.int32)
+    return x.reshape(-1).at[flat].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _dynamic_update(lanes: Lanes, line: Any, x: Any, block: Any, *corner: Any) -> Any:
+    if not any(i.ndim for i in corner):
+        x, block = map(lanes.spread, (x, block), line.invars)
+        corner = (*corner, np.zeros((), corner[0].dtype) if corner else 0)
+        return lax.dynamic_update_slice(x, block, corner, allow_negative_indices=False)
+
+
+def _gather(lanes: Lanes, line: Any, x: Any, indices: Any) -> Any:
+    """Only `x[indices]`, with the indices in range."""
+    numbers, table, (result,) = line.params["dimension_numbers"], line.invars[0].aval, line.outvars
+    if (
+        table.ndim != 1
+        or numbers.collapsed_slice_dims != (0,)
+        or line.params["mode"] != lax.GatherScatterMode.PROMISE_IN_BOUNDS
+        or x.size >= 2**31
+    ):
+        return None
+    options: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+    if indices.ndim == line.invars[1].aval.ndim:
+        return x.at[indices.reshape(result.aval.shape)].get(**options)
+    flat = indices.reshape(*result.aval.shape, lanes.count)
+    if x.ndim > 1:
+        flat = flat * lanes.count + jnp.arange(lanes.count, dtype=flat.dtype)
+    return x.reshape(-1).at[flat].get(**options)
+
+
+def _along(x: Any, axis: int) -> list[Any]:
+    return [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
+
+
+def _reduction(step: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def rule(lanes: Lanes, line: Any, x: Any) -> Any:
+        axes = line.params["axes"]
+        if not lanes.written_out or not all(0 < x.shape[axis] <= FOLD for axis in axes):
+            return _unchanged(lanes, line, x)
+        for axis in sorted(axes, reverse=True):
+            x = lanes.barrier(functools.reduce(step, _along(x, axis)))
+        return x
+
+    return rule
+
+
+def _dot(lanes: Lanes, line: Any, left: Any, right: Any) -> Any:
+    (summed, paired), result = line.params["dimension_numbers"], line.outvars[0].aval
+    atoms, count = line.invars, math.prod(left.shape[axis] for axis in summed[0])
+    shared = any(x.ndim == atom.aval.ndim for x, atom in zip((left, right), atoms, strict=True))
+    if not count or not jnp.issubdtype(result.dtype, jnp.number) or (shared and count > FOLD):
+        return None  # a matrix product across the runs
+    # Give each operand the axes (sum, *result, runs), and multiply.
+    operands, offset = [], len(paired[0])
+    for x, atom, own, both in zip((left, right), atoms, summed, paired, strict=True):
+        rank = atom.aval.ndim
+        free = [axis for axis in range(rank) if axis not in (*own, *both)]
+        x = lanes.barrier(x) if x.ndim > rank and lanes.written_out else x
+        x = lax.transpose(x, (*own, *both, *free, *range(rank, x.ndim))).astype(result.dtype)
+        places = [*range(len(both)), *range(offset, offset + len(free))]
+        places += [result.ndim] * (x.ndim - rank)
+        operands.append((x.reshape(count, *x.shape[len(own) :]), places))
+        offset += len(free)
+    shape = (*result.shape, lanes.count)
+    if not lanes.written_out or count > FOLD:
+        a, b = (
+            lax.broadcast_in_dim(x, (count, *shape), [0, *(i + 1 for i in places)])
+            for x, places in operands
+        )
+        return jnp.sum(a * b, axis=0, dtype=result.dtype)
+    a, b = ([lax.broadcast_in_dim(row, shape, at) for row in _along(x, 0)] for x, at in operands)
+    return lanes.barrier(add_up(list(map(lax.mul, a, b))))
+
+
+_ELEMENTWISE = """abs add add_any and atan2 ceil clamp clz convert_element_type copy cos div eq erf
+    erf_inv exp exp2 expm1 floor ge gt integer_pow is_finite le log log1p logistic lt max min mul ne
+    neg not or population_count pow rem round rsqrt select_n shift_left shift_right_arithmetic
+    shift_right_logical sign sin sqrt square stop_gradient sub tanh threefry2x32 xor"""
+_FROM_THE_FRONT = "argmax argmin concatenate cumsum rev split squeeze stack unstack"
+RULES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
+    **dict.fromkeys(_FROM_THE_FRONT.split(), _unchanged),
+    "broadcast_in_dim": _broadcast,
+    "reshape": _reshape,
+    "transpose": _transpose,
+    "slice": _slice,
+    "pad": _pad,
+    "dynamic_slice": _dynamic_slice,
+    "dynamic_update_slice": _dynamic_update,
+    "gather": _gather,
+    "reduce_sum": _reduction(lax.add),
+    "reduce_max": _reduction(lax.max),
+    "reduce_min": _reduction(lax.min),
+    "reduce_and": _reduction(lax.bitwise_and),
+    "reduce_or": _reduction(lax.bitwise_or),
+    "dot_general": _dot,
+    "optimization_barrier": lambda lanes, line, *values: lanes.barrier(values),
+}

@@ -1,0 +1,175 @@
+"""Batch the code of one run with the runs on the last axis, so that each SIMD lane holds a run.
+
+This is vmap by another rule: vmap puts the runs first, and then a small model's short rows leave
+most of each vector empty. A value that differs between runs is known by its one extra axis. An
+operation without a rule here goes through vmap, so any code works.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Literal
+
+from lsvi_jax.backends.lane_rules import RULES, Lanes
+from lsvi_jax.backends.programs import traced
+
+_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
+
+
+def in_lanes(function: Callable[..., Any], axes: Any, lanes: Lanes) -> Callable[..., Any]:
+    """Return what `vmap(function, axes, -1)` would, where `axes` holds −1 or None."""
+
+    def batched(*arguments: Any) -> Any:
+        leaves, structure = jax.tree.flatten(arguments)
+        marks = jax.tree.map(lambda axis: axis is not None, axes, is_leaf=lambda axis: axis is None)
+        flags = jax.tree.leaves(jax.tree.broadcast(marks, arguments))
+        one = [
+            jax.ShapeDtypeStruct(x.shape[: x.ndim - flag], x.dtype)
+            for x, flag in zip(leaves, flags, strict=True)
+        ]
+        program = traced(function, structure.unflatten(one))
+        results = _evaluate(lanes, program.jaxpr, program.consts, leaves)
+        return program.result.unflatten(map(lanes.spread, results, program.jaxpr.outvars))
+
+    return batched
+
+
+def _evaluate(
+    lanes: Lanes, jaxpr: Any, consts: Sequence[Any], arguments: Sequence[Any]
+) -> list[Any]:
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *arguments], strict=True))
+
+    def read(atom: Any) -> Any:
+        return jnp.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
+
+    for line in jaxpr.eqns:
+        inputs, name = list(map(read, line.invars)), line.primitive.name
+        if name in _CALLS:
+            results = _call(lanes, line.params[_CALLS[name]], inputs)
+        elif not any(_flags(inputs, line.invars)) and name not in _OWN:
+            results = _bind(line, *inputs)
+        elif name in _LOOPS and not line.params.get("branches_platforms"):
+            results = _LOOPS[name](lanes, line, inputs)
+        else:
+            results = RULES[name](lanes, line, *inputs) if name in RULES else None
+            if results is None:
+                axes = [-1 if flag else None for flag in _flags(inputs, line.invars)]
+                results = jax.vmap(functools.partial(_bind, line), axes, -1)(*inputs)
+        values.update(zip(line.outvars, jax.tree.leaves(results), strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def _bind(line: Any, *inputs: Any) -> Any:
+    return line.primitive.bind(*inputs, **line.params)
+
+
+def _call(lanes: Lanes, closed: Any, inputs: Sequence[Any]) -> list[Any]:
+    return _evaluate(lanes, getattr(closed, "jaxpr", closed), getattr(closed, "consts", ()), inputs)
+
+
+def _flags(values: Sequence[Any], atoms: Sequence[Any]) -> list[bool]:
+    return [x.ndim > atom.aval.ndim for x, atom in zip(values, atoms, strict=True)]
+
+
+def _may_vary(jaxpr: Any, flags: Sequence[bool]) -> list[bool]:
+    """Say which results may differ between runs, given which arguments do."""
+    varying = {atom for atom, flag in zip(jaxpr.invars, flags, strict=True) if flag}
+
+    def varies(atom: Any) -> bool:
+        return not isinstance(atom, Literal) and atom in varying
+
+    for line in jaxpr.eqns:
+        if any(map(varies, line.invars)):
+            varying.update(line.outvars)
+    return list(map(varies, jaxpr.outvars))
+
+
+def _settled(body: Any, before: list[bool], carry: list[bool], after: list[bool]) -> list[bool]:
+    """Say which of a loop's carried values differ between runs, sooner or later."""
+    while True:
+        results = _may_vary(body.jaxpr, before + carry + after)
+        if (wider := [a or b for a, b in zip(carry, results, strict=False)]) == carry:
+            return carry
+        carry = wider
+
+
+def _spread(
+    lanes: Lanes, values: Sequence[Any], atoms: Sequence[Any], flags: list[bool]
+) -> list[Any]:
+    triples = zip(values, atoms, flags, strict=False)
+    return [lanes.spread(x, atom) if flag else x for x, atom, flag in triples]
+
+
+def _scan(lanes: Lanes, line: Any, inputs: list[Any]) -> list[Any]:
+    body, flags = line.params["jaxpr"], _flags(inputs, line.invars)
+
+    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(x.aval.ndim == y.aval.ndim for x, y in zip(outer, inner, strict=True))
+
+    end, carried = (
+        unstacked(line.invars, body.jaxpr.invars),
+        unstacked(line.outvars, body.jaxpr.outvars),
+    )
+    start = end - carried
+    varying = _settled(body, flags[:start], flags[start:end], flags[end:])
+
+    def step(carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = _call(lanes, body, inputs[:start] + carry + rows)
+        return _spread(lanes, results, line.outvars, varying), results[carried:]
+
+    options = {name: line.params[name] for name in ("length", "reverse", "unroll")}
+    first = _spread(lanes, inputs[start:end], line.outvars, varying)
+    carry, stacked = lax.scan(step, first, inputs[end:], **options)
+    return carry + stacked
+
+
+def _while(lanes: Lanes, line: Any, inputs: list[Any]) -> list[Any]:
+    test, body, flags = (
+        line.params["cond_jaxpr"],
+        line.params["body_jaxpr"],
+        _flags(inputs, line.invars),
+    )
+    middle = line.params["cond_nconsts"]
+    start = middle + line.params["body_nconsts"]
+    varying = _settled(body, flags[middle:start], flags[start:], [])
+    (uneven,) = _may_vary(test.jaxpr, flags[:middle] + varying)
+    varying = [True] * len(varying) if uneven else varying
+
+    def goes_on(carry: list[Any]) -> Any:
+        return _call(lanes, test, inputs[:middle] + carry)[0]
+
+    def step(carry: list[Any]) -> list[Any]:
+        new = _spread(
+            lanes, _call(lanes, body, inputs[middle:start] + carry), line.outvars, varying
+        )
+        return list(map(functools.partial(_select, goes_on(carry)), new, carry)) if uneven else new
+
+    first = _spread(lanes, inputs[start:], line.outvars, varying)
+    return lax.while_loop(lambda carry: goes_on(carry).any(), step, first)
+
+
+def _select(mask: Any, chosen: Any, other: Any) -> Any:
+    return lax.select(jnp.broadcast_to(mask, chosen.shape), chosen, other)
+
+
+def _cond(lanes: Lanes, line: Any, inputs: list[Any]) -> list[Any]:
+    index, operands = inputs[0], inputs[1:]
+
+    def branch(closed: Any) -> list[Any]:
+        return list(map(lanes.spread, _call(lanes, closed, operands), line.outvars))
+
+    branches = [functools.partial(branch, closed) for closed in line.params["branches"]]
+    if not index.ndim:
+        return lax.switch(index, branches)
+    results = branches[0]()
+    for i, other in enumerate(branches[1:], 1):
+        results = list(map(functools.partial(_select, index == i), other(), results))
+    return results
+
+
+_LOOPS = {"scan": _scan, "while": _while, "cond": _cond}
+_OWN = {"optimization_barrier"}

@@ -1,0 +1,45 @@
+"""Compile a function of one run for a stack of runs."""
+
+import importlib
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from lsvi_jax.backends import plain
+from lsvi_jax.backends.plain import Function
+
+T = TypeVar("T")
+LAYOUTS = ("plain", "serial", "lanes", "tiled", "wide")
+
+
+class SlowLayoutWarning(RuntimeWarning):
+    """A tuned layout does not work with this JAX."""
+
+
+def build(
+    finish: Callable[[Function, dict[str, Any]], T],
+    function: Function,
+    layout: str,
+    shared: bool,
+    platform: str,
+) -> T:
+    """Return `finish(function of a stack of runs, compiler options)`, which should compile it.
+
+    `function` is a loop whose common argument starts with its number of turns. The tuned layouts
+    lean on JAX's internals, so if one fails where the plain one works, that takes over.
+    """
+    if layout == "plain":
+        return finish(plain.vmapped(function, shared), {})
+    try:
+        tuned = importlib.import_module("lsvi_jax.backends.tuned")
+        return finish(tuned.over_runs(function, layout, shared, platform), tuned.options(platform))
+    except Exception as error:
+        built = finish(plain.vmapped(function, shared), {})
+        cause = str(error).strip().partition("\n")[0]
+        warnings.warn(
+            f"the layout {layout!r} does not work here ({type(error).__name__}: {cause:.200}), so "
+            "the slower 'plain' one is used. The results are right. Please report this",
+            SlowLayoutWarning,
+            stacklevel=2,
+        )
+        return built

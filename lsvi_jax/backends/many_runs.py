@@ -1,0 +1,104 @@
+"""Forms for runs that lie side by side: all steps at once, and masks in the place of indices."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from lsvi_jax.backends import choices
+from lsvi_jax.backends.products import add_up, rows_of
+from lsvi_jax.backends.xla import stored
+from lsvi_jax.kernels import sampling
+from lsvi_jax.kernels.ridge import RootUpdate, add_outer
+from lsvi_jax.primitives import indexing
+from lsvi_jax.primitives.feature_table import FeatureTable
+from lsvi_jax.primitives.indexing import add, take
+from lsvi_jax.primitives.products import dot, project
+from lsvi_jax.primitives.replaceable import as_written
+
+_SELECTS = 8  # choosing among this many by comparing is quicker than gathering
+
+
+def gather(array: Array, indices: Array) -> Array:
+    if len(array) > _SELECTS or array.ndim > 1 or not isinstance(indices, jax.Array):
+        return as_written(indexing.gather)(array, indices)
+    first, *others = rows_of(stored(array))
+    chosen = jnp.broadcast_to(first, indices.shape)
+    for i, value in enumerate(others, 1):
+        chosen = jnp.where(indices == i, value, chosen)
+    return chosen
+
+
+def _positions(table: Array, index: tuple[Array | None, ...]) -> Array:
+    """Return where `take_each` reads in the flattened table."""
+    count = next(len(i) for i in index if i is not None)
+    axes = [jnp.arange(count, dtype=jnp.int32) % len(table), *index]
+    axes += [None] * (table.ndim - len(axes))
+    flat = jnp.zeros(count, jnp.int32)
+    for size, i in zip(table.shape, axes, strict=True):
+        if i is None:
+            flat = flat[..., None] * size + jnp.arange(size, dtype=jnp.int32)
+        else:
+            flat = flat * size + i.astype(jnp.int32).reshape(-1, *(1,) * (flat.ndim - 1))
+    return flat
+
+
+def take_each(table: Array, *index: Array | None) -> Array:
+    return stored(as_written(indexing.gather)(table.reshape(-1), _positions(table, index)))
+
+
+def add_each(table: Array, values: Array, *index: Array) -> Array:
+    sizes, rest = table.shape[1 : 1 + len(index)], table.shape[1 + len(index) :]
+    flat = index[0].astype(jnp.int32)
+    for size, i in zip(sizes[1:], index[1:], strict=True):
+        flat = flat * size + i.astype(jnp.int32)
+    flat, values = stored((flat, values))
+    hit = flat[:, None] == jnp.arange(math.prod(sizes), dtype=jnp.int32)
+    change = jnp.where(hit.reshape(*hit.shape, *(1,) * len(rest)), values[:, None], 0)
+    if len(table) < len(values):
+        change = change.sum(axis=0, dtype=table.dtype)
+    return table + change.reshape(table.shape)
+
+
+def update_roots(roots: Array, phi: Array) -> RootUpdate:
+    whitened = jax.vmap(dot)(roots, phi)
+    leverages = jax.vmap(dot)(whitened, whitened)
+    length = stored(jnp.sqrt(1 + leverages))
+    shrink, step = (stored(x)[:, None] for x in (1 / length, -1 / (1 + length)))
+    gains = jax.vmap(dot)(whitened * shrink, roots)
+    return RootUpdate(add_outer(roots, stored(whitened * step), gains), gains, leverages)
+
+
+def shrink_variances(table: Array, gains: Array, features: FeatureTable) -> Array:
+    steps, _, dim, _ = features.blocks.shape
+    columns = features.blocks.transpose(2, 0, 1, 3).reshape(dim, steps, -1)
+    terms = [
+        gain[:, None] * row for gain, row in zip(rows_of(gains.T), rows_of(columns), strict=True)
+    ]
+    drops = add_up(terms) ** 2
+    return table - (drops if len(drops) == len(table) else stored(drops).sum(axis=0))
+
+
+def shrink_by_step(table: Array, gains: Array, features: FeatureTable) -> Array:
+    """Across runs, each step is one matrix product."""
+    steps, _, dim, _ = features.blocks.shape
+    columns = features.blocks.swapaxes(1, 2).reshape(steps, dim, -1)
+
+    def one_step(h: Array, table: Array) -> Array:
+        return add(table, -(project(take(gains, h), columns, h) ** 2), h)
+
+    return lax.fori_loop(jnp.int32(0), jnp.int32(len(gains)), one_step, table)
+
+
+def table_variances(root: Array, columns: Array) -> Array:
+    def add_row(sofar: Array, row: Array) -> tuple[Array, None]:
+        return sofar + project(row, columns) ** 2, None
+
+    return lax.scan(add_row, jnp.zeros_like(columns[0]), root.astype(columns.dtype))[0]
+
+
+def draw(cdfs: Array, u: Array, *index: Array) -> Array:
+    form = as_written(sampling.draw) if cdfs.shape[-1] <= _SELECTS else choices.bisect
+    return form(cdfs, u, *index)

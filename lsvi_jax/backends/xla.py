@@ -1,0 +1,87 @@
+"""What we ask of XLA beyond its documented behaviour. Only the tuned layouts import this."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from lsvi_jax.backends.programs import equations, traced
+from lsvi_jax.primitives.pytrees import is_key
+from lsvi_jax.primitives.replaceable import replaceable
+
+CPU_OPTIONS = {
+    "xla_cpu_prefer_vector_width": 512,
+    # Higher levels unroll short loops into scalar code before they can be vectorised.
+    "xla_backend_optimization_level": 1,
+    # Every core already has its own chunk; splitting operations further only adds waiting.
+    "xla_cpu_multi_thread_eigen": False,
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+}
+# What a native loop is known to hold. On a scatter, a sort or a matrix product XLA aborts.
+_NATIVE = frozenset(
+    """abs add add_any and argmax argmin atan2 bitcast_convert_type broadcast_in_dim ceil clamp
+    closed_call clz concatenate cond convert_element_type copy cos cumsum custom_jvp_call
+    custom_vmap_call div dynamic_slice dynamic_update_slice eq erf erf_inv exp exp2 expm1 floor
+    gather ge gt integer_pow iota is_finite jit le log log1p logistic lt max min mul ne neg not
+    optimization_barrier or pad population_count pow random_bits random_fold_in random_split
+    random_unwrap random_wrap reduce_and reduce_max reduce_min reduce_or reduce_sum rem reshape rev
+    round rsqrt scan select_n shift_left shift_right_arithmetic shift_right_logical sign sin slice
+    split sqrt square squeeze stack stop_gradient sub tanh threefry2x32 tile transpose unstack while
+    xla_metadata_value xor""".split()  # noqa: SIM905
+)
+
+
+@replaceable
+def stored(values: Any) -> Any:
+    """Return `values`. A layout may have them computed once, not again inside each reader."""
+    return values
+
+
+_opaque = jax.jit(jax.lax.optimization_barrier)
+
+
+@jax.custom_batching.custom_vmap
+def _barrier(values: Any) -> Any:
+    # JAX 0.10 drops a plain barrier before it fuses, but not one inside a call that stays a call.
+    return set_xla_metadata(_opaque(values), inlineable="false")
+
+
+@_barrier.def_vmap
+def _(size: int, batched: list[Any], values: Any) -> tuple[Any, Any]:
+    return _barrier(values), batched[0]
+
+
+# An algorithm may differentiate through the building blocks.
+cpu_barrier = jax.custom_jvp(lambda values: _barrier(values))
+cpu_barrier.defjvp(lambda primals, tangents: (cpu_barrier(*primals), *tangents))
+
+
+def natively(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Have XLA's CPU backend compile a loop, `function(turns, *arguments)`, as one native function.
+
+    Otherwise each operation is dispatched on its own, which costs more than a small model's
+    arithmetic. A loop with an operation that is not known to be safe is left as it is. The result
+    must not be put under vmap or grad. From JAX 0.12.2, XLA also leaves a loop as it is if two of
+    its operations on arrays of 256 KiB or more could run at the same time.
+    """
+
+    def call(*arguments: Any) -> Any:
+        program, leaves = traced(function, arguments), jax.tree.leaves(arguments)
+        if any(line.primitive.name not in _NATIVE for line in equations(program.jaxpr)):
+            return program(*leaves)
+
+        @jax.jit
+        def kernel(turns: jax.Array, *others: Any) -> Any:
+            # XLA aborts on an unused argument (JAX 0.10 and 0.11), so add a zero that reads all.
+            reads = [(x[(0,) * x.ndim] == 0).astype(turns.dtype) for x in others]
+            turns += sum(reads) // (len(reads) + 1)
+            # Without the barrier an unchanged argument skips the call, and would misplace the tags.
+            return jax.lax.optimization_barrier(program(turns, *others))
+
+        if any(is_key(x) or not x.size for x in leaves):
+            return program(*leaves)
+        # The attributes land on the call that produced the tagged values.
+        return set_xla_metadata(kernel(*leaves), xla_cpu_small_call="true", inlineable="false")
+
+    return call

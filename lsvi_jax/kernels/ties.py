@@ -1,0 +1,40 @@
+"""How close to the best Q an action must be to tie with it.
+
+The tolerance has to exceed Q's rounding and stay far below any real difference, in whatever units
+the rewards have.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+RELATIVE = 1e-6
+_ORDINARY = 128  # sizes within this factor of each other count as alike
+_SMALL = 2**-8  # rewards below this are taken to be in other units
+
+
+def reward_size(rewards: np.ndarray) -> float:
+    """Return the largest |reward|, without penalties that dwarf the gains.
+
+    An ordinary size below 1 counts as 1.
+    """
+    sizes = np.abs(rewards[rewards != 0])
+    if not sizes.size:
+        return 1.0
+    unit = rewards.max() if rewards.max() > 0 else sizes.min()
+    size = float(sizes[sizes <= _ORDINARY * unit].max())
+    return size if size < _SMALL else max(size, 1.0)
+
+
+def tolerance_under(cap: Array, horizon: int, size: Array) -> Array:
+    """Return the tolerance for an agent with this cap, which shows the units where they are odd."""
+    usual = horizon * size
+    ordinary = (size >= 1) & (size <= _ORDINARY) & (cap * _ORDINARY >= usual)
+    telling = (cap > 0) & (cap <= _ORDINARY * usual) & ~ordinary
+    return jnp.where(telling, RELATIVE * cap, RELATIVE * horizon * size)
+
+
+def least_tying(values: Array, tolerance: Array) -> Array:
+    """Return the least Q that ties with `values`. A very negative value rounds more coarsely."""
+    coarse, usual = -RELATIVE * values, tolerance.astype(values.dtype)
+    return values - jnp.where(coarse > usual, coarse, usual)

@@ -1,0 +1,1 @@
+"""What the mathematics is written with. Each function here has a plain meaning."""

@@ -1,0 +1,45 @@
+"""A finite model's features, once in each order and precision that the loops read."""
+
+import math
+from typing import Any, Self
+
+import numpy as np
+from jaxtyping import Array, Float
+
+from lsvi_jax.primitives.pytrees import pytree
+
+_BLOCK_BYTES = 20_000
+
+
+@pytree
+class FeatureTable:
+    """Features that are the same at every step have one step."""
+
+    rows: Float[Array, "steps actions states dim"]
+    # In these two, action a in state s is pair a·S + s, and zeros pad the pairs to whole vectors.
+    columns: Float[Array, "steps dim pairs"]  # float32
+    blocks: Float[Array, "steps blocks dim block"]  # each fits the first-level cache
+
+    @classmethod
+    def of(cls, features: Float[np.ndarray, "*steps states actions dim"]) -> Self:
+        rows: Any = features.reshape(-1, *features.shape[-3:]).swapaxes(1, 2).copy()
+        steps, dim = len(rows), rows.shape[3]
+        pairs = rows[0].size // dim
+        block = 16 * math.ceil(pairs / math.ceil(rows[0].nbytes / _BLOCK_BYTES) / 16)
+        padded = np.pad(rows.reshape(steps, pairs, dim), ((0, 0), (0, -pairs % block), (0, 0)))
+        columns: Any = padded.swapaxes(1, 2).copy()
+        blocks = columns.reshape(steps, dim, -1, block).swapaxes(1, 2).copy()
+        return cls(rows, columns.astype(np.float32), blocks)
+
+    def table(self, pairs: Float[Array, " pairs"]) -> Float[Array, "actions states"]:
+        _, actions, states, _ = self.rows.shape
+        return pairs[: actions * states].reshape(actions, states)
+
+
+def history_block(numbers: int) -> int:
+    """Return how many stored states, of this many numbers each, a simulator's loop takes at once.
+
+    It is enough to pay for a turn and few enough for the cache. The run's length has no say, so
+    that a continued run rounds exactly like a longer one.
+    """
+    return min(256, max(32, 2**14 // numbers // 16 * 16))

@@ -1,0 +1,98 @@
+"""Float64 around our own code, whatever the caller's JAX settings and without changing them."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, UInt32
+
+_inside = contextvars.ContextVar("inside", default=False)
+
+
+@contextlib.contextmanager
+def float64_scope() -> Iterator[None]:
+    """Enable float64 in this thread, and pin the other settings that our results depend on."""
+    token = _inside.set(True)
+    try:
+        with (
+            jax.enable_x64(True),
+            jax.threefry_partitionable(True),
+            jax.default_prng_impl("threefry2x32"),
+            jax.default_matmul_precision("highest"),
+            jax.numpy_rank_promotion("allow"),
+            jax.numpy_dtype_promotion("standard"),
+        ):
+            yield
+    finally:
+        _inside.reset(token)
+
+
+def in_scope() -> bool:
+    """Say whether the library's own loop is the caller."""
+    return _inside.get()
+
+
+def unshared(tree: Any) -> Any:
+    """Return NumPy arrays that the caller can reach as new objects over the same memory.
+
+    JAX remembers its conversion of an array by identity, whatever the float64 setting. One that
+    a jit without float64 has closed over would stay float32 with it, and the other way round.
+    """
+    return jax.tree.map(lambda x: x.view() if isinstance(x, np.ndarray) else x, tree)
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Run `function` with float64 enabled, under the caller's jit and vmap in any order.
+
+    A vmap applied to traced code would re-create its operations outside the scope, in float32.
+    So the caller's vmap is answered by one inside the scope. There is no derivative.
+    """
+
+    @jax.custom_batching.custom_vmap
+    def scoped(*arguments: Any) -> Any:
+        with float64_scope():
+            return function(*arguments)
+
+    @scoped.def_vmap
+    def _(size: int, batched: list[Any], *arguments: Any) -> tuple[Any, Any]:
+        axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(batched))
+        result = in_float64(jax.vmap(function, axes, axis_size=size))(*arguments)
+        return result, jax.tree.map(lambda _: True, result)
+
+    return scoped
+
+
+class _Bits(NamedTuple):
+    halves: UInt32[Array, "... 2"]
+
+
+def packed(tree: Any) -> Any:
+    """Turn float64 arrays into raw bits, to cross code without float64, which would round them."""
+
+    def pack(x: Any) -> Any:
+        if x.dtype != np.float64:
+            return x
+        if isinstance(x, jax.Array):
+            return _Bits(lax.bitcast_convert_type(x, jnp.uint32))
+        return _Bits(np.ascontiguousarray(x[..., None]).view(np.uint32))  # pyright: ignore[reportArgumentType]
+
+    return jax.tree.map(pack, tree)
+
+
+def unpacked(tree: Any) -> Any:
+    """Undo `packed`. Needs float64 enabled."""
+
+    def unpack(x: Any) -> Array:
+        return lax.bitcast_convert_type(x.halves, jnp.float64) if isinstance(x, _Bits) else x
+
+    return jax.tree.map(unpack, tree, is_leaf=lambda x: isinstance(x, _Bits))

@@ -1,0 +1,118 @@
+"""Read the state in a checkpoint of format 1. Everything known about that format is written here.
+
+Its arrays have the runs on their first axis, and these names after `state/`:
+
+- `regret`, `reward`, `agent.log_det` and `agent.statistics.NAME`;
+- for an agent that replans rarely, `standing.regret`, `standing.plans`, `standing.log_det` and
+  `standing.plan.NAME`: `weights` [H,draws,…], `scales`, `caps`, `policy.tolerance`,
+  `policy.epsilon`, and either `table` [H,A,S] and `values`, or a simulator's `roots`.
+
+A finite model's `variances` list the pairs a·S + s, padded with zeros. A simulator's history is cut
+into blocks of episodes, and its index h holds the moves that led to step h.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from lsvi_jax.agents.base import Agent
+from lsvi_jax.agents.protocol import Algorithm, overrides
+from lsvi_jax.kernels.policy import greedy
+from lsvi_jax.models.finite import LinearMDP
+from lsvi_jax.results.pieces import Piece
+from lsvi_jax.sweeps.request import Request
+from lsvi_jax.sweeps.states import Named
+
+# In each of a simulator's arrays, the axis of the episodes within a block. Blocks are axis 2.
+_WITHIN_BLOCK = {"taken": 3, "reached": 5, "variances": 4}
+_FIT = {"cap": "caps", "bonus_scale": "scales", "draws": "weights"}
+_PLAN = {
+    "tables.q": "table",
+    "tables.values": "values",
+    "tolerance": "policy.tolerance",
+    "epsilon": "policy.epsilon",
+    "function.roots": "roots",
+}
+
+
+def migrated(request: Request, piece: Piece, wanted: Named) -> Named:
+    """Return today's state for the piece's runs."""
+    old, count = piece.on_host().state, len(piece.runs)
+    inputs = request.inputs(piece.runs, shared=True)
+    task = inputs.world.task
+
+    def statistic(name: str, like: Any) -> np.ndarray:
+        if name == "episodes":
+            return np.full(count, piece.done)
+        if name == "ridge":
+            return vars(inputs.agent)["ridge"]
+        if name == "log_det":
+            return old["agent.log_det"]
+        stored = old[f"agent.statistics.{name}"]
+        if task.states is None and name in _WITHIN_BLOCK:
+            return _reblocked(stored, _WITHIN_BLOCK[name], like.shape[_WITHIN_BLOCK[name]])
+        if name == "variances":
+            pairs = (task.states or 0) * task.actions
+            return np.pad(stored[..., :pairs], ((0, 0), (0, 0), (0, like.shape[2] - pairs)))
+        return stored
+
+    def planned(name: str, like: Any) -> np.ndarray:
+        if name == "log_det":
+            return old["standing.log_det"]
+        if name == "tables.best":
+            table, tolerance = (planned(part, None) for part in ("tables.q", "tolerance"))
+            return np.asarray(jax.vmap(jax.vmap(greedy, (0, None)))(table, tolerance).best)
+        if name in _PLAN:
+            return old[f"standing.plan.{_PLAN[name]}"]
+        field = name.rpartition(".")[2]  # of a `Fit`
+        # The fitted weights were not stored. A plan that perturbs them does not read them.
+        return (
+            old[f"standing.plan.{_FIT[field]}"]
+            if field in _FIT
+            else old["standing.plan.weights"][:, :, 0]
+        )
+
+    def one(name: str, like: Any) -> np.ndarray:
+        if name.startswith("agent."):
+            return statistic(name.removeprefix("agent."), like)
+        if name.startswith("standing.plan."):
+            return planned(name.removeprefix("standing.plan."), like)
+        return old[name]
+
+    return {name: np.asarray(one(name, like), like.dtype) for name, like in wanted.items()}
+
+
+def _reblocked(history: np.ndarray, axis: int, block: int) -> np.ndarray:
+    episodes = np.moveaxis(history, (2, axis), (0, 1))
+    episodes = episodes.reshape(-1, *episodes.shape[2:])
+    padded = np.pad(episodes, [(0, -len(episodes) % block)] + [(0, 0)] * (episodes.ndim - 1))
+    return np.moveaxis(padded.reshape(-1, block, *padded.shape[1:]), (0, 1), (2, axis))
+
+
+def corrections(request: Request) -> list[str]:
+    """Say which results of format 1 were wrong for this request, and must not meet new ones."""
+    found = []
+    if "weights" in request.config.keep and any(map(_perturbs, request.agents)):
+        found.append("its `weights` are random draws and not the fitted ones")
+    if any(map(_was_ignored, request.agents)):
+        found.append("it ignored a method that the agent overrides")
+    for model in request.models:
+        rewards = (
+            model._rewards if isinstance(model, LinearMDP) else getattr(model, "max_reward", 0)
+        )
+        then = np.maximum(1, [np.max(rewards), np.abs(rewards).max()])
+        if (then != [model.task.max_reward, model.task.reward_size]).any():
+            return [*found, "its cap or its ties followed rewards of an unusual size"]
+    return found
+
+
+def _perturbs(agent: Algorithm) -> bool:
+    return hasattr(agent, "perturbed") or overrides(agent, "_draw_weights", Agent)
+
+
+def _was_ignored(agent: Algorithm) -> bool:
+    unseen_bonus = overrides(agent, "_bonus_scales", Agent) and not (
+        hasattr(agent, "_has_bonus") or hasattr(agent, "bonus_scales")
+    )
+    return unseen_bonus or any(overrides(agent, name, Agent) for name in ("plan", "act", "update"))

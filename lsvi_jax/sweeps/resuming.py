@@ -1,0 +1,57 @@
+"""Check a stored state against what a tile needs, and let it grow where it is meant to."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from lsvi_jax.results.pieces import Piece
+from lsvi_jax.sweeps.footprint import footprint
+from lsvi_jax.sweeps.format1 import migrated
+from lsvi_jax.sweeps.request import Request
+from lsvi_jax.sweeps.states import Named
+
+
+def _refuse(fault: str) -> ValueError:
+    return ValueError(
+        f"a checkpoint does not fit this algorithm's state: {fault}. If the algorithm was "
+        "changed, choose another directory; else delete pieces/ there to compute the runs again"
+    )
+
+
+def resumed_state(
+    request: Request, piece: Piece, wanted: Named, first: Callable[[], Named]
+) -> Named:
+    """Return the piece's state in the shapes `wanted`. `first()` is the state before any data."""
+    state, run = piece.state, piece.runs[0]
+    if piece.version == 1:
+        try:
+            state = migrated(request, piece, wanted)
+        except (KeyError, ValueError, IndexError) as error:
+            raise _refuse(f"it is not what format 1 stores ({error})") from error
+    if odd := state.keys() ^ wanted.keys():
+        raise _refuse(f"only one of them has {', '.join(sorted(odd))}")
+
+    def fitted(name: str, stored: Any, like: Any) -> Any:
+        if (stored.shape, stored.dtype) == (like.shape, like.dtype):
+            return stored
+        stored, shape = np.asarray(stored)[: len(piece.runs)], stored.shape[1:]
+        fits = stored.dtype == like.dtype and len(stored) == len(piece.runs)
+        if fits and shape != like.shape[1:]:
+            # Only an axis that follows the run's length may differ, and it must hold the past.
+            lengths = piece.done, 2 * request.config.episodes + 1024
+            least, more = (footprint(request, run, n).shapes[name].shape for n in lengths)
+            sizes = zip(shape, least, more, strict=False)
+            fits = len(shape) == len(least) and all(n == a or a < min(n, b) for n, a, b in sizes)
+        if not fits:
+            found, needed = f"{stored.dtype}{list(shape)}", f"{like.dtype}{list(like.shape[1:])}"
+            raise _refuse(f"{name} is {found} there and {needed} here")
+        rows = np.pad(stored, [(0, like.shape[0] - len(stored))] + [(0, 0)] * len(shape), "edge")
+        if rows.shape == like.shape:
+            return rows
+        grown = np.array(first()[name])
+        common = tuple(slice(min(sizes)) for sizes in zip(rows.shape, like.shape, strict=True))
+        grown[common] = rows[common]
+        return grown
+
+    return {name: fitted(name, state[name], like) for name, like in wanted.items()}

@@ -1,0 +1,157 @@
+"""Each tuned layout against the plain one, seed by seed, and the compiler tricks that they use."""
+
+import re
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import xarray as xr
+from jax import lax
+from support import DENSE, RIVER, finish, python, sweep
+
+import lsvi_jax as lj
+from lsvi_jax.backends import layouts, xla
+from lsvi_jax.backends.lane_rules import Lanes
+from lsvi_jax.backends.lanes import in_lanes
+from lsvi_jax.primitives.precision import float64_scope
+from lsvi_jax.sweeps import engine, layout, machine, request
+
+slow = pytest.mark.slow
+FAMILY = [lj.envs.random_linear(20, 3, 4, 3, seed=i, reward_noise=0.1) for i in range(3)]
+CASES = {
+    "dense": (DENSE, lj.LSVIUCB(0.3, 0.01)),
+    "one-hot": (RIVER, lj.LSVIUCB()),
+    "a family, drawn weights, rare plans": (FAMILY, lj.LSVIPHE(replan_determinant=2)),
+    "pooled, random moves, restarts": (
+        lj.envs.river_swim(10, 5),
+        lj.EpsilonGreedy(pooled=True, restart_every=15),
+    ),
+    "17 actions, a discount": (lj.envs.random_linear(4, 17, 5, 2), lj.LSVIUCB(1, 1, discount=0.9)),
+}
+
+
+@pytest.mark.parametrize(
+    ("case", "tuned"),
+    [
+        ("dense", ["serial", "lanes"]),
+        ("one-hot", ["serial", "lanes"]),
+        pytest.param("dense", ["tiled", "wide"], marks=slow),
+        pytest.param("one-hot", ["tiled", "wide"], marks=slow),
+        *(pytest.param(name, ["serial", "lanes", "wide"], marks=slow) for name in list(CASES)[2:]),
+    ],
+    ids=str,
+)
+def test_a_tuned_layout_gives_the_plain_one_s_runs(case, tuned):
+    plain = sweep(*CASES[case], episodes=40, seeds=5, layout="plain")
+    for name in tuned:
+        found = sweep(*CASES[case], episodes=40, seeds=5, layout=name)
+        np.testing.assert_allclose(found["cumulative_reward"], plain["cumulative_reward"], 1e-9)
+        # A near tie in a state that is not visited can move the regret a little.
+        np.testing.assert_allclose(found["regret"], plain["regret"], rtol=1e-3)
+
+
+def zoo(x, table, i):
+    """Operations with a rule, without one, and control flow that differs between runs."""
+    grown = lax.fori_loop(0, i, lambda k, y: y + k, x)
+    chosen = lax.switch(i % 3, [jnp.sin, jnp.cos, jnp.abs], x)
+    carried, rows = lax.scan(lambda c, row: (c * 0.5 + row @ x, c), 1.0, table, reverse=True)
+    return {
+        "loops": (grown, chosen, carried, rows),
+        "products": (table @ x, jnp.einsum("i,j,kj->ki", x, x, table), jnp.outer(x, x) @ x),
+        "indexing": (table[i], x[i], x[jnp.array([2, 0])], x.at[i].add(1), table[:, i], x[::-2]),
+        "windows": (lax.dynamic_slice(jnp.outer(x, x), (i, 1), (2, 2)), jnp.pad(x, 1)),
+        "shapes": (jnp.stack([x, table[0]], 1).T.reshape(-1), jnp.concatenate([x, table[1]])),
+        "reductions": (x.max(), (x > 0).any(), jnp.argmax(table * x, 0), jnp.cumsum(x), x.prod()),
+        "others": (jnp.sort(x), jax.nn.relu(x), jax.random.normal(jax.random.key(i), (2,))),
+        "shared": table.sum(),
+    }
+
+
+@pytest.mark.parametrize("written_out", [True, False])
+def test_lanes_are_vmap_by_another_rule(written_out):
+    rng = np.random.default_rng(0)
+    arguments = rng.normal(size=(4, 6)), rng.normal(size=(5, 4)), np.arange(6) % 4
+    axes, lanes = (-1, None, -1), Lanes(6, lax.optimization_barrier, written_out)
+    with float64_scope():
+        found, expected = (
+            jax.jit(f)(*arguments) for f in (in_lanes(zoo, axes, lanes), jax.vmap(zoo, axes, -1))
+        )
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, atol=1e-12, strict=True), found, expected
+    )
+
+
+@slow
+def test_every_operation_that_a_native_loop_admits_compiles_there():
+    def loop(turns, x, words):
+        def turn(k, x):
+            y, n = jnp.abs(x) + 0.5, words + k.astype(jnp.uint32)
+            unary = "ceil cos erf exp exp2 expm1 floor log log1p logistic neg round rsqrt sign sin"
+            parts = [getattr(lax, name)(y) for name in (*unary.split(), "sqrt", "square", "tanh")]
+            key = jax.random.split(jax.random.fold_in(jax.random.wrap_key_data(n[:2]), k))[0]
+            parts += [lax.atan2(x, y), y**x, y**3, lax.rem(x, y), lax.clamp(0.0, x, y), x[::-1]]
+            parts += [jnp.cumsum(x), x[n % 40], jnp.tile(x[:20], 2), jax.random.normal(key, (40,))]
+            parts += [lax.clz(n) ^ lax.population_count(~n << 1 >> 1), jax.nn.relu(x)]
+            parts += [lax.cond(k > 0, jnp.sin, jnp.cos, x), jnp.pad(x[1:], (1, 0))]
+            scalars = x.argmax() + x.argmin() + x.min() + (x > 0).all() + jnp.isfinite(x).any()
+            return jnp.tanh(jnp.stack(parts).T.sum(axis=1) / 100 + scalars / 100)
+
+        return lax.fori_loop(jnp.int32(0), turns, turn, x)
+
+    arguments = np.int32(3), np.linspace(-1, 1, 40, dtype="f4"), np.arange(40, dtype="u4")
+    native = jax.jit(xla.natively(loop)).lower(*arguments).compile(xla.CPU_OPTIONS)
+    assert "xla_cpu_small_call" in native.as_text()
+    np.testing.assert_allclose(native(*arguments), jax.jit(loop)(*arguments), atol=1e-5)
+
+
+def compiled_text(mdp, name):
+    made = request.make_request(mdp, lj.LSVIUCB(), 40, 5, None, None, ())
+    chosen = layout.choose_layout(made, 0, 5, machine.Machine.local(), name, 2**30, 0.5)
+    with float64_scope():
+        return engine.tile_program(made, chosen, np.arange(1))[0].advancing().as_text()
+
+
+@pytest.mark.parametrize("name", ["serial", "lanes"])
+@pytest.mark.parametrize("mdp", [DENSE, RIVER], ids=repr)
+def test_xla_still_keeps_the_whole_loop_in_one_native_call(mdp, name):
+    text = compiled_text(mdp, name)
+    computations = dict(re.findall(r"^(?:ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", text, re.S | re.M))
+    calls = re.findall(r"to_apply=%([\w.-]+).*xla_cpu_small_call", text)
+
+    def depth(name):
+        inner = re.findall(r"(body|to_apply)=%([\w.-]+)", computations[name])
+        return max((depth(callee) + (role == "body") for role, callee in inner), default=0)
+
+    assert max(map(depth, calls), default=0) >= 3  # records, episodes and steps
+
+
+def test_xla_still_honours_the_barrier():
+    def fusions(barrier):
+        text = jax.jit(lambda x: barrier(x + 1) * 2).lower(np.ones(64, "f4")).compile().as_text()
+        return max(("add(" in part) + ("multiply(" in part) for part in text.split("\n}\n"))
+
+    assert (fusions(lambda x: x), fusions(xla.cpu_barrier)) == (2, 1)
+
+
+def test_a_broken_tuned_layout_costs_only_speed(monkeypatch):
+    agent = lj.LSVIUCB(tight_cap=True)  # compiled by no other test
+    monkeypatch.setitem(sys.modules, "lsvi_jax.backends.tuned", None)
+    with pytest.warns(layouts.SlowLayoutWarning, match="'plain' one is used"):
+        found = sweep(DENSE, agent, episodes=20, seeds=2, layout="tiled")
+    xr.testing.assert_allclose(found, sweep(DENSE, agent, episodes=20, seeds=2, layout="plain"))
+
+
+@slow
+def test_the_package_and_the_plain_layout_need_no_private_name():
+    code = """
+import sys, jax, optax
+for name in ("jax.experimental.xla_metadata", "jax.extend.random", "jax.extend.core", "jax.extend"):
+    sys.modules[name] = None
+import lsvi_jax as lj
+for env in (lj.envs.river_swim(), lj.envs.continuous_linear(horizon=2)):
+    lj.sweep(env, lj.LSVIUCB(), episodes=3, seeds=2, layout="plain", progress=False)
+print(sorted(name.split(".")[2] for name in sys.modules if name.startswith("lsvi_jax.backends.")))
+"""
+    assert finish(python("-c", code))[0] == "['layouts', 'plain']\n"

@@ -1,0 +1,132 @@
+"""The public regression statistics, in each of their forms, against NumPy on the raw samples."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import DENSE, as_simulator, rank_deficient, table_of
+
+import lsvi_jax as lj
+
+H, K, RIDGE = 4, 12, 1e-3
+STATIONARY = lj.LinearMDP(
+    DENSE.features, DENSE.transition_factors[0], DENSE.reward_weights[0], horizon=H
+)
+MODELS = {"dense": rank_deficient(STATIONARY), "one-hot": lj.envs.river_swim(4, H)}
+slow = pytest.mark.slow
+
+
+def samples(mdp):
+    rng, chances = np.random.default_rng(0), table_of(mdp)[0].clip(0)
+    s, a = rng.integers(mdp.states, size=(K, H)), rng.integers(mdp.actions, size=(K, H))
+    s_next = (chances[s, a].cumsum(axis=-1)[..., :-1] < rng.random((K, H, 1))).sum(axis=-1)
+    return s, a, rng.random((K, H)), s_next, rng.random((K, H)) * (rng.random((K, H)) > 0.2)
+
+
+def by_numpy(mdp, data, discount, pooled):
+    """Return Q for the targets r + V(s') with a bonus, and for V(s')² alone, and each Σ."""
+    s, a, r, s_next, c = data
+    decay = (discount or 1) ** np.arange(K - 1, -1, -1.0)[:, None]
+    table, values, found = mdp.features, np.zeros(mdp.states), []
+    for h in reversed(range(H)):
+        step = slice(None) if pooled else slice(h, h + 1)
+        phi, later = table[s[:, step], a[:, step]], values[s_next[:, step]]
+        sigma, tilde = (
+            RIDGE * np.eye(mdp.dim) + np.einsum("kh,khi,khj->ij", c[:, step] * x, phi, phi)
+            for x in (decay, decay**2)
+        )
+        solved = table @ np.linalg.inv(sigma)
+        first, second = (
+            solved @ np.einsum("kh,khi->i", c[:, step] * decay * y, phi)
+            for y in (r[:, step] + later, later**2)
+        )
+        width = np.einsum("sai,ij,saj->sa", solved, tilde, solved) ** 0.5
+        values = np.minimum(first + 0.01 * width, H).max(axis=1)
+        found.insert(0, (np.minimum(first + 0.01 * width, H), second, width, sigma))
+    return map(np.array, zip(*found, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("form", "options"),
+    [
+        ("dense", {}),
+        ("one-hot", {"discount": 0.8}),
+        pytest.param("simulator", {"discount": 0.8}, marks=slow),
+        pytest.param("dense", {"discount": 0.8, "pooled": True}, marks=slow),
+        pytest.param("dense", {"plan_every": 100, "keep": ["gram"]}, marks=slow),
+        pytest.param("one-hot", {"pooled": True}, marks=slow),
+        pytest.param("simulator", {}, marks=slow),
+        pytest.param("simulator", {"pooled": True}, marks=slow),
+    ],
+    ids=str,
+)
+@jax.enable_x64(True)
+def test_weights_discounts_and_several_targets(form, options):
+    mdp = MODELS.get(form, MODELS["dense"])
+    task = as_simulator(mdp).task if form == "simulator" else mdp.task
+    data, table = samples(mdp), jnp.asarray(mdp.features)
+    options = {"keep": ["widths", "gram", "log_det"]} | options
+    shown = (lambda s: table[s].astype(jnp.float32)) if form == "simulator" else (lambda s: s)
+
+    def episode(s, a, r, s_next):
+        return lj.Trajectory(shown(s), a, r, shown(s_next))
+
+    @jax.jit
+    def learn(data):
+        def add(sofar, one):
+            return sofar.add(task, episode(*one[:4]), one[4]), None
+
+        empty = lj.Regression.empty(task, RIDGE, episodes=K, **options)
+        fitted = jax.lax.scan(add, empty, data)[0]
+
+        def fit(h, values):
+            return fitted.fit(h, values[0]), fitted.fit(h, values[0] ** 2, rewards=False)
+
+        def q(h, w, phi):
+            return jnp.minimum(phi.predict(w[0]) + 0.01 * phi.width(), H), phi.predict(w[1])
+
+        plan = lj.backward_pass(task, fitted, fit, q, tables=2)
+        rows = jax.vmap(lambda h: jax.vmap(lambda s: plan.q(h, shown(s)))(jnp.arange(mdp.states)))
+        last, ones = (
+            fitted.along(task, episode(*(x[-1] for x in data[:4]))),
+            jnp.ones(fitted.weight_shape),
+        )
+        results = last.predict(plan.extra[1]), last.width(), fitted.gram_product(1, ones).T.ravel()
+        return rows(jnp.arange(H)), *results, fitted.log_det
+
+    q, second, width, product, log_det = learn(data)
+    *expected, sigma = by_numpy(mdp, data, options.get("discount"), options.get("pooled"))
+    played = range(H), data[0][-1], data[1][-1]
+    np.testing.assert_allclose(q, expected[0], atol=2e-4)
+    np.testing.assert_allclose(second, expected[1][played], atol=2e-3)
+    np.testing.assert_allclose(width, expected[2][played], rtol=1e-4)
+    np.testing.assert_allclose(product, sigma[1].sum(axis=1), rtol=1e-5, atol=1e-6)
+    if log_det is not None:
+        np.testing.assert_allclose(
+            log_det, np.linalg.slogdet(sigma / RIDGE)[1][: len(log_det)], 1e-5
+        )
+
+
+def test_next_states_that_a_one_hot_model_cannot_produce_are_flagged():
+    mdp, agent = lj.envs.deep_sea(3), lj.LSVIUCB()  # each action has one next state
+    state, zeros, sound = agent.init(mdp.task), np.zeros(3, int), []
+    for reached in (1, 1, 2):
+        state = agent.update(mdp.task, state, lj.Trajectory(zeros, zeros, zeros, zeros + reached))
+        sound.append(np.isfinite(agent.plan(mdp.task, state, jax.random.key(0)).q_values).all())
+    assert sound == [True, True, False]
+
+
+@jax.enable_x64(True)
+def test_misuse_names_the_cause():
+    task, zeros = DENSE.task, np.zeros(H, int)
+    seen, empty = lj.Trajectory(zeros, zeros, zeros, zeros), lj.Regression.empty(task, 1)
+    for call, message in (
+        (lambda: empty.add(task, seen, np.ones(3)), "each of the 4 steps"),
+        (lambda: lj.Regression.empty(task, 1, weighted=False).add(task, seen, 2), "weighted=False"),
+        (lambda: empty.fit(0, np.ones(4)), r"shape \(5,\)"),
+        (lambda: empty.gram_product(0, np.ones(4)), "keep="),
+        (lambda: lj.Regression.empty(task, 1, keep=["all"]), "choose from widths"),
+        (lambda: lj.Regression.empty(task, 1, pooled=True), "same at every step"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            call()
