@@ -21,10 +21,11 @@ from lsvi_jax.models.switching import switching
 from lsvi_jax.models.values import optimal_value, policy_value
 from lsvi_jax.observers import Observer
 from lsvi_jax.primitives.pytrees import static
-from lsvi_jax.results.directory import load
 from lsvi_jax.results.plots import plot_final, plot_regret
 from lsvi_jax.results.statistics import confidence_band
 from lsvi_jax.results.tables import summary
+from lsvi_jax.studies.compare import compare
+from lsvi_jax.studies.storage import load
 from lsvi_jax.sweeps.contract import check_algorithm
 from lsvi_jax.sweeps.sweep import sweep
 from lsvi_jax.task import Trajectory
@@ -50,6 +51,7 @@ __all__ = [
     "backward_pass",
     "backward_value_iteration",
     "check_algorithm",
+    "compare",
     "confidence_band",
     "elliptical_bonus",
     "envs",

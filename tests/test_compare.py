@@ -12,11 +12,7 @@ import xarray as xr
 from support import DENSE, RIVER, final, sweep
 
 import lsvi_jax as lj
-from lsvi_jax.cli import compare as command
-from lsvi_jax.cli import main
 from lsvi_jax.cli.study_file import read_study
-from lsvi_jax.studies.compare import compare as compare_agents
-from lsvi_jax.studies.storage import load
 from lsvi_jax.sweeps import schedule
 
 pytestmark = pytest.mark.filterwarnings("ignore:a best value lies on the edge")
@@ -28,7 +24,7 @@ AGENTS = {"UCB": (lj.LSVIUCB(ridge=0.01), {"bonus_scale": SCALES}), "Fixed": lj.
 
 def compare(problems=None, agents=AGENTS, **options):
     sizes = {"episodes": 30, "selection_seeds": 3, "seeds": 4, "progress": False}
-    return compare_agents(problems or {"Dense": DENSE}, agents, **sizes | options)
+    return lj.compare(problems or {"Dense": DENSE}, agents, **sizes | options)
 
 
 @pytest.fixture
@@ -73,7 +69,7 @@ def test_a_stored_study_computes_only_what_is_new(tmp_path, played):
     def runs(*problems, **options):
         played.clear()
         study = compare(*problems, out=tmp_path, **options)
-        pd.testing.assert_frame_equal(load(tmp_path).table, study.table)
+        pd.testing.assert_frame_equal(lj.load(tmp_path).table, study.table)
         return sum(played) / 30
 
     problems, more = {"Dense": DENSE, "../dense": FAMILY[1]}, {"ucb": lj.LSVIUCB(0.3), **AGENTS}
@@ -86,11 +82,11 @@ def test_a_stored_study_computes_only_what_is_new(tmp_path, played):
     wider = more | {"UCB": (AGENTS["UCB"][0], {"bonus_scale": [*SCALES, 100]})}
     assert runs(problems, wider, seeds=5) == 2 * 12  # the choice stands, and so its judging
 
-    before, files = load(tmp_path).table, set(tmp_path.rglob("*"))
+    before, files = lj.load(tmp_path).table, set(tmp_path.rglob("*"))
     with pytest.raises(ValueError, match=r"agent 'UCB' on 'Dense'.*different experiment"):
         compare({"Dense": FAMILY[2]}, {"new": lj.LSVIUCB(), **AGENTS}, out=tmp_path, seeds=5)
     assert set(tmp_path.rglob("*")) == files
-    pd.testing.assert_frame_equal(load(tmp_path).table, before)
+    pd.testing.assert_frame_equal(lj.load(tmp_path).table, before)
 
 
 @pytest.mark.slow
@@ -100,7 +96,7 @@ def test_shards_and_interruptions_give_the_same_study(tmp_path, played, monkeypa
     played.clear()
     first = compare(problems, out=tmp_path, shard="1/3")
     assert first.incomplete.endswith("unfinished shards: 0/3, 2/3")
-    for unfinished in (lambda: first.table, lambda: load(tmp_path)):
+    for unfinished in (lambda: first.table, lambda: lj.load(tmp_path)):
         with pytest.raises(ValueError, match="incomplete"):
             unfinished()
     compare(problems, out=tmp_path, shard=(3, 3))
@@ -120,7 +116,7 @@ def test_shards_and_interruptions_give_the_same_study(tmp_path, played, monkeypa
         with pytest.raises(KeyboardInterrupt):
             compare(problems, out=tmp_path, seeds=5)
     with pytest.warns(UserWarning, match="has not finished; this is the one before"):
-        pd.testing.assert_frame_equal(load(tmp_path).table, expected)
+        pd.testing.assert_frame_equal(lj.load(tmp_path).table, expected)
     assert compare(problems, out=tmp_path, seeds=5).table["runs"].tolist() == [5] * 4
     assert sum(played) == 30 * 4
 
@@ -195,7 +191,7 @@ bonus_scale = 2
 @pytest.mark.slow
 def test_the_command_and_the_stored_sample_agree(cli, played):
     shutil.unpack_archive(ROOT / "tests/samples/study1.zip", "old")
-    stored = load("old")
+    stored = lj.load("old")
     Path("study.toml").write_text(SAMPLE)
     status, out, _ = cli("compare study.toml --out new --no-progress")
     assert (status, "Family" in out, stored.table["on_edge"][0]) == (0, True, "")
@@ -224,7 +220,6 @@ def read(tmp_path, text, encoding="utf-8"):
 @pytest.fixture(autouse=True)
 def _own_path(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(main, "_COMMANDS", {*main._COMMANDS, command})
 
 
 def test_the_example_as_people_type_it(tmp_path):

@@ -4,11 +4,11 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from lsvi_jax.backends.layouts import LAYOUTS
 from lsvi_jax.cli import run
 from lsvi_jax.cli.report import write_study
 from lsvi_jax.cli.study_file import read_study
 from lsvi_jax.studies.compare import compare
-from lsvi_jax.sweeps.layout import LAYOUTS
 
 
 def add_command(commands: Any) -> None:

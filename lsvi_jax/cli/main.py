@@ -10,11 +10,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import lsvi_jax
-from lsvi_jax.cli import check, envs, report, run, tune
+from lsvi_jax.cli import check, compare, envs, report, run, tune
 from lsvi_jax.cli.cache import discard_if_damaged, use_compilation_cache
 from lsvi_jax.cli.output import tolerant_streams
 
-_COMMANDS = (run, report, tune, check, envs)
+_COMMANDS = (run, compare, report, tune, check, envs)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -17,8 +17,8 @@ from tqdm import tqdm
 from lsvi_jax.agents.protocol import Algorithm
 from lsvi_jax.backends.layouts import LAYOUTS
 from lsvi_jax.checks import whole_number
-from lsvi_jax.progress import own_or_shared_bar
 from lsvi_jax.observers import Episode, Observer
+from lsvi_jax.progress import own_or_shared_bar
 from lsvi_jax.results.config import Config
 from lsvi_jax.results.dataset import Collector, open_netcdf
 from lsvi_jax.results.directory import Directory, IncompleteSweepError, shard_runs
