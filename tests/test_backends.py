@@ -16,7 +16,7 @@ from lsvi_jax.backends import layouts, xla
 from lsvi_jax.backends.lane_rules import Lanes
 from lsvi_jax.backends.lanes import in_lanes
 from lsvi_jax.primitives.precision import float64_scope
-from lsvi_jax.sweeps import engine, layout, machine, request
+from lsvi_jax.sweeps import engine, machine, request, tiling
 
 slow = pytest.mark.slow
 FAMILY = [lj.envs.random_linear(20, 3, 4, 3, seed=i, reward_noise=0.1) for i in range(3)]
@@ -108,7 +108,7 @@ def test_every_operation_that_a_native_loop_admits_compiles_there():
 
 def compiled_text(mdp, name):
     made = request.make_request(mdp, lj.LSVIUCB(), 40, 5, None, None, ())
-    chosen = layout.choose_layout(made, 0, 5, machine.Machine.local(), name, 2**30, 0.5)
+    chosen = tiling.choose_tiling(made, 0, 5, machine.Machine.local(), name, 2**30, 0.5)
     with float64_scope():
         return engine.tile_program(made, chosen, np.arange(1))[0].advancing().as_text()
 

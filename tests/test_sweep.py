@@ -13,7 +13,7 @@ import lsvi_jax as lj
 from lsvi_jax import rollout
 from lsvi_jax.backends import tuned
 from lsvi_jax.primitives.precision import float64_scope
-from lsvi_jax.sweeps import layout, machine, program, request, schedule, workers
+from lsvi_jax.sweeps import machine, program, request, schedule, workers
 from lsvi_jax.sweeps.footprint import footprint
 from lsvi_jax.sweeps.states import named, restored
 
@@ -102,8 +102,8 @@ def test_importing_starts_no_backend_and_changes_no_setting():
 @pytest.mark.parametrize("kind", ["serial", "wide"])
 def test_37_runs_in_chunks_of_8(kind, monkeypatch):
     whole = sweep(DENSE, AGENT, episodes=40, seeds=37)
-    monkeypatch.setattr(layout, "_CPU_TILE", 8)
-    monkeypatch.setattr(layout, "_WIDE_TILE", 8)
+    monkeypatch.setattr(tiling, "_CPU_TILE", 8)
+    monkeypatch.setattr(tiling, "_WIDE_TILE", 8)
     monkeypatch.setattr(workers.Threads, "task_seconds", 0)  # and in blocks of one episode
     monkeypatch.setattr(schedule, "_LONGEST_BLOCK", 0)
     chunked = sweep(DENSE, AGENT, episodes=40, seeds=37, layout=kind)
@@ -113,7 +113,7 @@ def test_37_runs_in_chunks_of_8(kind, monkeypatch):
 
 def laid_out(mdp, seeds, hardware, budget, episodes=250):
     made = request.make_request(mdp, AGENT, episodes, seeds, None, None, ())
-    return made, layout.choose_layout(made, 0, seeds, hardware, None, budget, 0.5)
+    return made, tiling.choose_tiling(made, 0, seeds, hardware, None, budget, 0.5)
 
 
 class Hungry(PlainUCB):
@@ -159,7 +159,7 @@ def test_a_run_s_state_does_not_grow_with_the_episodes_or_hold_one_hot_squares()
 
 def test_a_gpu_gets_equal_wide_tiles_without_tf32_callbacks_or_cpu_tricks():
     made, chosen = laid_out(lj.envs.random_linear(100, 10, 16, 20), 20_000, GPU, GPU.memory)
-    assert (chosen.kind, chosen.tile) == ("wide", 10_000)
+    assert (chosen.layout, chosen.tile) == ("wide", 10_000)
     runs, size = made.inputs(np.arange(4), shared=True), footprint(made, 0)
     states = {k: jax.ShapeDtypeStruct((4, *x.shape), x.dtype) for k, x in size.shapes.items()}
 

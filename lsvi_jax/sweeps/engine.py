@@ -15,45 +15,45 @@ from lsvi_jax.primitives.pytrees import signature
 from lsvi_jax.results.pieces import Piece, join
 from lsvi_jax.rollout import Run
 from lsvi_jax.sweeps.footprint import capacity, footprint
-from lsvi_jax.sweeps.layout import EAGER, Layout, balanced
 from lsvi_jax.sweeps.program import Program, Settings, program_for
 from lsvi_jax.sweeps.request import Request
 from lsvi_jax.sweeps.resuming import resumed_state
 from lsvi_jax.sweeps.states import Named
+from lsvi_jax.sweeps.tiling import EAGER, Tiling, balanced
 
 
 def tile_program(
-    request: Request, layout: Layout, runs: np.ndarray, devices: Sequence[Any] | None = None
+    request: Request, tiling: Tiling, runs: np.ndarray, devices: Sequence[Any] | None = None
 ) -> tuple[Program, Run]:
     """Return the program for a tile that holds `runs`, and its inputs on the host."""
-    padded = np.pad(runs, (0, layout.width - len(runs)), mode="edge")
-    inputs, size = request.inputs(padded, shared=layout.shared), footprint(request, runs[0])
+    padded = np.pad(runs, (0, tiling.width - len(runs)), mode="edge")
+    inputs, size = request.inputs(padded, shared=tiling.shared), footprint(request, runs[0])
     inputs.stream[len(runs) :, 0] = PADDING
     state = {
         k: jax.ShapeDtypeStruct((len(padded), *x.shape), x.dtype) for k, x in size.shapes.items()
     }
-    devices = tuple(devices or jax.local_devices(backend=layout.platform)[: layout.devices])
+    devices = tuple(devices or jax.local_devices(backend=tiling.platform)[: tiling.devices])
     keep = frozenset(request.config.keep) - {"state"}
-    settings = Settings(layout.kind, layout.shared, devices, layout.stops, keep)
+    settings = Settings(tiling.layout, tiling.shared, devices, tiling.stops, keep)
     key = signature(inputs), signature(state), size.structure
     return program_for(
         key, settings, inputs, state, capacity(inputs, request.config.episodes)
     ), inputs
 
 
-def fitted(request: Request, layout: Layout, run: int, **where: Any) -> Layout:
-    """Return `layout`, with smaller tiles if the compiled program needs more than it may take."""
+def fitted(request: Request, tiling: Tiling, run: int, **where: Any) -> Tiling:
+    """Return `tiling`, with smaller tiles if the compiled program needs more than it may take."""
     while (
-        used := tile_program(request, layout, np.array([run]), **where)[0].memory()
-    ) > layout.memory:
-        if layout.tile == 1:
+        used := tile_program(request, tiling, np.array([run]), **where)[0].memory()
+    ) > tiling.memory:
+        if tiling.tile == 1:
             raise ValueError(
-                f"one run needs {used:,} bytes of memory and may take {layout.memory:,}, its "
+                f"one run needs {used:,} bytes of memory and may take {tiling.memory:,}, its "
                 "thread's part of the budget. Raise max_memory, or record or keep less"
             )
-        tile = balanced(layout.tile, max(1, layout.tile * layout.memory // used))
-        layout = dataclasses.replace(layout, tile=tile)
-    return layout
+        tile = balanced(tiling.tile, max(1, tiling.tile * tiling.memory // used))
+        tiling = dataclasses.replace(tiling, tile=tile)
+    return tiling
 
 
 def _placed(request: Request, program: Program, inputs: Run) -> Run:
@@ -86,17 +86,17 @@ def _state_of(piece: Piece, request: Request, program: Program, inputs: Run) -> 
     return program.place(state, program.split, may_alias=False)  # the original may yet be saved
 
 
-def _advance_tile(request: Request, layout: Layout, piece: Piece, until: int) -> Piece:
+def _advance_tile(request: Request, tiling: Tiling, piece: Piece, until: int) -> Piece:
     config, count = request.config, len(piece.runs)
-    program, inputs = tile_program(request, layout, piece.runs)
+    program, inputs = tile_program(request, tiling, piece.runs)
     inputs = _placed(request, program, inputs)
     state = _state_of(piece, request, program, inputs)
 
     first, last = np.searchsorted(config.recorded, [piece.done, until], side="right")
     edges = np.unique([piece.done, *config.recorded[first:last], until])
     parts, waiting = [], None
-    for at in range(0, len(edges) - 1, layout.stops):
-        state, part = program.advance(inputs, state, edges[at : at + layout.stops + 1])
+    for at in range(0, len(edges) - 1, tiling.stops):
+        state, part = program.advance(inputs, state, edges[at : at + tiling.stops + 1])
         # One call's records travel to the host while the next call runs.
         parts += [] if waiting is None else [jax.device_get(waiting)]
         waiting = part
@@ -119,11 +119,11 @@ def _advance_tile(request: Request, layout: Layout, piece: Piece, until: int) ->
     return Piece(piece.runs, until, records, finals, kept).on_host()
 
 
-def advance(request: Request, layout: Layout, piece: Piece, until: int) -> Piece:
+def advance(request: Request, tiling: Tiling, piece: Piece, until: int) -> Piece:
     """Return `piece` at episode `until`, with only the records made on the way there."""
-    with float64_scope(), jax.disable_jit(layout.kind == EAGER):
-        layout, tiles = fitted(request, layout, piece.runs[0]), [piece]
-        if len(piece.runs) > layout.width:
-            piece, starts = piece.on_host(), range(0, len(piece.runs), layout.width)
-            tiles = [piece.rows(slice(at, at + layout.width)) for at in starts]
-        return join([_advance_tile(request, layout, tile, until) for tile in tiles])
+    with float64_scope(), jax.disable_jit(tiling.layout == EAGER):
+        tiling, tiles = fitted(request, tiling, piece.runs[0]), [piece]
+        if len(piece.runs) > tiling.width:
+            piece, starts = piece.on_host(), range(0, len(piece.runs), tiling.width)
+            tiles = [piece.rows(slice(at, at + tiling.width)) for at in starts]
+        return join([_advance_tile(request, tiling, tile, until) for tile in tiles])

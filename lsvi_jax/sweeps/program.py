@@ -14,8 +14,8 @@ from lsvi_jax.backends import layouts, plain
 from lsvi_jax.backends.plain import Function
 from lsvi_jax.records import Records
 from lsvi_jax.rollout import Run
-from lsvi_jax.sweeps.layout import EAGER
 from lsvi_jax.sweeps.states import Named, named, restored
+from lsvi_jax.sweeps.tiling import EAGER
 
 _compiling = threading.RLock()
 

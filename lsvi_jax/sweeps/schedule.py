@@ -11,8 +11,8 @@ import numpy as np
 from lsvi_jax.primitives.pytrees import signature
 from lsvi_jax.results.pieces import Piece
 from lsvi_jax.sweeps.identity import library_versions
-from lsvi_jax.sweeps.layout import Layout, choose_layout
 from lsvi_jax.sweeps.request import Request
+from lsvi_jax.sweeps.tiling import Tiling, choose_tiling
 from lsvi_jax.sweeps.workers import Workers
 from lsvi_jax.worlds.build import outline_of
 
@@ -23,7 +23,7 @@ class Group(NamedTuple):
     """The runs that share one compilation."""
 
     members: np.ndarray  # a mask over (agent, instance)
-    layout: Layout
+    tiling: Tiling
 
 
 def _pairs(request: Request, runs: np.ndarray) -> np.ndarray:
@@ -31,7 +31,7 @@ def _pairs(request: Request, runs: np.ndarray) -> np.ndarray:
     return runs // (request.config.runs // (len(request.agents) * len(request.models)))
 
 
-def make_groups(request: Request, workers: Workers, kind: str | None, budget: int) -> list[Group]:
+def make_groups(request: Request, workers: Workers, layout: str | None, budget: int) -> list[Group]:
     alike = defaultdict(list)
     for i, model in enumerate(request.models):
         alike[signature(outline_of(model))].append(i)
@@ -42,24 +42,24 @@ def make_groups(request: Request, workers: Workers, kind: str | None, budget: in
             members = np.zeros(shape, bool)
             members[agent, instances] = True
             first, count = int(members.argmax()) * each, len(instances) * each
-            layout = choose_layout(
-                request, first, count, workers.machine, kind, budget, workers.task_seconds
+            tiling = choose_tiling(
+                request, first, count, workers.machine, layout, budget, workers.task_seconds
             )
-            groups.append(Group(members.ravel(), layout))
+            groups.append(Group(members.ravel(), tiling))
     return groups
 
 
 def _chunks(
     request: Request, groups: list[Group], pieces: Iterable[Piece]
-) -> Iterator[tuple[Layout, Piece]]:
+) -> Iterator[tuple[Tiling, Piece]]:
     for piece in pieces:
         pairs = _pairs(request, piece.runs)
-        for members, layout in groups:
+        for members, tiling in groups:
             rows = np.flatnonzero(members[pairs])
-            breaks = np.flatnonzero(np.diff(pairs[rows])) + 1 if layout.shared else []
+            breaks = np.flatnonzero(np.diff(pairs[rows])) + 1 if tiling.shared else []
             for part in np.split(rows, breaks):
-                for at in range(0, len(part), layout.chunk):
-                    yield layout, piece.rows(part[at : at + layout.chunk])
+                for at in range(0, len(part), tiling.chunk):
+                    yield tiling, piece.rows(part[at : at + tiling.chunk])
 
 
 def run_to_end(
@@ -75,36 +75,36 @@ def run_to_end(
     A run's state is exact between blocks, so where they are cut never changes a result.
     """
     episodes, waiting = request.config.episodes, _chunks(request, groups, pieces)
-    busy: dict[Any, tuple[Layout, Piece]] = {}
-    pace = {layout: layout.episode_seconds for _, layout in groups}  # of one run
+    busy: dict[Any, tuple[Tiling, Piece]] = {}
+    pace = {tiling: tiling.episode_seconds for _, tiling in groups}  # of one run
     known = set(library_versions().items())
 
-    def submit(layout: Layout, piece: Piece) -> None:
-        seconds = pace[layout] * len(piece.runs)
+    def submit(tiling: Tiling, piece: Piece) -> None:
+        seconds = pace[tiling] * len(piece.runs)
         # A block begins by copying the state, so a costly one runs longer to make up for it.
         block = int(max(1, workers.task_seconds / seconds, min(100, _LONGEST_BLOCK / seconds)))
         left = episodes - piece.done
         until = episodes if left <= 2 * block else piece.done + block
-        busy[workers.submit(layout, dataclasses.replace(piece, records={}), until)] = layout, piece
+        busy[workers.submit(tiling, dataclasses.replace(piece, records={}), until)] = tiling, piece
 
     try:
         while True:
-            slots = min(workers.slots(layout) for layout in pace)
+            slots = min(workers.slots(tiling) for tiling in pace)
             while len(busy) < slots and (chunk := next(waiting, None)):
                 submit(*chunk)
             if not busy:
                 return
             for future in workers.wait(busy):
-                (piece, seconds), (layout, old) = future.result(), busy.pop(future)
+                (piece, seconds), (tiling, old) = future.result(), busy.pop(future)
                 played = len(piece.runs) * (piece.done - old.done)
                 # A task that had to compile says little about the next one.
-                pace[layout] = min(seconds / played, 2 * pace[layout])
+                pace[tiling] = min(seconds / played, 2 * pace[tiling])
                 if other := piece.libraries - known:
                     _warn_of_versions(other)
                     known |= other
                 piece = _extended(old, piece)
                 if piece.done < episodes:
-                    submit(layout, piece)
+                    submit(tiling, piece)
                 accept(piece)
                 count(played)
     finally:

@@ -11,18 +11,18 @@ from typing import Any
 from lsvi_jax.results.pieces import Piece
 from lsvi_jax.sweeps.engine import advance
 from lsvi_jax.sweeps.identity import library_versions
-from lsvi_jax.sweeps.layout import Layout
 from lsvi_jax.sweeps.machine import Machine
 from lsvi_jax.sweeps.request import Request
+from lsvi_jax.sweeps.tiling import Tiling
 
 _POLL_SECONDS = 2.0
 _PAUSED_SECONDS = 60.0  # a worker paused for this long has nothing left to free
 _RESIDENT_BYTES = 500 * 2**20  # Python, JAX and its compiler, in a worker
 
 
-def _timed(request: Request, layout: Layout, piece: Piece, until: int) -> tuple[Piece, float]:
+def _timed(request: Request, tiling: Tiling, piece: Piece, until: int) -> tuple[Piece, float]:
     began = time.perf_counter()
-    piece, libraries = advance(request, layout, piece, until), library_versions().items()
+    piece, libraries = advance(request, tiling, piece, until), library_versions().items()
     return dataclasses.replace(piece, libraries=frozenset(libraries)), time.perf_counter() - began
 
 
@@ -37,8 +37,8 @@ class _Held:
         return _Held, (self.request, self.threads)
 
 
-def _remote(held: _Held, layout: Layout, piece: Piece, until: int) -> tuple[Piece, float]:
-    piece, seconds = held.pool.submit(_timed, held.request, layout, piece, until).result()
+def _remote(held: _Held, tiling: Tiling, piece: Piece, until: int) -> tuple[Piece, float]:
+    piece, seconds = held.pool.submit(_timed, held.request, tiling, piece, until).result()
     return piece.on_host(), seconds
 
 
@@ -57,11 +57,11 @@ class Threads:
         self.request, self.machine = request, Machine.local(device=device)
         self.pool = concurrent.futures.ThreadPoolExecutor(self.machine.threads)
 
-    def slots(self, layout: Layout) -> int:
-        return layout.threads
+    def slots(self, tiling: Tiling) -> int:
+        return tiling.threads
 
-    def submit(self, layout: Layout, piece: Piece, until: int) -> Any:
-        return self.pool.submit(_timed, self.request, layout, piece, until)
+    def submit(self, tiling: Tiling, piece: Piece, until: int) -> Any:
+        return self.pool.submit(_timed, self.request, tiling, piece, until)
 
     def wait(self, futures: Collection[Any]) -> Collection[Any]:
         return concurrent.futures.wait(futures, return_when="FIRST_COMPLETED").done
@@ -109,19 +109,19 @@ class Cluster:
     def _accounts(self) -> list[dict[str, Any]]:
         return list(self.client.scheduler_info(n_workers=-1)["workers"].values())
 
-    def slots(self, layout: Layout) -> int:
-        each = max(1, layout.threads // self.machine.workers)
+    def slots(self, tiling: Tiling) -> int:
+        each = max(1, tiling.threads // self.machine.workers)
         self._threads = min(self._threads or each, each)
         # Twice the threads, so that no worker idles while a result travels.
         return 2 * each * max(1, len(self.client.nthreads()))
 
-    def submit(self, layout: Layout, piece: Piece, until: int) -> Any:
+    def submit(self, tiling: Tiling, piece: Piece, until: int) -> Any:
         with warnings.catch_warnings():
             # Dask's advice is to scatter, but scattered data would die with its worker.
             warnings.filterwarnings("ignore", "Sending large graph")
             if self._held is None:
                 self._held = self.client.submit(_Held, self.request, self._threads or 1, pure=False)
-            return self.client.submit(_remote, self._held, layout, piece, until, pure=False)
+            return self.client.submit(_remote, self._held, tiling, piece, until, pure=False)
 
     def _finished(self, futures: Collection[Any]) -> set[Any]:
         from distributed import wait

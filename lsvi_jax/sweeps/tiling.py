@@ -23,8 +23,8 @@ _CACHE_BYTES = 2**19  # half of a usual second-level cache
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
-    kind: str
+class Tiling:
+    layout: str
     platform: str
     shared: bool  # whether a chunk's runs are all of one instance
     tile: int  # runs in one call, on each device
@@ -71,7 +71,7 @@ def _run_seconds(task: Task, size: Footprint, layout: str) -> float:
     return read / 1e10 + (0 if layout == "lanes" else task.horizon * 5e-7)
 
 
-def choose_layout(
+def choose_tiling(
     request: Request,
     first: int,
     count: int,
@@ -79,7 +79,7 @@ def choose_layout(
     layout: str | None,
     budget: int,
     chunk_seconds: float,
-) -> Layout:
+) -> Tiling:
     """Lay out `count` runs like run number `first`: one agent, on models of one structure."""
     config, size = request.config, footprint(request, first)
     task = request.models[config.position(np.array([first]), "instance")[0]].task
@@ -134,4 +134,4 @@ def choose_layout(
     if layout == "serial":
         chunk = min(chunk, -(-count // threads))
     sizes = tile, devices, stops, threads, chunk, memory
-    return Layout(layout, machine.backend, shared, *sizes, seconds / devices)
+    return Tiling(layout, machine.backend, shared, *sizes, seconds / devices)
