@@ -7,14 +7,23 @@ from lsvi_jax.agents.backward import backward_pass
 from lsvi_jax.agents.base import Agent
 from lsvi_jax.agents.epsilon_greedy import EpsilonGreedy
 from lsvi_jax.agents.lin_ucb import LinUCB
+from lsvi_jax.agents.lmc_lsvi import LMCLSVI
 from lsvi_jax.agents.lsvi_ucb import LSVIUCB
+from lsvi_jax.agents.lsvi_ucb_plus_plus import LSVIUCBPlusPlus
 from lsvi_jax.agents.plan import Plan
 from lsvi_jax.agents.protocol import Algorithm
+from lsvi_jax.agents.psrl import PSRL
 from lsvi_jax.agents.randomised import LSVIPHE, RLSVI
 from lsvi_jax.agents.regression import Regression
+from lsvi_jax.agents.ucbvi import UCBVI
 from lsvi_jax.envs.gym import from_gymnasium
 from lsvi_jax.envs.gymnax import from_gymnax
-from lsvi_jax.kernels import backward_value_iteration, elliptical_bonus, ridge_regression
+from lsvi_jax.kernels import (
+    backward_value_iteration,
+    elliptical_bonus,
+    pessimistic_value_iteration,
+    ridge_regression,
+)
 from lsvi_jax.models.finite import LinearMDP, from_tables
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.models.switching import switching
@@ -35,12 +44,16 @@ from lsvi_jax.tuning.tune import tune
 __version__ = importlib.metadata.version("lsvi-jax")
 
 __all__ = [
+    "LMCLSVI",
     "LSVIPHE",
     "LSVIUCB",
+    "PSRL",
     "RLSVI",
+    "UCBVI",
     "Agent",
     "Algorithm",
     "EpsilonGreedy",
+    "LSVIUCBPlusPlus",
     "LinUCB",
     "LinearMDP",
     "Observer",
@@ -63,6 +76,7 @@ __all__ = [
     "from_tables",
     "load",
     "optimal_value",
+    "pessimistic_value_iteration",
     "plot_final",
     "plot_regret",
     "policy_value",

@@ -2,6 +2,7 @@
 
 from lsvi_jax.kernels.backup import ValueIteration, backward_value_iteration
 from lsvi_jax.kernels.bonus import elliptical_bonus
+from lsvi_jax.kernels.pessimism import pessimistic_value_iteration
 from lsvi_jax.kernels.ridge import RidgeFit, ridge_regression
 
 __all__ = [
@@ -9,5 +10,6 @@ __all__ = [
     "ValueIteration",
     "backward_value_iteration",
     "elliptical_bonus",
+    "pessimistic_value_iteration",
     "ridge_regression",
 ]

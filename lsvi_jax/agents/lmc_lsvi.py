@@ -1,0 +1,80 @@
+"""LMC-LSVI (Ishfaq et al., 2024): exploration by Langevin Monte Carlo."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from lsvi_jax.agents.backward import backward_pass
+from lsvi_jax.agents.fields import FRACTION, POSITIVE, Range, traced
+from lsvi_jax.agents.plan import Plan
+from lsvi_jax.agents.protocol import Algorithm
+from lsvi_jax.agents.regression import Regression
+from lsvi_jax.task import Task, Trajectory
+
+_FLOOR = Range("a number or −infinity", lambda x: x < float("inf"))
+
+
+class Chain(NamedTuple):
+    data: Regression
+    weights: Array  # where each step's chain stands
+
+
+class LMCLSVI(Algorithm):
+    """Each plan goes on from the last one's weights with J noisy gradient steps.
+
+    A step is w ← w − 2η(Σw − b) + √(2η/β)·N(0, I). The result of J steps is Gaussian, and is drawn
+    at once, so the cost does not grow with J. Q is φ·w, between `floor` and the steps left.
+
+    Args:
+        inverse_temperature: β. A long chain draws from about N(Σ⁻¹b, Σ⁻¹/2β).
+        updates: J. A value between whole numbers interpolates.
+        step_size: 2η times the largest eigenvalue of Σ.
+        floor: the lower limit of Q, by default 0. Lower it where values can be negative.
+    """
+
+    inverse_temperature: Any = traced(default=50.0, valid=POSITIVE)
+    ridge: Any = traced(default=1e-3, valid=POSITIVE)
+    updates: Any = traced(default=1e4, valid=POSITIVE, kw_only=True)
+    step_size: Any = traced(default=0.5, valid=FRACTION, kw_only=True)
+    floor: Any = traced(default=None, valid=_FLOOR, kw_only=True)
+
+    def init(self, task: Task, *, episodes: int | None = None) -> Chain:
+        self.check(task)
+        data = Regression.empty(task, self.ridge, episodes=episodes, keep=["gram"], weighted=False)
+        kind = jnp.float32 if task.tabular else jnp.float64
+        return Chain(data, jnp.zeros((task.horizon, *data.weight_shape), kind))
+
+    def plan(self, task: Task, state: Chain, key: PRNGKeyArray) -> Plan:
+        data, shape = state.data, state.data.weight_shape
+        floor = jnp.float32(0 if self.floor is None else self.floor)
+
+        def fit(h: Array, next_values: Array) -> Array:
+            b, start = data.sums(h, next_values), state.weights[h]
+            noise = jax.random.normal(jax.random.fold_in(key, h), shape, jnp.float32)
+            if task.tabular:  # Σ is diagonal already
+                return self._walk(data.gram_product(h, jnp.ones_like(start)), b, start, noise)
+            gram = jax.lax.map(functools.partial(data.gram_product, h), jnp.eye(task.dim))
+            spectrum, basis = jnp.linalg.eigh(gram)
+            spectrum = jnp.maximum(spectrum, self.ridge)
+            return basis @ self._walk(spectrum, b @ basis, start @ basis, noise @ basis)
+
+        def q(h: Array, weights: Array, phi: Any) -> Array:
+            cap = jnp.float32((task.horizon - h) * task.max_reward)
+            return jnp.clip(phi.predict(weights), floor, cap)
+
+        return backward_pass(task, data, fit, q)
+
+    def _walk(self, spectrum: Array, b: Array, start: Array, noise: Array) -> Array:
+        """Return the end of J steps, in a basis where Σ is the diagonal `spectrum`."""
+        fields = self.step_size, self.updates, self.inverse_temperature
+        step_size, updates, beta = (jnp.asarray(x, start.dtype) for x in fields)
+        pull = step_size * (spectrum / spectrum.max())  # 2ηΣ = I − A
+        gone = -jnp.expm1(updates * jnp.log1p(-pull))  # I − A^J
+        variance = gone * (2 - gone) / (beta * spectrum * (2 - pull))
+        return start + gone * (b / spectrum - start) + jnp.sqrt(variance) * noise
+
+    def update(self, task: Task, state: Chain, trajectory: Trajectory, plan: Plan) -> Chain:
+        return Chain(state.data.add(task, trajectory), plan.extra)

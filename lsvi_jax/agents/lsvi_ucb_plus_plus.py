@@ -1,0 +1,117 @@
+"""LSVI-UCB++ (He, Zhao, Zhou and Gu, 2023)."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from lsvi_jax.agents.backward import backward_pass
+from lsvi_jax.agents.envelopes import Pair, RecentEnvelope, TableEnvelope, tightened
+from lsvi_jax.agents.fields import NON_NEGATIVE, POSITIVE, traced
+from lsvi_jax.agents.plan import Plan
+from lsvi_jax.agents.protocol import Algorithm
+from lsvi_jax.agents.regression import Regression
+from lsvi_jax.checks import whole_number
+from lsvi_jax.primitives.pytrees import static
+from lsvi_jax.task import Task, Trajectory
+
+
+class Fits(NamedTuple):
+    reward: Array
+    upper: Array  # ŵ, for V(s')
+    lower: Array  # w̌, for V̌(s')
+    square: Array  # w̃, for V(s')²
+
+    def of_q(self) -> Pair:
+        return jnp.float32(self.reward + self.upper), jnp.float32(self.reward + self.lower)
+
+
+class State(NamedTuple):
+    data: Any  # a Regression, with the weights 1/σ̄²
+    bounds: TableEnvelope | RecentEnvelope  # Q and Q̌
+    log_det: Float[Array, " steps"]  # when they last changed
+
+    def doubled(self) -> Array:
+        return jnp.max(self.data.log_det - self.log_det) >= math.log(2)
+
+
+class LSVIUCBPlusPlus(Algorithm):
+    """LSVI-UCB that weights each sample by its inverse variance, with a Q that only falls.
+
+    The paper's constants make every weight negligible in a run of any feasible length, so they are
+    fields here. Its values are in brackets.
+
+    Args:
+        bonus_scale: β. Since Q never rises again, too small a value does lasting harm.
+        ridge: Σ starts at ridge·I (1/H²).
+        lower_scale: β̄, for the lower bound Q̌; by default β.
+        square_scale: β̃, for the fit of V²; by default H·β.
+        error_scale: the multiplier of E, the variance estimate's own error (1).
+        gap_scale: the multiplier in D, which grows with the gap between Q and Q̌ (d³H²).
+        width_scale: σ̄ is at least this times the root of the width (2d³H²).
+        variance_floor: is added to the variance, and is the least σ̄ (H).
+        memory: on a simulator, Q is the least of this many latest bounds (all).
+    """
+
+    bonus_scale: Any = traced(default=1.0, valid=NON_NEGATIVE)
+    ridge: Any = traced(default=1e-4, valid=POSITIVE)
+    lower_scale: Any = traced(default=None, valid=NON_NEGATIVE, kw_only=True)
+    square_scale: Any = traced(default=None, valid=NON_NEGATIVE, kw_only=True)
+    error_scale: Any = traced(default=0.003, valid=NON_NEGATIVE, kw_only=True)
+    gap_scale: Any = traced(default=0.001, valid=NON_NEGATIVE, kw_only=True)
+    width_scale: Any = traced(default=0.1, valid=NON_NEGATIVE, kw_only=True)
+    variance_floor: Any = traced(default=0.03, valid=POSITIVE, kw_only=True)
+    memory: int = static(default=4, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "memory", whole_number("memory", self.memory, high=1024))
+
+    def init(self, task: Task, *, episodes: int | None = None) -> State:
+        self.check(task)
+        data = Regression.empty(task, self.ridge, episodes=episodes, keep=["widths", "log_det"])
+        cap = jnp.float32(task.horizon * task.max_reward)
+        if task.states is None:
+            return State(
+                data, RecentEnvelope.loose(task, cap, self.memory), jnp.zeros(task.horizon)
+            )
+        return State(data, TableEnvelope.loose(task, cap), jnp.zeros(task.horizon))
+
+    def plan(self, task: Task, state: State, key: PRNGKeyArray) -> Plan:
+        data, due, scales = state.data, state.doubled(), self._scales()
+
+        def fit(h: Array, next_values: Pair) -> Fits:
+            upper, lower = next_values
+            later = data.fit(h, (upper, lower, upper**2), rewards=False)
+            return Fits(data.fit(h, data.zero_values()), *later)
+
+        def q(h: Array, fits: Fits, phi: Any) -> Pair:
+            return tightened(state.bounds.at(h, scales, phi), due, fits.of_q(), scales, phi)
+
+        return backward_pass(task, data, fit, q, tables=2)
+
+    def update(self, task: Task, state: State, trajectory: Trajectory, plan: Plan) -> State:
+        data, due, fits = state.data, state.doubled(), plan.extra
+        deviations = self._deviations(task, fits, data.along(task, trajectory))
+        return State(
+            data.add(task, trajectory, weights=1 / deviations**2),
+            state.bounds.add(task, data, due, fits.of_q(), self._scales()),
+            jnp.where(due, data.log_det, state.log_det),
+        )
+
+    def _scales(self) -> Pair:
+        lower = self.bonus_scale if self.lower_scale is None else self.lower_scale
+        return jnp.float32(self.bonus_scale), jnp.float32(lower)
+
+    def _deviations(self, task: Task, fits: Fits, phi: Any) -> Float[Array, " steps"]:
+        """Return σ̄ for the pairs played."""
+        H, u, (beta, beta_bar) = task.horizon * task.max_reward, phi.width(), self._scales()
+        beta_tilde = H * beta if self.square_scale is None else self.square_scale
+        mean, square = phi.predict(fits.upper), phi.predict(fits.square)
+        v = jnp.clip(square, 0, H**2) - jnp.clip(mean, -H, H) ** 2
+        E = jnp.minimum(beta_tilde * u, H**2) + jnp.minimum(2 * H * beta_bar * u, H**2)
+        D = jnp.minimum(4 * (mean - phi.predict(fits.lower) + 2 * beta_bar * u), H)
+        variance = jnp.maximum(v + self.error_scale * E + self.gap_scale * D, 0)
+        least = jnp.maximum(self.variance_floor, self.width_scale * jnp.sqrt(u))
+        return jnp.maximum(jnp.sqrt(variance + self.variance_floor), least)

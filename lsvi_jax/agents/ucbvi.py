@@ -1,0 +1,62 @@
+"""UCBVI (Azar, Osband and Munos, 2017), with the simpler bonus of omardrwch/ucbmq_code."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from lsvi_jax.agents.backward import backward_pass
+from lsvi_jax.agents.fields import NON_NEGATIVE, traced
+from lsvi_jax.agents.plan import Plan
+from lsvi_jax.agents.protocol import Algorithm
+from lsvi_jax.agents.regression import Regression
+from lsvi_jax.task import Task, Trajectory
+
+
+def require_tabular(agent: Algorithm, task: Task) -> None:
+    if not task.tabular:
+        found = "is a simulator" if task.states is None else "has other features"
+        raise ValueError(
+            f"{type(agent).__name__} needs a tabular model, one with finitely many states and "
+            f"one-hot features, but this one {found}. Use LSVIUCB or RLSVI, or build the model "
+            "with from_tables and no `features`"
+        )
+
+
+class UCBVI(Algorithm):
+    """Optimistic value iteration on the observed frequencies of a tabular model.
+
+    Args:
+        bonus_scale: the multiplier of min(1/√n + m/n, m), for n visits and m steps left. An
+            untried pair has the bonus m. Both grow with a largest mean reward above 1.
+    """
+
+    bonus_scale: Any = traced(default=0.1, valid=NON_NEGATIVE)
+
+    def check(self, task: Task) -> None:
+        super().check(task)
+        require_tabular(self, task)
+
+    def init(self, task: Task, *, episodes: int | None = None) -> Regression:
+        self.check(task)
+        return Regression.empty(task, 1.0, keep=["gram"], weighted=False)
+
+    def plan(self, task: Task, state: Regression, key: PRNGKeyArray) -> Plan:
+        scale, unit = jnp.float32(self.bonus_scale), jnp.float32(task.max_reward)
+
+        def backup(h: Array, next_values: Array) -> Array:
+            # With one-hot features and a ridge of 1, Σ is diagonal and holds n + 1.
+            n = state.gram_product(h, jnp.ones(state.weight_shape, jnp.float32)) - 1
+            m = jnp.float32(task.horizon - h)
+            bonus = scale * jnp.minimum(1 / jnp.sqrt(n) + m / n, m)
+            tried = state.sums(h, next_values) / n + unit * bonus
+            untried = next_values.mean() + unit * m
+            return jnp.minimum(unit * task.horizon, jnp.where(n > 0, tried, untried))
+
+        plan = backward_pass(task, state, backup, lambda h, table, phi: phi.predict(table))
+        return plan.replace(extra=None)
+
+    def update(
+        self, task: Task, state: Regression, trajectory: Trajectory, plan: Plan
+    ) -> Regression:
+        return state.add(task, trajectory)
