@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test benchmark
+.PHONY: demo test benchmark reproduce
 
 demo: $(VENV)/installed-gymnasium
 	$(BIN)/lsvi-jax run river-swim --episodes 2000 --seeds 256 --bonus-scale 0.3 1 3 --ridge 0.001 --out demo
@@ -12,6 +12,9 @@ test: $(VENV)/installed-test
 
 benchmark: $(VENV)/installed-benchmarks
 	$(BIN)/python benchmarks/speed.py
+
+reproduce: $(VENV)/installed-test
+	$(BIN)/python benchmarks/published/reproduce.py $(REPRODUCE_ARGS)
 
 # Installs the package with one extra.
 $(VENV)/installed-%: pyproject.toml
