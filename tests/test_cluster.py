@@ -50,9 +50,9 @@ def test_the_budget_applies_to_each_worker(client):
     cluster = workers.Cluster(request, client)
     assert (cluster.machine.threads, cluster.machine.workers) == (1, 2)
     assert cluster.machine.memory < 2**30
-    shared = make_groups(request, cluster, "wide", 2**24)[0].layout
+    shared = make_groups(request, cluster, "wide", 2**24)[0].tiling
     cluster.machine = cluster.machine._replace(workers=1)
-    assert 1 < shared.tile == make_groups(request, cluster, "wide", 2**24)[0].layout.tile
+    assert 1 < shared.tile == make_groups(request, cluster, "wide", 2**24)[0].tiling.tile
 
 
 def test_a_worker_killed_mid_sweep(client, monkeypatch):

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from lsvi_jax.agents.covariance import FeatureRegression
 from lsvi_jax.agents.points import Points
 from lsvi_jax.agents.regression import Options, Regression
-from lsvi_jax.agents.tables import evaluate_table
+from lsvi_jax.agents.tables import Pairs, evaluate_table
 from lsvi_jax.kernels.bonus import shrink_variances, table_variances
 from lsvi_jax.primitives.feature_table import FeatureTable
 from lsvi_jax.primitives.indexing import add_each, take, take_each
@@ -51,6 +51,9 @@ class DenseRegression(FeatureRegression, form="dense"):
         return self._with_rewards(h, later, rewards)
 
     def points(self, task: Task, h: Any) -> Points:
+        return self._pairs(task, h).by_state()
+
+    def _pairs(self, task: Task, h: Any) -> Pairs:
         features = _features(task)
 
         def variances() -> Array:
@@ -58,16 +61,14 @@ class DenseRegression(FeatureRegression, form="dense"):
                 return table_variances(self._width_root(h), take(features.columns, h))
             return jnp.abs(take(self.variances, h).astype(jnp.float32))  # 0 may round to below it
 
-        return Points(
-            lambda weights: features.table(project(weights, features.columns, h)).T,
-            lambda: features.table(variances()).T,
-        )
+        points = Points(lambda weights: project(weights, features.columns, h), variances)
+        return Pairs(points, features.columns.shape[2], self.next_sums.shape[1], task.actions)
 
     def along(self, task: Task, trajectory: Trajectory) -> Points:
         return self._along(take_each(_features(task).rows, trajectory.actions, trajectory.states))
 
     def evaluate(self, task: Task, h: Array, q: Callable[[Points], Any]) -> tuple[Any, Any]:
-        return evaluate_table(task, h, q, self.points(task, h))
+        return evaluate_table(task, h, q, self._pairs(task, h))
 
     def _add(
         self, task: Task, seen: Trajectory, weights: Array | None

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
 
 from lsvi_jax.agents.points import Points
 from lsvi_jax.agents.regression import Options, Regression, require_gram
-from lsvi_jax.agents.tables import evaluate_table
+from lsvi_jax.agents.tables import Pairs, evaluate_table
 from lsvi_jax.primitives.indexing import add_each, take, take_each
 from lsvi_jax.primitives.products import expected
 from lsvi_jax.primitives.pytrees import pytree, static
@@ -76,10 +76,15 @@ class OneHotRegression(Regression, form="one-hot"):
         return (read(self.squares) + self.ridge).astype(inverse.dtype) * inverse * inverse
 
     def points(self, task: Task, h: Any) -> Points:
-        return Points(
-            lambda weights: weights.astype(jnp.float32).T,
-            lambda: self._variance(1 / self._diagonal(h), lambda x: take(x, h)).T,
+        return self._pairs(task, h).by_state()
+
+    def _pairs(self, task: Task, h: Any) -> Pairs:
+        actions, states = self.weight_shape
+        points = Points(
+            lambda weights: weights.astype(jnp.float32).reshape(-1),
+            lambda: self._variance(1 / self._diagonal(h), lambda x: take(x, h)).reshape(-1),
         )
+        return Pairs(points, actions * states, states, actions)
 
     def along(self, task: Task, trajectory: Trajectory) -> Points:
         def read(table: Array) -> Array:
@@ -88,7 +93,7 @@ class OneHotRegression(Regression, form="one-hot"):
         return Points(read, lambda: self._variance(1 / (self.ridge + read(self.visits)), read))
 
     def evaluate(self, task: Task, h: Array, q: Callable[[Points], Any]) -> tuple[Any, Any]:
-        return evaluate_table(task, h, q, self.points(task, h))
+        return evaluate_table(task, h, q, self._pairs(task, h))
 
     def _add(self, task: Task, seen: Trajectory, weights: Array | None) -> tuple[Self, Array]:
         names = "visits", "reward_sums", "counts"

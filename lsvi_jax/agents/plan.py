@@ -149,8 +149,7 @@ class Plan:
 
     def is_finite(self) -> Array:
         """Say whether a table holds no NaN. A function shows its own only when it is called."""
-        table = self.chances if self.tables is None else self.tables.values
-        fine = jnp.asarray(True) if table is None else jnp.isfinite(table).all()
+        fine = self.policy.is_defined() if self.function is None else jnp.asarray(True)
         return fine if self.epsilon is None else fine & (self.epsilon >= 0) & (self.epsilon <= 1)
 
 

@@ -1,15 +1,16 @@
 """The step of the backward pass that all finite models share: from Q to V and the best actions."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from lsvi_jax.agents.points import Points
 from lsvi_jax.kernels.policy import Greedy, greedy
 from lsvi_jax.primitives.indexing import take
+from lsvi_jax.primitives.replaceable import replaceable
 from lsvi_jax.task import Task
 
 
@@ -23,13 +24,36 @@ def checked_q(q: Any, shape: tuple[int, ...]) -> Array:
     return q.astype(jnp.float32).T
 
 
-def evaluate_table(task: Task, h: Array, q: Callable[[Points], Any], at: Points) -> tuple[Any, Any]:
+class Pairs(NamedTuple):
+    """All the pairs of a finite model in one row: action a in state s is number a·S + s."""
+
+    points: Points
+    length: int  # with any padding at the end
+    states: int
+    actions: int
+
+    def table(self, row: Array) -> Float[Array, "actions states"]:
+        return row[: self.actions * self.states].reshape(self.actions, self.states)
+
+    def by_state(self) -> Points:
+        predict, variance = self.points
+        return Points(lambda w: self.table(predict(w)).T, lambda: self.table(variance()).T)
+
+
+@replaceable
+def tabulate(q: Callable[[Points], Any], pairs: Pairs) -> Any:
+    """Return each of the tables that `q` gives, as [A,S] in float32."""
+    return jax.tree.map(lambda x: checked_q(x, (pairs.states, pairs.actions)), q(pairs.by_state()))
+
+
+def evaluate_table(
+    task: Task, h: Array, q: Callable[[Points], Any], pairs: Pairs
+) -> tuple[Any, Any]:
     def one(table: Array) -> Greedy:
-        table = checked_q(table, (task.states or 0, task.actions))
         if task.available is not None:
             table = jnp.where(take(task.available, h), table, -jnp.inf)
         return greedy(table, jnp.asarray(task.tolerance, jnp.float32))
 
-    tables, structure = jax.tree.flatten(q(at))
+    tables, structure = jax.tree.flatten(tabulate(q, pairs))
     found = [one(table) for table in tables]
     return jax.tree.unflatten(structure, [x.values for x in found]), found

@@ -2,15 +2,20 @@
 
 import functools
 import itertools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.random import threefry2x32_p
 from jaxtyping import Array, PRNGKeyArray
 
-from lsvi_jax.backends.products import UNROLL, rows_of
+from lsvi_jax.agents import tables
+from lsvi_jax.agents.points import Points
+from lsvi_jax.agents.tables import Pairs
+from lsvi_jax.backends.products import rows_of
+from lsvi_jax.backends.programs import ELEMENTWISE, equations, traced
 from lsvi_jax.backends.xla import stored
 from lsvi_jax.kernels import policy, sampling
 from lsvi_jax.kernels.policy import WORD, Greedy
@@ -23,8 +28,33 @@ def capped(q: Array, cap: Array) -> Array:
     return jnp.where(q > cap, cap, q)  # keeps a NaN, as minimum does, but in one instruction
 
 
+def tabulate(q: Callable[[Points], Any], pairs: Pairs) -> Any:
+    """An elementwise Q is one long loop over the pairs, however short the table's rows are."""
+    if not _is_elementwise(q, pairs.length):
+        return stored(as_written(tables.tabulate)(q, pairs))
+    return jax.tree.map(lambda row: pairs.table(stored(row.astype(jnp.float32))), q(pairs.points))
+
+
+def _is_elementwise(q: Callable[[Points], Any], length: int) -> bool:
+    row = jax.ShapeDtypeStruct((length,), jnp.float32)
+    try:
+        program = traced(lambda x: q(Points(lambda _: x, lambda: x)), [row]).jaxpr
+    except (TypeError, ValueError, IndexError):  # it has a table of its own
+        return False
+    return all(atom.aval.shape == row.shape for atom in program.outvars) and all(
+        line.primitive.name in (*ELEMENTWISE, "jit", "custom_jvp_call")
+        or (
+            not any(
+                atom.aval.shape
+                for atom in line.outvars[line.primitive.name == "broadcast_in_dim" :]
+            )
+            and all(atom.aval.shape != row.shape for atom in line.invars)
+        )
+        for line in equations(program)
+    )
+
+
 def greedy(q: Array, tolerance: Array) -> Greedy:
-    q = stored(q.reshape(-1)).reshape(q.shape)  # one long loop, however short the rows
     if len(q) > WORD:
         return as_written(policy.greedy)(q, tolerance)
     values = stored(functools.reduce(jnp.maximum, rows := rows_of(q)))
@@ -68,8 +98,21 @@ def bisect(cdfs: Array, u: Array, *index: Array) -> Array:
     return jnp.minimum(position, last)
 
 
-def padded_uniforms(key: PRNGKeyArray, count: int) -> tuple[Array, Array]:
+def _threefry(key: Array, counters: Array) -> tuple[Array, Array]:
+    """JAX's hash (Salmon et al., 2011) written out: on a CPU its own is a loop of small steps."""
+    words = *rows_of(key), key[0] ^ key[1] ^ np.uint32(0x1BD11BDA)
+    x, y = jnp.broadcast_to(words[0], counters.shape), counters + words[1]
+    for group in range(1, 6):
+        for turn in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
+            x += y
+            y = x ^ (y << np.uint32(turn) | y >> np.uint32(32 - turn))
+        x, y = x + words[group % 3], y + words[(group + 1) % 3] + np.uint32(group)
+    return x, y
+
+
+def uniforms(key: PRNGKeyArray, count: int, whole: int = 1) -> tuple[Array, Array]:
     # Whole vectors hash faster than a remainder, and padding does not change the first draws.
-    counters = jnp.arange(-(-count // UNROLL) * UNROLL, dtype=jnp.uint32)
-    high, low = threefry2x32_p.bind(*jax.random.key_data(key), jnp.zeros_like(counters), counters)
-    return sampling.unit_interval(high)[:count], sampling.unit_interval(low)[:count]
+    counters = jnp.arange(-(-count // whole) * whole, dtype=jnp.uint32)
+    halves = _threefry(stored(jax.random.key_data(key)), counters)
+    high, low = (stored(sampling.unit_interval(bits))[:count] for bits in halves)
+    return high, low

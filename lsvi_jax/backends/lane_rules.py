@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from lsvi_jax.backends.products import FOLD, add_up
+from lsvi_jax.backends.programs import ELEMENTWISE
 
 
 class Lanes(NamedTuple):
@@ -154,13 +155,9 @@ def _dot(lanes: Lanes, line: Any, left: Any, right: Any) -> Any:
     return lanes.barrier(add_up(list(map(lax.mul, a, b))))
 
 
-_ELEMENTWISE = """abs add add_any and atan2 ceil clamp clz convert_element_type copy cos div eq erf
-    erf_inv exp exp2 expm1 floor ge gt integer_pow is_finite le log log1p logistic lt max min mul ne
-    neg not or population_count pow rem round rsqrt select_n shift_left shift_right_arithmetic
-    shift_right_logical sign sin sqrt square stop_gradient sub tanh threefry2x32 xor"""
 _FROM_THE_FRONT = "argmax argmin concatenate cumsum rev split squeeze stack unstack"
 RULES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys(_FROM_THE_FRONT.split(), _unchanged),
     "broadcast_in_dim": _broadcast,
     "reshape": _reshape,

@@ -7,6 +7,12 @@ import jax
 import jax.core
 from jax.interpreters.partial_eval import dce_jaxpr
 
+_ELEMENTWISE = """abs add add_any and atan2 ceil clamp clz convert_element_type copy cos div eq erf
+    erf_inv exp exp2 expm1 floor ge gt integer_pow is_finite le log log1p logistic lt max min mul ne
+    neg not or population_count pow rem round rsqrt select_n shift_left shift_right_arithmetic
+    shift_right_logical sign sin sqrt square stop_gradient sub tanh threefry2x32 xor"""
+ELEMENTWISE = tuple(_ELEMENTWISE.split())
+
 
 class Traced(NamedTuple):
     jaxpr: Any

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from lsvi_jax.agents import tables
 from lsvi_jax.backends import choices, many_runs, one_run, products, xla
 from lsvi_jax.backends.lane_rules import Lanes
 from lsvi_jax.backends.lanes import in_lanes
@@ -25,13 +26,14 @@ _SHARED: Forms = {
     policy.mean_over: choices.mean_over,
     policy.running_count: choices.running_count,
     sampling.count_up_to: choices.count_up_to,
-    sampling.open_uniforms: choices.padded_uniforms,
+    tables.tabulate: choices.tabulate,
     sampling.draw: choices.bisect,
     ridge.inverse_roots: one_run.inverse_roots,
 }
 _CPU: Forms = {
     **_SHARED,
     xla.stored: xla.cpu_barrier,
+    sampling.open_uniforms: functools.partial(choices.uniforms, whole=16),
     plain.combine: products.combine,
     plain.matvec: products.matvec,
     plain.inner: products.inner,
@@ -41,6 +43,7 @@ _CPU: Forms = {
 _SIDE_BY_SIDE: Forms = {
     xla.stored: lax.optimization_barrier,
     sampling.draw: many_runs.draw,
+    sampling.open_uniforms: choices.uniforms,
     indexing.take_each: many_runs.take_each,
     bonus.table_variances: many_runs.table_variances,
 }

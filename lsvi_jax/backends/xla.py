@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from lsvi_jax.backends.programs import equations, traced
+from lsvi_jax.backends.programs import ELEMENTWISE, equations, traced
 from lsvi_jax.primitives.pytrees import is_key
 from lsvi_jax.primitives.replaceable import replaceable
 
@@ -19,17 +19,12 @@ CPU_OPTIONS = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
 # What a native loop is known to hold. On a scatter, a sort or a matrix product XLA aborts.
-_NATIVE = frozenset(
-    """abs add add_any and argmax argmin atan2 bitcast_convert_type broadcast_in_dim ceil clamp
-    closed_call clz concatenate cond convert_element_type copy cos cumsum custom_jvp_call
-    custom_vmap_call div dynamic_slice dynamic_update_slice eq erf erf_inv exp exp2 expm1 floor
-    gather ge gt integer_pow iota is_finite jit le log log1p logistic lt max min mul ne neg not
-    optimization_barrier or pad population_count pow random_bits random_fold_in random_split
-    random_unwrap random_wrap reduce_and reduce_max reduce_min reduce_or reduce_sum rem reshape rev
-    round rsqrt scan select_n shift_left shift_right_arithmetic shift_right_logical sign sin slice
-    split sqrt square squeeze stack stop_gradient sub tanh threefry2x32 tile transpose unstack while
-    xla_metadata_value xor""".split()  # noqa: SIM905
-)
+_OTHERS = """argmax argmin bitcast_convert_type broadcast_in_dim closed_call concatenate cond cumsum
+    custom_jvp_call custom_vmap_call dynamic_slice dynamic_update_slice gather iota jit
+    optimization_barrier pad random_bits random_fold_in random_split random_unwrap random_wrap
+    reduce_and reduce_max reduce_min reduce_or reduce_sum reshape rev scan slice split squeeze stack
+    tile transpose unstack while xla_metadata_value"""
+_NATIVE = frozenset((*ELEMENTWISE, *_OTHERS.split()))
 
 
 @replaceable

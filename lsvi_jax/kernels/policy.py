@@ -85,6 +85,10 @@ class GreedyPolicy:
         available = None if self.available is None else take(self.available, h, None, state)
         return choose(best, self.actions, u, self.epsilon, available)
 
+    def is_defined(self) -> Array:
+        """A state whose value is not finite has no best action."""
+        return (self.best if self.actions <= WORD else self.best.any(axis=1)).min() > 0
+
     def average(self, h: Array, table: Float[Array, "actions states"]) -> Float[Array, " states"]:
         mean = mean_over(take(self.best, h), table)
         if self.epsilon is None:
@@ -102,6 +106,9 @@ class TablePolicy:
 
     def act(self, h: Array, state: Array, u: Array) -> Int[Array, ""]:
         return draw(jnp.cumsum(take(self.chances, h, None, state).astype(u.dtype)), u)
+
+    def is_defined(self) -> Array:
+        return jnp.isfinite(self.chances).all()
 
     def average(self, h: Array, table: Float[Array, "actions states"]) -> Float[Array, " states"]:
         return total(take(self.chances, h).astype(table.dtype) * table)

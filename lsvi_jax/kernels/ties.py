@@ -35,6 +35,9 @@ def tolerance_under(cap: Array, horizon: int, size: Array) -> Array:
 
 
 def least_tying(values: Array, tolerance: Array) -> Array:
-    """Return the least Q that ties with `values`. A very negative value rounds more coarsely."""
+    """Return the least Q that ties with `values`. A very negative value rounds more coarsely.
+
+    Nothing ties with a value that is not finite: the result is then NaN.
+    """
     coarse, usual = -RELATIVE * values, tolerance.astype(values.dtype)
-    return values - jnp.where(coarse > usual, coarse, usual)
+    return values - (jnp.where(coarse > usual, coarse, usual) + 0 * values)
