@@ -114,5 +114,5 @@ def uniforms(key: PRNGKeyArray, count: int, whole: int = 1) -> tuple[Array, Arra
     # Whole vectors hash faster than a remainder, and padding does not change the first draws.
     counters = jnp.arange(-(-count // whole) * whole, dtype=jnp.uint32)
     halves = _threefry(stored(jax.random.key_data(key)), counters)
-    high, low = (stored(sampling.unit_interval(bits))[:count] for bits in halves)
+    high, low = (stored(sampling.unit_interval(stored(bits)))[:count] for bits in halves)
     return high, low

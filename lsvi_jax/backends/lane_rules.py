@@ -11,6 +11,9 @@ from jax import lax
 
 from lsvi_jax.backends.products import FOLD, add_up
 from lsvi_jax.backends.programs import ELEMENTWISE
+from lsvi_jax.primitives.indexing import add, take
+
+_SELECTS = 16  # choosing among this many by comparing is quicker than gathering
 
 
 class Lanes(NamedTuple):
@@ -35,6 +38,13 @@ def _elementwise(lanes: Lanes, line: Any, *inputs: Any) -> Any:
         lanes.broadcast(x, atom, shape) for x, atom in zip(inputs, line.invars, strict=True)
     )
     return line.primitive.bind(*operands, **line.params)
+
+
+def _convert(lanes: Lanes, line: Any, x: Any) -> Any:
+    # LLVM fills only half of each vector in a float32 loop that reads one float64.
+    result = _elementwise(lanes, line, x)
+    narrows = lanes.written_out and result.dtype.itemsize == 4 < x.dtype.itemsize
+    return lanes.barrier(result) if narrows else result
 
 
 def _unchanged(lanes: Lanes, line: Any, *inputs: Any) -> Any:
@@ -106,9 +116,28 @@ def _gather(lanes: Lanes, line: Any, x: Any, indices: Any) -> Any:
     if indices.ndim == line.invars[1].aval.ndim:
         return x.at[indices.reshape(result.aval.shape)].get(**options)
     flat = indices.reshape(*result.aval.shape, lanes.count)
+    if lanes.written_out and len(x) <= _SELECTS:
+        first, *others = (jnp.broadcast_to(row, flat.shape) for row in _along(x, 0))
+        return functools.reduce(
+            lambda y, i: jnp.where(flat == i + 1, others[i], y), range(len(others)), first
+        )
     if x.ndim > 1:
         flat = flat * lanes.count + jnp.arange(lanes.count, dtype=flat.dtype)
     return x.reshape(-1).at[flat].get(**options)
+
+
+def add_rows(lanes: Lanes, line: Any, *inputs: Any) -> Any:
+    """One run after another, in place: a native loop cannot scatter."""
+    table, values, rows = map(lanes.spread, inputs, line.invars)
+    values, rows = lanes.barrier((values, rows))
+
+    def one_row(i: Any, table: Any) -> Any:
+        def one_run(lane: Any, table: Any) -> Any:
+            return add(table, take(values, i, None, lane), take(rows, i, lane), None, lane)
+
+        return lax.fori_loop(np.int32(0), np.int32(lanes.count), one_run, table)
+
+    return lax.fori_loop(np.int32(0), np.int32(len(rows)), one_row, table)
 
 
 def _along(x: Any, axis: int) -> list[Any]:
@@ -159,6 +188,7 @@ _FROM_THE_FRONT = "argmax argmin concatenate cumsum rev split squeeze stack unst
 RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys(_FROM_THE_FRONT.split(), _unchanged),
+    "convert_element_type": _convert,
     "broadcast_in_dim": _broadcast,
     "reshape": _reshape,
     "transpose": _transpose,

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Literal
 
-from lsvi_jax.backends.lane_rules import RULES, Lanes
+from lsvi_jax.backends.lane_rules import RULES, Lanes, add_rows
 from lsvi_jax.backends.programs import traced
 
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
@@ -48,7 +48,13 @@ def _evaluate(
 
     for line in jaxpr.eqns:
         inputs, name = list(map(read, line.invars)), line.primitive.name
-        if name in _CALLS:
+        if line.params.get("name") == "add_rows" and [x.aval.ndim for x in line.invars] == [
+            2,
+            2,
+            1,
+        ]:
+            results = add_rows(lanes, line, *inputs)
+        elif name in _CALLS:
             results = _call(lanes, line.params[_CALLS[name]], inputs)
         elif not any(_flags(inputs, line.invars)) and name not in _OWN:
             results = _bind(line, *inputs)

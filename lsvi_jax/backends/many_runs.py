@@ -1,5 +1,6 @@
 """Forms for runs that lie side by side: all steps at once, and masks in the place of indices."""
 
+import functools
 import math
 
 import jax
@@ -12,23 +13,14 @@ from lsvi_jax.backends.products import add_up, rows_of
 from lsvi_jax.backends.xla import stored
 from lsvi_jax.kernels import sampling
 from lsvi_jax.kernels.ridge import RootUpdate, add_outer
-from lsvi_jax.primitives import indexing
+from lsvi_jax.primitives import indexing, products
 from lsvi_jax.primitives.feature_table import FeatureTable
 from lsvi_jax.primitives.indexing import add, take
 from lsvi_jax.primitives.products import dot, project
 from lsvi_jax.primitives.replaceable import as_written
 
-_SELECTS = 8  # choosing among this many by comparing is quicker than gathering
-
-
-def gather(array: Array, indices: Array) -> Array:
-    if len(array) > _SELECTS or array.ndim > 1 or not isinstance(indices, jax.Array):
-        return as_written(indexing.gather)(array, indices)
-    first, *others = rows_of(stored(array))
-    chosen = jnp.broadcast_to(first, indices.shape)
-    for i, value in enumerate(others, 1):
-        chosen = jnp.where(indices == i, value, chosen)
-    return chosen
+_FEW = 8  # up to this many outcomes are quicker to compare than to search
+_MASKED = 64  # a step's table this small is quicker to pass over than to index run by run
 
 
 def _positions(table: Array, index: tuple[Array | None, ...]) -> Array:
@@ -46,10 +38,10 @@ def _positions(table: Array, index: tuple[Array | None, ...]) -> Array:
 
 
 def take_each(table: Array, *index: Array | None) -> Array:
-    return stored(as_written(indexing.gather)(table.reshape(-1), _positions(table, index)))
+    return stored(indexing.gather(table.reshape(-1), _positions(table, index)))
 
 
-def add_each(table: Array, values: Array, *index: Array) -> Array:
+def add_by_mask(table: Array, values: Array, *index: Array) -> Array:
     sizes, rest = table.shape[1 : 1 + len(index)], table.shape[1 + len(index) :]
     flat = index[0].astype(jnp.int32)
     for size, i in zip(sizes[1:], index[1:], strict=True):
@@ -60,6 +52,33 @@ def add_each(table: Array, values: Array, *index: Array) -> Array:
     if len(table) < len(values):
         change = change.sum(axis=0, dtype=table.dtype)
     return table + change.reshape(table.shape)
+
+
+def add_each(table: Array, values: Array, *index: Array) -> Array:
+    rest = math.prod(table.shape[1 + len(index) :])
+    if table.size // len(table) <= _MASKED:
+        return add_by_mask(table, values, *index)
+    rows = _positions(table.reshape(*table.shape[: 1 + len(index)], rest)[..., 0], index)
+    flat = add_rows(table.reshape(-1, rest), values.reshape(-1, rest).astype(table.dtype), rows)
+    return flat.reshape(table.shape)
+
+
+@jax.jit
+def add_rows(table: Array, values: Array, rows: Array) -> Array:
+    """Return `table` with values[i] added to row rows[i]. Lanes have a rule for this name."""
+    return table.at[rows].add(values)
+
+
+def expected(weights: Array, successors: Array | None, step: Array, values: Array) -> Array:
+    if successors is None or weights.shape[1] > _FEW:
+        return as_written(products.expected)(weights, successors, step, values)
+    values = stored(values)
+    terms = [
+        take(weights, step, b).astype(values.dtype)
+        * indexing.gather(values, take(successors, step, b))
+        for b in range(weights.shape[1])
+    ]
+    return functools.reduce(jnp.add, terms)
 
 
 def update_roots(roots: Array, phi: Array) -> RootUpdate:
@@ -100,5 +119,5 @@ def table_variances(root: Array, columns: Array) -> Array:
 
 
 def draw(cdfs: Array, u: Array, *index: Array) -> Array:
-    form = as_written(sampling.draw) if cdfs.shape[-1] <= _SELECTS else choices.bisect
+    form = as_written(sampling.draw) if cdfs.shape[-1] <= _FEW else choices.bisect
     return form(cdfs, u, *index)

@@ -70,7 +70,7 @@ FORMS: dict[str, Forms] = {
         **_CPU,
         **_SIDE_BY_SIDE,
         plain.project: products.project,
-        indexing.gather: many_runs.gather,
+        plain.expected: many_runs.expected,
         indexing.add_each: many_runs.add_each,
         ridge.update_roots: many_runs.update_roots,
         bonus.shrink_variances: many_runs.shrink_variances,

@@ -36,7 +36,6 @@ def take(array: Array, *index: Any) -> Array:
     return lax.reshape(lax.dynamic_slice(array, corner, sizes, allow_negative_indices=False), shape)
 
 
-@replaceable
 def gather(array: Array, indices: Array) -> Array:
     """Return array[indices]."""
     return array.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)

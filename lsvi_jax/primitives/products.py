@@ -51,6 +51,7 @@ def total(x: Array) -> Array:
     return x.sum(axis=0, dtype=x.dtype)
 
 
+@replaceable
 def expected(weights: Array, successors: Array | None, step: Array, values: Array) -> Array:
     """Return Σ_b weights[step, b]·values[successors[step, b]]; with none, slot b is state b."""
     if successors is None:
