@@ -34,13 +34,14 @@ class OneHotRegression(Regression, form="one-hot"):
         assert task.states is not None
         table, kind = (task.actions, task.states), jnp.float64 if options.weighted else jnp.int32
         slots = (options.steps, task.branching or task.states, *table)
+        index = jnp.int8 if task.states < 128 else jnp.int32
         sums = jnp.zeros((options.steps, *table), jnp.float64)
         return cls(
             **vars(shared),
             visits=sums.astype(kind),
             reward_sums=sums,
             counts=jnp.zeros(slots, kind),
-            successors=None if task.branching is None else jnp.zeros(slots, jnp.int32),
+            successors=None if task.branching is None else jnp.zeros(slots, index),
             squares=sums if options.discounted else None,
             has_gram="gram" in options.keep,
         )

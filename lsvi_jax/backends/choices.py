@@ -54,13 +54,29 @@ def _is_elementwise(q: Callable[[Points], Any], length: int) -> bool:
     )
 
 
+def _best_bits(rows: list[Array], values: Array, tolerance: Array) -> Array:
+    least = least_tying(values, tolerance)
+    bits = (jnp.where(row >= least, np.uint32(1 << a), np.uint32(0)) for a, row in enumerate(rows))
+    return functools.reduce(jnp.bitwise_or, bits)
+
+
 def greedy(q: Array, tolerance: Array) -> Greedy:
     if len(q) > WORD:
         return as_written(policy.greedy)(q, tolerance)
     values = stored(functools.reduce(jnp.maximum, rows := rows_of(q)))
-    least = least_tying(values, tolerance)
-    bits = (jnp.where(row >= least, np.uint32(1 << a), np.uint32(0)) for a, row in enumerate(rows))
-    return Greedy(q, values, functools.reduce(jnp.bitwise_or, bits))
+    return Greedy(q, values, _best_bits(rows, values, tolerance))
+
+
+def greedy_in_one_pass(q: Array, tolerance: Array) -> Greedy:
+    """V and the best actions leave in one word, so that a GPU computes both in one kernel."""
+    if len(q) > WORD:
+        return as_written(policy.greedy)(q, tolerance)
+    values = functools.reduce(jnp.maximum, rows := rows_of(q))
+    halves = lax.bitcast_convert_type(values, jnp.uint32), _best_bits(rows, values, tolerance)
+    high, low = (half.astype(jnp.uint64) for half in halves)
+    word = stored(high << np.uint64(WORD) | low)
+    values = lax.bitcast_convert_type((word >> np.uint64(WORD)).astype(jnp.uint32), values.dtype)
+    return Greedy(q, values, word.astype(jnp.uint32))
 
 
 def mean_over(best: Array, table: Array) -> Array:

@@ -115,8 +115,8 @@ def _gather(lanes: Lanes, line: Any, x: Any, indices: Any) -> Any:
     options: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
     if indices.ndim == line.invars[1].aval.ndim:
         return x.at[indices.reshape(result.aval.shape)].get(**options)
-    flat = indices.reshape(*result.aval.shape, lanes.count)
-    if lanes.written_out and len(x) <= _SELECTS:
+    flat = indices.reshape(*result.aval.shape, lanes.count).astype(jnp.int32)
+    if len(x) <= _SELECTS:
         first, *others = (jnp.broadcast_to(row, flat.shape) for row in _along(x, 0))
         return functools.reduce(
             lambda y, i: jnp.where(flat == i + 1, others[i], y), range(len(others)), first

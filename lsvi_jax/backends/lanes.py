@@ -17,6 +17,7 @@ from jax.extend.core import Literal
 from lsvi_jax.backends.lane_rules import RULES, Lanes, add_rows
 from lsvi_jax.backends.programs import traced
 
+_UNROLLED_TURNS, _SMALL = 5, 2048
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 
@@ -128,6 +129,9 @@ def _scan(lanes: Lanes, line: Any, inputs: list[Any]) -> list[Any]:
         return _spread(lanes, results, line.outvars, varying), results[carried:]
 
     options = {name: line.params[name] for name in ("length", "reverse", "unroll")}
+    # On a GPU each turn costs launches for its counter and its copies, which matters if it is small.
+    if not lanes.written_out and max(x.aval.size for x in (*line.invars, *line.outvars)) <= _SMALL:
+        options["unroll"] = max(options["unroll"], _UNROLLED_TURNS)
     first = _spread(lanes, inputs[start:end], line.outvars, varying)
     carry, stacked = lax.scan(step, first, inputs[end:], **options)
     return carry + stacked

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array
 
 from lsvi_jax.backends import choices
-from lsvi_jax.backends.products import add_up, rows_of
+from lsvi_jax.backends.products import UNROLL, add_up, rows_of
 from lsvi_jax.backends.xla import stored
 from lsvi_jax.kernels import sampling
 from lsvi_jax.kernels.ridge import RootUpdate, add_outer
@@ -61,6 +61,17 @@ def add_each(table: Array, values: Array, *index: Array) -> Array:
     rows = _positions(table.reshape(*table.shape[: 1 + len(index)], rest)[..., 0], index)
     flat = add_rows(table.reshape(-1, rest), values.reshape(-1, rest).astype(table.dtype), rows)
     return flat.reshape(table.shape)
+
+
+def scatter_each(table: Array, values: Array, *index: Array) -> Array:
+    """One flat index for each step: a GPU writes out a column for every axis that is indexed."""
+    rest = table.shape[1 + len(index) :]
+    rows = _positions(table.reshape(*table.shape[: 1 + len(index)], -1)[..., 0], index)
+    distinct = len(table) == len(values)
+    flat = table.reshape(-1, *rest).at[rows]
+    return flat.add(
+        values, mode="promise_in_bounds", unique_indices=distinct, wrap_negative_indices=False
+    ).reshape(table.shape)
 
 
 @jax.jit
@@ -121,3 +132,11 @@ def table_variances(root: Array, columns: Array) -> Array:
 def draw(cdfs: Array, u: Array, *index: Array) -> Array:
     form = as_written(sampling.draw) if cdfs.shape[-1] <= _FEW else choices.bisect
     return form(cdfs, u, *index)
+
+
+def project_written_out(weights: Array, rows: Array, *index: Array) -> Array:
+    """A short sum fuses into its reader, where a matrix product would be stored and read again."""
+    if len(weights) > UNROLL or rows.shape[-1] <= 2 * UNROLL:
+        return as_written(project)(weights, rows, *index)
+    # The weights are sliced only after the product, or each slice would be a kernel of its own.
+    return add_up(rows_of(stored(weights.astype(rows.dtype))[:, None] * take(rows, *index)))

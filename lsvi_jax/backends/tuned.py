@@ -16,10 +16,11 @@ from lsvi_jax.kernels import backup, bonus, policy, ridge, sampling
 from lsvi_jax.primitives import indexing
 from lsvi_jax.primitives import products as plain
 from lsvi_jax.primitives.indexing import put, take
-from lsvi_jax.primitives.replaceable import Forms, replaced
+from lsvi_jax.primitives.replaceable import Forms, as_written, replaced
 from lsvi_jax.rollout import Run
 from lsvi_jax.worlds import regret
 
+GPU_OPTIONS: dict[str, Any] = {}
 _SHARED: Forms = {
     backup.capped: choices.capped,
     policy.greedy: choices.greedy,
@@ -75,12 +76,21 @@ FORMS: dict[str, Forms] = {
         ridge.update_roots: many_runs.update_roots,
         bonus.shrink_variances: many_runs.shrink_variances,
     },
-    "wide": {**_SHARED, **_SIDE_BY_SIDE, bonus.shrink_variances: many_runs.shrink_variances},
+    "wide": {
+        **_SHARED,
+        **_SIDE_BY_SIDE,
+        tables.tabulate: as_written(tables.tabulate),
+        policy.greedy: choices.greedy_in_one_pass,
+        plain.expected: many_runs.expected,
+        indexing.add_each: many_runs.scatter_each,
+        plain.project: many_runs.project_written_out,
+        bonus.shrink_variances: many_runs.shrink_variances,
+    },
 }
 
 
 def options(platform: str) -> dict[str, Any]:
-    return xla.CPU_OPTIONS if platform == "cpu" else {}
+    return xla.CPU_OPTIONS if platform == "cpu" else GPU_OPTIONS
 
 
 def over_runs(function: Function, layout: str, shared: bool, platform: str) -> Function:

@@ -34,8 +34,12 @@ class Machine(NamedTuple):
             return cls("cpu", len(devices), threads, min(host, threads * 2**31))
         # Some allocators report nothing. Nearly every GPU has 4 GiB.
         limit = min((device.memory_stats() or {}).get("bytes_limit", 2**32) for device in devices)
+        return cls.accelerator(devices[0].platform, len(devices), limit)
+
+    @classmethod
+    def accelerator(cls, backend: str, devices: int, limit: int) -> "Machine":
         # One thread's chunk runs while the other's records travel to the host.
-        return cls(devices[0].platform, len(devices), 2, limit * len(devices) // 2)
+        return cls(backend, devices, 2, limit * devices * 3 // 4)
 
 
 def free_memory() -> int:

@@ -19,7 +19,7 @@ _CPU_TILE = 16
 _WIDE_TILE = 16384
 _LANES = 16  # float32 numbers in the widest vector
 _MOST_LANES = 64
-_CACHE_BYTES = 2**19  # half of a usual second-level cache
+_CACHE_BYTES = 640_000  # what a usual second-level cache holds beside everything else
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,13 +49,21 @@ def _power_of_two_above(n: int) -> int:
     return 1 << (n - 1).bit_length()
 
 
-def _cpu_layout(task: Task, size: Footprint, runs: int, each: int, observed: bool) -> str:
-    """It is judged on the whole sweep, so that a resumed one rounds exactly as it began."""
+def _cpu_layout(task: Task, lane: int, runs: int, each: int, hands: int, observed: bool) -> str:
+    """Choose for `runs` that take `lane` bytes each, on `hands` threads. `each` share a model.
+
+    It is judged on the whole sweep, so that a resumed one rounds exactly as it began.
+    """
     if task.states is None:
         return "serial"
-    if size.state * _LANES <= 2 * _CACHE_BYTES and runs >= (4 if observed else 2 * _LANES):
+    # A vector of runs costs as much as 8 serial ones in a tiny model, and 16 in one that fills
+    # the cache. An observer's own products would keep a serial run out of its native loop.
+    worth = 2 if observed else 10 if lane * 2 * _LANES <= _CACHE_BYTES else _LANES
+    if lane * _LANES <= 1.6 * _CACHE_BYTES and runs >= max(
+        worth * hands, 4 if observed else _LANES
+    ):
         return "lanes"
-    large = task.features is not None and task.features.columns[0].nbytes > _CACHE_BYTES
+    large = task.features is not None and 2 * task.features.columns[0].nbytes > _CACHE_BYTES
     return "tiled" if large and each >= 8 else "serial"
 
 
@@ -89,7 +97,9 @@ def choose_tiling(
     elif layout is None and machine.backend != "cpu":
         layout = "wide"
     elif layout is None:
-        layout = _cpu_layout(task, size, count, each, request.observer is not None)
+        lane = size.state + size.world * (config.family and each < _LANES)
+        hands = machine.threads * machine.devices * machine.workers
+        layout = _cpu_layout(task, lane, count, each, hands, request.observer is not None)
     enough = {"wide": 4096, "lanes": _LANES}.get(layout, 8)
     shared = not config.family or not config.exact_regret or each >= enough
 

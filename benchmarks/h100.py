@@ -1,0 +1,140 @@
+"""Compile a sweep for an H100 with no card or driver, and count the work in the program.
+
+It needs JAX's CUDA plugin and NVIDIA's compiler: the `compile-gpu` extra.
+"""
+
+import dataclasses
+import math
+import re
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+from jax.experimental import topologies
+
+from lsvi_jax.primitives.precision import float64_scope
+from lsvi_jax.sweeps import engine
+from lsvi_jax.sweeps.machine import Machine
+from lsvi_jax.sweeps.request import make_request
+from lsvi_jax.sweeps.tiling import choose_tiling
+
+MEMORY = 84_942_979_072
+_CARD = f"""
+gpu_device_info {{
+  threads_per_block_limit: 1024  threads_per_warp: 32  threads_per_core_limit: 2048
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
+  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+  memory_bandwidth: 3352320000000  l2_cache_size: 52428800  device_memory_size: {MEMORY}
+  registers_per_core_limit: 65536  registers_per_block_limit: 65536
+  cuda_compute_capability {{ major: 9 feature_extension: ACCELERATED_FEATURES }}
+  driver_version: "13.0.0"  runtime_version: "13.0.0"  compile_time_toolkit_version: "13.0.0"
+}}
+runtime_version {{ major: 13 }}
+platform_name: "CUDA"
+device_description_str: "NVIDIA H100 80GB HBM3"
+"""
+_NO_KERNEL = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "fusion-done"}
+_READS_ALL = {"reduce", "reduce-window", "dot", "fusion"}
+
+
+def compiled(env, agent, episodes, runs):
+    """Return the real program of `sweep(env, agent, ...)` on an H100, and its tiling."""
+    from lsvi_jax.backends import tuned
+
+    tuned.GPU_OPTIONS["xla_gpu_autotune_level"] = 0  # tuning would run kernels
+    devices = topologies.get_topology_desc(platform="cuda", target_config=_CARD, topology="1x1x1")
+    request = make_request(env, agent, episodes, runs, None, None, ())
+    machine = Machine.accelerator("gpu", 1, MEMORY * 3 // 4)  # JAX takes three quarters of a card
+    tiling = choose_tiling(request, 0, runs, machine, None, machine.memory, 0.5)
+    with float64_scope():
+        tiling = engine.fitted(request, tiling, 0, devices=devices.devices)
+        return engine.tile_program(request, tiling, np.arange(1), devices.devices)[0], tiling
+
+
+@dataclasses.dataclass
+class _Instruction:
+    text: str
+    kind: str
+    operands: list[str]
+    dims: list[str]
+    elements: int
+    size: int  # in bytes
+
+    def callee(self, role):
+        return re.search(rf"{role}=%([\w.-]+)", self.text)[1]
+
+
+def _computations(hlo):
+    found = {}
+    for title, body in re.findall(r"^(?:ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", hlo, re.S | re.M):
+        found[title] = {}
+        for line in re.finditer(r"%(\S+) = (.*?) ([\w-]+)\((.*?)\).*", body):
+            name, result, kind, operands = line.groups()
+            arrays = re.findall(r"(?:pred|[a-z]+(\d+))\[([\d,]*)\]", result)
+            counts = [math.prod(int(n) for n in dims.split(",") if n) for _, dims in arrays]
+            size = sum(n * int(bits or 8) // 8 for n, (bits, _) in zip(counts, arrays, strict=True))
+            dims, operands = (
+                arrays[0][1].split(",") if arrays else [],
+                re.findall(r"%([\w.-]+)", operands),
+            )
+            found[title][name] = _Instruction(line[0], kind, operands, dims, sum(counts), size)
+    return found
+
+
+def _traffic(module, kernel, siblings):
+    """Return the bytes that a kernel writes, and those of its inputs that it has to read."""
+    if "calls=" not in kernel.text:
+        inputs = sum(siblings[name].size for name in kernel.operands)
+        return kernel.size + (inputs if kernel.kind == "custom-call" else kernel.size)
+    body = module[kernel.callee("calls")]
+    last, root = list(body.items())[-1]
+    if root.kind == "fusion":  # an asynchronous wrapper
+        return _traffic(module, root, body)
+    needed, moved, sliced = Counter(), 0, set()
+    for name in root.operands if root.kind == "tuple" else [last]:
+        while body[name].kind == "bitcast":
+            name = body[name].operands[0]
+        update = {"dynamic-update-slice": 1, "scatter": 2}.get(body[name].kind)
+        name = name if update is None else body[name].operands[update]  # written in place
+        needed[name] += body[name].elements
+        moved += body[name].size
+    for name, one in reversed(body.items()):
+        wanted = min(needed[name], one.elements)
+        if wanted and one.kind == "dynamic-slice":
+            source = one.operands[0]
+            if sum(a != b for a, b in zip(one.dims, body[source].dims, strict=True)) == 1:
+                wanted *= source not in sliced  # a second reading of a step hits the cache
+                sliced.add(source)
+        if one.kind == "parameter":
+            moved += one.size * wanted // max(1, one.elements)
+        for operand in one.operands if wanted else ():
+            needed[operand] += body[operand].elements if one.kind in _READS_ALL else wanted
+    return moved
+
+
+class Kernel(NamedTuple):
+    text: str
+    launches: int  # in an episode
+    moved: int  # bytes in one launch
+
+
+def kernels(program):
+    """List the kernels inside the loop over records, as if every episode were recorded."""
+    module = _computations(program.advancing().as_text())
+
+    def inside(title, times, in_loop):
+        for one in module[title].values():
+            if in_loop and one.kind not in (*_NO_KERNEL, "while"):
+                yield Kernel(one.text, times, _traffic(module, one, module[title]))
+            if one.kind == "while":
+                known = re.search(r'known_trip_count":\{"n":"(\d+)', one.text)
+                yield from inside(one.callee("body"), times * (int(known[1]) if known else 1), True)
+
+    return list(inside(list(module)[-1], 1, False))
+
+
+def episode_seconds(found):
+    """Estimate a tile's episode: at best launches hide behind traffic, and at worst they add."""
+    best = sum(k.launches * max(1.5e-6, k.moved / 3e12) for k in found)
+    return best, sum(k.launches * (4e-6 + k.moved / 2e12) for k in found)
