@@ -1,8 +1,12 @@
-"""On a GPU: run the accuracy tests, time the medium workload and compare with the bandwidth."""
+"""On a GPU: run the accuracy tests, time the medium workload and compare with the bandwidth.
+
+With --compile-only, no card is needed: compile for an H100 and count the work in each program.
+"""
 
 import functools
 import subprocess
 import sys
+import warnings
 
 import cost
 import harness
@@ -11,8 +15,58 @@ import jax.numpy as jnp
 from workloads import BONUS_SCALE, RIDGE, WORKLOADS, simplex_model
 
 import lsvi_jax as lj
+from lsvi_jax.backends.layouts import SlowLayoutWarning
+from lsvi_jax.cli.options import AGENTS
 
-H100_TARGET = 2e6  # episodes per second with 65,536 runs, estimated from memory traffic
+COMPILED_RUNS = 16384
+# Kernel launches in an episode, and bytes moved in an episode of one run.
+BUDGETS = {"river": (250, 22_000), "small": (250, 80_000), "medium": (1000, 1_400_000)}
+
+
+def counts(report):
+    import h100
+
+    for name, (most_launches, most_bytes) in BUDGETS.items():
+        if name == "river":
+            mdp, episodes = lj.envs.river_swim(), 2000
+        else:
+            mdp, episodes = (
+                lj.LinearMDP(*simplex_model(*WORKLOADS[name][:4])),
+                WORKLOADS[name].episodes,
+            )
+        program, tiling = h100.compiled(
+            mdp, lj.LSVIUCB(BONUS_SCALE, RIDGE), episodes, COMPILED_RUNS
+        )
+        kernels, tiles = h100.kernels(program), -(-COMPILED_RUNS // tiling.tile)
+        launches, moved = (
+            sum(k.launches for k in kernels),
+            sum(k.launches * k.moved for k in kernels),
+        )
+        report.require(f"{name}: kernel launches in an episode", launches, most=most_launches)
+        report.require(
+            f"{name}: bytes in an episode of a run", moved // tiling.tile, most=most_bytes
+        )
+        high, low = (COMPILED_RUNS / tiles / seconds for seconds in h100.episode_seconds(kernels))
+        memory = program.memory() // tiling.tile
+        report.figures[name] = {"tile": tiling.tile, "memory": memory, "estimate": [low, high]}
+        print(
+            f"       {tiles} x {tiling.tile:,} runs of {memory:,} bytes; an estimated {low:,.0f} to "
+            f"{high:,.0f} episodes/s"
+        )
+
+
+def every_branch():
+    """Compile each built-in agent, and a simulator. One that cannot be compiled raises."""
+    import h100
+
+    dense, table = lj.envs.random_linear(5, 3, 4, 2), lj.envs.river_swim(4, 2)
+    homes = {"linucb": lj.envs.linear_bandit(3, 2), "ucbvi": table, "psrl": table}
+    homes["learned-features"] = lj.envs.image_lock(2, 2)
+    cases = [(homes.get(name, dense), kind()) for name, kind in AGENTS.items()]
+    cases += [(lj.envs.continuous_linear(horizon=2), lj.LSVIUCB(replan_growth=2))]
+    for env, agent in cases:
+        h100.compiled(env, agent, 64, 256)
+        print(f"compiled {type(agent).__name__} on {env!r}", flush=True)
 
 
 def copy_rate(repeats):
@@ -31,8 +85,15 @@ def main():
     parser = harness.parser(__doc__)
     parser.add_argument("--runs", type=int, default=65536)
     parser.add_argument("--rehearse", action="store_true", help="use the GPU's layout on a CPU")
+    parser.add_argument("--compile-only", action="store_true", help="needs the compile-gpu extra")
     arguments = parser.parse_args()
     report = harness.Report("gpu", arguments.out)
+    warnings.simplefilter("error", SlowLayoutWarning)
+    if arguments.compile_only:
+        jax.config.update("jax_platforms", "cpu")
+        counts(report)
+        every_branch()
+        return report.finish()
     # First, since this process will take most of the card's memory.
     tests = [sys.executable, "-m", "pytest", "-q", "tests/test_accuracy.py"]
     status = subprocess.run(tests, cwd=harness.HERE.parent).returncode
@@ -60,8 +121,6 @@ def main():
         f"{device.device_kind}: {rate:,.0f} episodes/s on each device, {achieved / 1e9:,.0f} GB/s "
         f"of the {limit / 1e9:,.0f} GB/s that it streams ({achieved / limit:.0%})"
     )
-    if "H100" in device.device_kind:
-        report.require("episodes per second on an H100", rate, least=H100_TARGET)
     return report.finish()
 
 

@@ -1,12 +1,15 @@
 """What the benchmarks share: interleaved timing, fresh processes, targets and the JSON record."""
 
 import argparse
+import contextlib
 import importlib.metadata
 import json
 import multiprocessing
 import os
 import platform
+import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -16,6 +19,7 @@ import numpy as np
 
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE / "yardsticks"))
+RELEASE = "79ffe99"
 _LIBRARIES = ("lsvi-jax", "jax", "jaxlib", "numpy", "numba", "distributed", "optuna")
 
 
@@ -49,6 +53,23 @@ def interleaved(calls, repeats):
 
 def fresh_process():
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+@contextlib.contextmanager
+def release_process():
+    """Yield a process in which `lsvi_jax` is the first release, taken from the git history."""
+    archive = ["git", "archive", RELEASE, "lsvi_jax"]
+    files = subprocess.run(archive, cwd=HERE.parent, stdout=subprocess.PIPE, check=True).stdout
+    with tempfile.TemporaryDirectory() as root, fresh_process() as process:
+        subprocess.run(["tar", "-xC", root], input=files, check=True)
+        process.submit(_import_from, root).result()
+        yield process
+
+
+def _import_from(root):
+    sys.path.insert(0, root)
+    if not __import__("lsvi_jax").__file__.startswith(root):
+        raise RuntimeError("lsvi_jax was imported before its release could be")
 
 
 def peak_mebibytes():

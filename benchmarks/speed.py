@@ -1,10 +1,11 @@
-"""Time the NumPy reference, batched NumPy, Numba and `lj.sweep`, and how they scale.
+"""Time the NumPy reference, batched NumPy, Numba, the first release and `lj.sweep`.
 
 Each contender has a process of its own and they take turns. The exit status is 1 if a target is
 missed or the mean regrets disagree.
 """
 
 import contextlib
+import importlib.metadata
 import json
 import os
 import subprocess
@@ -14,14 +15,21 @@ import tempfile
 import cost
 import harness
 import numpy as np
-from contenders import CONTENDERS
+from contenders import CONTENDERS, River
 from matplotlib.figure import Figure
-from workloads import BONUS_SCALE, RIDGE, RUNS, WORKLOADS, simplex_model
+from workloads import BONUS_SCALE, RIDGE, RUNS
+from workloads import WORKLOADS as DENSE
 
+WORKLOADS = {"river": River(), **DENSE}
+_OLD = importlib.metadata.version("jax").startswith("0.10.")
+# (contender, baseline): the least ratio of their speeds on each workload
 TARGETS = {
-    "NumPy": {"small": 6, "medium": 4.5, "large": 2.5},
-    "Numba": {"small": 1, "medium": 1, "large": 1},
+    ("lj.sweep", "NumPy"): {"small": 6, "medium": 4.5, "large": 2.5},
+    ("lj.sweep", "Numba"): {"small": 3 - _OLD, "medium": 2 - _OLD / 2, "large": 2 - _OLD / 2},
+    ("lj.sweep", harness.RELEASE): {"river": 4 - _OLD, "small": 0.9, "medium": 0.9, "large": 0.9},
+    ("outside", "Numba"): {"small": 0.7, "medium": 0.7},
 }
+LEFT_OUT = {"river": ["Numba", "outside"], "large": ["outside"]}
 REFERENCE_RUNS = 2  # it plays one run at a time, so more would only take longer
 # Each varies one size of the small workload, cut to 200 episodes of 64 runs.
 SCALING = {
@@ -33,8 +41,7 @@ SCALING = {
 
 
 def _call(name, workload, runs):
-    model = simplex_model(*workload[:4])
-    seconds, regrets = harness.timed(CONTENDERS[name], model, workload.episodes, runs)
+    seconds, regrets = harness.timed(CONTENDERS[name], workload, runs)
     return seconds, regrets, harness.peak_mebibytes()
 
 
@@ -46,7 +53,9 @@ def _import(name):
 @contextlib.contextmanager
 def _processes(names):
     with contextlib.ExitStack() as stack:
-        processes = {name: stack.enter_context(harness.fresh_process()) for name in names}
+        makers = dict.fromkeys(CONTENDERS, harness.fresh_process)
+        makers[harness.RELEASE] = harness.release_process
+        processes = {name: stack.enter_context(makers[name]()) for name in names}
         for name, process in processes.items():
             process.submit(_import, name).result()
         yield processes
@@ -62,6 +71,8 @@ def compare(processes, workload, runs, repeats):
     # Only a first call compiles. One episode is enough to time that.
     short = workload._replace(episodes=1)
     first = {name: call(name, short)[0] - call(name, short)[0] for name in processes}
+    if "outside" in processes:  # its `init` may read the run's length, so a new one compiles
+        call("outside", workload)
     rounds = [{name: call(name, workload) for name in processes} for _ in range(repeats)]
     figures = {}
     for name in processes:
@@ -88,10 +99,11 @@ def judge(report, name, figures):
             f"peak {x['peak_mebibytes']:,.0f} MiB  mean regret {x['mean_regret']:.1f}"
         )
     ours = figures["lj.sweep"]
-    for other, targets in TARGETS.items():
-        ratio = ours["episodes_per_second"] / figures[other]["episodes_per_second"]
-        report.require(f"{name}: speed against {other}", ratio, least=targets[name])
-    for other in ("reference", *TARGETS):
+    for (one, other), targets in TARGETS.items():
+        if name in targets and {one, other} <= figures.keys():
+            ratio = figures[one]["episodes_per_second"] / figures[other]["episodes_per_second"]
+            report.require(f"{name}: speed of {one} against {other}", ratio, least=targets[name])
+    for other in [contender for contender in figures if contender != "lj.sweep"]:
         error = ours["regret_deviation"] * np.sqrt(1 / RUNS + 1 / figures[other]["runs"])
         distance = abs(ours["mean_regret"] - figures[other]["mean_regret"]) / error
         report.require(f"{name}: standard errors from {other}'s regret", distance, most=4)
@@ -110,7 +122,7 @@ def utilisation(name, rate, limits):
 
 def scaling(repeats):
     base, found = WORKLOADS["small"]._replace(episodes=200), {}
-    with _processes([*TARGETS, "lj.sweep"]) as processes:
+    with _processes(["NumPy", "Numba", "lj.sweep"]) as processes:
         for size, values in SCALING.items():
             for value in values:
                 workload = base if size == "runs" else base._replace(**{size: value})
@@ -166,6 +178,7 @@ def plot(figures, path):
 def main():
     parser = harness.parser(__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--without", nargs="+", choices=list(CONTENDERS)[:-1], default=[])
     parser.add_argument("--no-scaling", action="store_true")
     parser.add_argument("--rlberry", metavar="PYTHON", help="an interpreter with rlberry-scool")
     arguments = parser.parse_args()
@@ -174,12 +187,14 @@ def main():
     found["limits"] = {"operations_per_second": limits[0], "bytes_per_second": limits[1]}
     found["workloads"], found["cost"] = {}, {}
     for name in arguments.workloads:
-        with _processes(CONTENDERS) as processes:
+        names = [x for x in CONTENDERS if x not in (*LEFT_OUT.get(name, ()), *arguments.without)]
+        with _processes(names) as processes:
             figures = compare(processes, WORKLOADS[name], RUNS, arguments.repeats)
         judge(report, name, figures)
         found["workloads"][name] = figures
         rate = figures["lj.sweep"]["episodes_per_second"]
-        found["cost"][name] = utilisation(name, rate, limits)
+        if name in DENSE:
+            found["cost"][name] = utilisation(name, rate, limits)
     if arguments.rlberry:
         found["rlberry"] = rlberry(os.path.abspath(arguments.rlberry))
     if not arguments.no_scaling:

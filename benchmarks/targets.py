@@ -6,6 +6,7 @@ import sys
 import tempfile
 
 import harness
+import numpy as np
 from workloads import BONUS_SCALE, RIDGE, RUNS, WORKLOADS, simplex_model
 
 import lsvi_jax as lj
@@ -86,6 +87,27 @@ def replanning(report, repeats):
     report.require("medium: gain from replanning every 50", seconds[1] / seconds[50], least=5)
 
 
+def agents(report, repeats):
+    """One line for each agent. Those for tables see the same model through one-hot features."""
+    from lsvi_jax.cli.options import AGENTS
+
+    mdp = model("small")
+    table = lj.from_tables(
+        np.einsum("sad,hdt->hsat", mdp.features, mdp.transition_factors), mdp.rewards
+    )
+    homes = {"ucbvi": table, "psrl": table, "linucb": lj.envs.linear_bandit(4, 8, 12)}
+    play = functools.partial(sweep, episodes=500, seeds=RUNS)
+    for name, kind in AGENTS.items():
+        if name == "learned-features":  # it needs a simulator's observations
+            continue
+        default = functools.partial(play, homes.get(name, mdp), kind())
+        calls = {"default": default, "serial": functools.partial(default, layout="serial")}
+        seconds, _ = harness.interleaved(calls, repeats)
+        rate, gain = 500 * RUNS / seconds["default"], seconds["serial"] / seconds["default"]
+        report.figures[name] = {"episodes_per_second": rate, "gain_over_serial": gain}
+        print(f"{name:18}{rate:12,.0f} episodes/s, {gain:.1f} times the serial layout", flush=True)
+
+
 if __name__ == "__main__":
-    parts = [instances, episodes, cold_start, tabular, replanning]
+    parts = [instances, episodes, cold_start, tabular, replanning, agents]
     sys.exit(harness.run_parts("targets", __doc__, parts))
