@@ -8,6 +8,7 @@ from lsvi_jax.envs.hard import hard_chain, linear_q_star
 from lsvi_jax.envs.images import image_lock
 from lsvi_jax.envs.linear import misspecified_linear, random_linear, switching_linear
 from lsvi_jax.envs.problems import combination_lock, deep_sea, river_swim, stochastic_deep_sea
+from lsvi_jax.envs.rotated import rotated_lock
 
 __all__ = [
     "combination_lock",
@@ -23,6 +24,7 @@ __all__ = [
     "mountain_car",
     "random_linear",
     "river_swim",
+    "rotated_lock",
     "stochastic_deep_sea",
     "switching_linear",
 ]

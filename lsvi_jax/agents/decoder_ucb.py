@@ -1,0 +1,187 @@
+"""LSVI-UCB on features that it learns from a simulator's observations.
+
+The data are gathered as in BRIEE (Zhang et al., 2022). The decoder's training is ours, and simpler.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+from lsvi_jax.agents.decoders import Decoder, Samples, trained
+from lsvi_jax.agents.fields import NON_NEGATIVE, POSITIVE, Range, traced
+from lsvi_jax.agents.plan import Plan
+from lsvi_jax.agents.protocol import Algorithm
+from lsvi_jax.checks import whole_number
+from lsvi_jax.kernels import RidgeFit, elliptical_bonus, ridge_regression
+from lsvi_jax.kernels.backup import backward
+from lsvi_jax.primitives.products import dot
+from lsvi_jax.primitives.pytrees import static
+from lsvi_jax.task import Task, Trajectory, View
+
+_COUNT = Range("a whole number from 1 to 2³⁰", lambda x: (x >= 1) & (x <= 2**30) & (x == x.round()))
+
+
+class Memory(NamedTuple):
+    samples: Samples  # stacked over the steps
+    decoders: Decoder  # likewise
+    episodes: Int[Array, ""]
+
+
+class Round(NamedTuple):
+    """The `extra` of a plan."""
+
+    decoders: Decoder
+    explored: Int[Array, ""]  # actions are uniform at this step and the next; H for none
+
+
+def _at(stack: Any, h: Array) -> Any:
+    return jax.tree.map(lambda x: x[h], stack)
+
+
+class DecoderUCB(Algorithm):
+    """Learns a decoder z_h(x) of observations for each step, and plans with φ = e_a ⊗ z.
+
+    Each round explores one step h, in turn. Its episodes follow the plan but act uniformly at h and
+    h + 1, and those two transitions are stored. Then the two decoders are trained again, and
+    LSVI-UCB plans on all the stored transitions. The simulator's own features are never read.
+
+    Args:
+        bonus_scale: the multiplier of ‖φ‖ in the Σ⁻¹ norm.
+        ridge: Σ starts at ridge·I.
+        learning_rate: Adam's rate, times the root of an observation's size.
+        round_length: the episodes between plans.
+        explore_for: rounds that begin after this many episodes only follow the last plan. By
+            default exploring never ends, so the plan improves but the rewards received do not.
+        latents: the hidden states that a decoder can tell apart.
+        slots: the latest transitions kept for each step and action.
+        train_steps: Adam's steps in one training of one decoder.
+    """
+
+    bonus_scale: Any = traced(default=0.5, valid=NON_NEGATIVE)
+    ridge: Any = traced(default=0.03, valid=POSITIVE)
+    learning_rate: Any = traced(default=1.0, valid=POSITIVE, kw_only=True)
+    round_length: Any = traced(default=200, valid=_COUNT, kw_only=True)
+    explore_for: Any = traced(default=None, valid=NON_NEGATIVE, kw_only=True)
+    latents: int = static(default=3, kw_only=True)
+    slots: int = static(default=96, kw_only=True)
+    train_steps: int = static(default=50, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("latents", "slots", "train_steps"):
+            object.__setattr__(self, name, whole_number(name, getattr(self, name)))
+
+    def check(self, task: Task) -> None:
+        super().check(task)
+        who = type(self).__name__
+        if task.observation is None:
+            raise ValueError(
+                f"{who} learns from observations, so it needs a Simulator with observe=, such as "
+                "lj.envs.rotated_lock(). For given features, use LSVIUCB"
+            )
+        if task.masked:
+            raise ValueError(f"{who} tries every action, so the Simulator must have no available=")
+
+    def init(self, task: Task, *, episodes: int) -> Memory:
+        self.check(task)
+        assert task.observation is not None
+        size, pairs = math.prod(task.observation.shape), (task.horizon, task.actions)
+
+        def zeros(*shape: int) -> Array:
+            return jnp.zeros(shape, jnp.float32)
+
+        seen, rewards = zeros(*pairs, self.slots, size), zeros(*pairs, self.slots)
+        return Memory(
+            Samples(seen, rewards, seen, jnp.zeros(pairs, jnp.int32)),
+            Decoder(zeros(task.horizon, self.latents, size), zeros(task.horizon, self.latents)),
+            jnp.int32(0),
+        )
+
+    def fit_decoder(self, old: Decoder, samples: Samples, key: PRNGKeyArray) -> Decoder:
+        """Return a step's decoder for its samples. Override this to learn it in another way."""
+        return trained(old, samples, key, self.train_steps, jnp.asarray(self.learning_rate))
+
+    def decode(self, decoder: Decoder, x: Float[Array, "points size"]) -> Float[Array, "points n"]:
+        """Return z for each flattened observation. Override this to use other features."""
+        return decoder(x.T).T
+
+    def plan(self, task: Task, state: Memory, key: PRNGKeyArray) -> Plan:
+        horizon = task.horizon
+        explored = state.episodes // jnp.asarray(self.round_length, jnp.int32) % horizon
+
+        def refit(i: Array, decoders: Decoder) -> Decoder:
+            h = (explored - i) % horizon  # the two steps that the last round stored
+            new = self.fit_decoder(
+                _at(decoders, h), _at(state.samples, h), jax.random.fold_in(key, i)
+            )
+            return jax.tree.map(lambda stack, x: stack.at[h].set(x), decoders, new)
+
+        decoders = lax.fori_loop(jnp.int32(0), jnp.int32(2), refit, state.decoders)
+        cap = jnp.asarray(horizon * task.max_reward, jnp.float32)
+        ridge = jnp.asarray(self.ridge, jnp.float32)
+
+        def z(h: Array, x: Array) -> Array:
+            return self.decode(_at(decoders, h), x.reshape(-1, decoders.weights.shape[-1]))
+
+        def q(fits: RidgeFit, z: Array) -> Float[Array, "actions points"]:
+            # Q = min(cap, φ·w + β·‖φ‖ in the Σ⁻¹ norm)
+            bonus = jax.vmap(elliptical_bonus, (None, 0, None))(z, fits.root, self.bonus_scale)
+            return jnp.minimum(cap, dot(fits.weights, z.T) + bonus)
+
+        def backup(next_values: Array, h: Array) -> tuple[Array, RidgeFit]:
+            # With φ = e_a ⊗ z, Σ has a block for each action, which is a regression of its own.
+            samples = _at(state.samples, h)
+            phi = z(h, samples.observations).reshape(*next_values.shape, -1)
+            phi *= samples.filled[..., None]
+            fits = jax.vmap(ridge_regression, (0, 0, None))(
+                phi, samples.rewards + next_values, ridge
+            )
+            reached = z(h, state.samples.next_observations[jnp.maximum(h - 1, 0)])
+            return q(fits, reached).max(axis=0).reshape(next_values.shape), fits
+
+        _, fits = backward(backup, jnp.zeros_like(state.samples.rewards[0]), horizon)
+
+        def q_of_view(h: Array, view: View) -> Array:
+            return q(_at(fits, h), z(h, jnp.asarray(view.observation, jnp.float32)))[:, 0]
+
+        if self.explore_for is not None:
+            explored = jnp.where(state.episodes < self.explore_for, explored, horizon)
+        return Plan.from_function(task, q_of_view, extra=Round(decoders, explored))
+
+    def plan_is_due(self, task: Task, state: Memory, plan: Plan) -> ArrayLike:
+        return (state.episodes % self.round_length == 0) & (plan.extra.explored < task.horizon)
+
+    def act(
+        self,
+        plan: Plan,
+        step: ArrayLike,
+        state: ArrayLike,
+        key: PRNGKeyArray,
+        *,
+        available: ArrayLike | None = None,
+        observation: ArrayLike | None = None,
+    ) -> Array:
+        uniform = (step == plan.extra.explored) | (step == plan.extra.explored + 1)
+        behaviour = plan.replace(epsilon=jnp.asarray(uniform, jnp.float32))
+        return super().act(behaviour, step, state, key, observation=observation)
+
+    def update(self, task: Task, state: Memory, trajectory: Trajectory, plan: Plan) -> Memory:
+        steps = plan.extra.explored + jnp.arange(2, dtype=jnp.int32)
+        actions, counts = trajectory.actions[steps], state.samples.counts
+        slots = counts[steps, actions] % self.slots
+
+        def stored(buffer: Array, seen: Any) -> Array:
+            rows = seen[steps].reshape(2, *buffer.shape[3:]).astype(buffer.dtype)
+            return buffer.at[steps, actions, slots].set(rows, mode="drop")  # drops steps from H on
+
+        samples = Samples(
+            stored(state.samples.observations, trajectory.observations),
+            stored(state.samples.rewards, trajectory.rewards),
+            stored(state.samples.next_observations, trajectory.next_observations),
+            counts.at[steps, actions].add(1, mode="drop"),
+        )
+        return Memory(samples, plan.extra.decoders, state.episodes + 1)
