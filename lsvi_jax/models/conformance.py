@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lsvi_jax.models.programs import digest_constants, reads
+from lsvi_jax.models.programs import digest_constants, key_and_index, reads
 from lsvi_jax.models.sample import Sample
 
 Function = Callable[..., Any]
@@ -69,7 +69,7 @@ def check_functions(
     observe: Function | None,
 ) -> Traced:
     """Check shapes and types by tracing."""
-    key, index = jax.random.key(0, impl="threefry2x32"), jnp.int32(0)
+    key, index = key_and_index()
     starting, state = _trace("reset(key)", reset, key)
     seeing, phi = _trace("features(state, h)", features, state, index)
     if not _is_real(phi, rank=2) or 0 in phi.shape:
@@ -119,7 +119,7 @@ def check_functions(
 
 def require_actions(features: Function, observation: Any, actions: int) -> None:
     """Refuse a feature map whose rows are not an environment's actions."""
-    phi = _trace("features(observation, h)", features, observation, jnp.int32(0))[1]
+    phi = _trace("features(observation, h)", features, observation, key_and_index()[1])[1]
     if not _is_real(phi, rank=2) or phi.shape[0] != actions:
         raise ValueError(
             f"the environment has {actions} actions, so its features must have shape "

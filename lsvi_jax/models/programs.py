@@ -10,6 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 
 
+class ClosedOverTracerError(TypeError):
+    """A simulator hides one of the caller's traced values."""
+
+
+def key_and_index() -> tuple[Any, Any]:
+    """Return arguments to trace with. Real ones would have to be compiled."""
+    key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
+    return key, jax.ShapeDtypeStruct((), jnp.int32)
+
+
 def _constants(program: Any) -> Iterator[Any]:
     yield from getattr(program, "consts", ())
     program = getattr(program, "jaxpr", program)
@@ -31,6 +41,26 @@ def digest_constants(*programs: Any) -> str:
             value = jax.random.key_data(value)
         found.add(hashlib.sha256(np.asarray(value).tobytes()).digest())
     return hashlib.sha256(b"".join(sorted(found))).hexdigest()[:16]
+
+
+def digest_program(program: Any, owner: int) -> str:
+    """Digest all that a program does, for this process only.
+
+    One that calls back into Python counts as equal only to another of the same `owner`.
+    """
+    text = str(program)
+    hasher = hashlib.sha256((f"{owner}" if "callback" in text else text).encode())
+    for value in _constants(program):
+        if isinstance(value, jax.core.Tracer):
+            raise ClosedOverTracerError(
+                "the simulator's functions close over a value traced by jit, vmap or grad. There "
+                "is no gradient with respect to such a value: make env a function of it, and give "
+                "it to expected_regret in parameters="
+            )
+        if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+            value = jax.random.key_data(value)
+        hasher.update(np.asarray(value).tobytes())
+    return hasher.hexdigest()
 
 
 def reads(program: Any, argument: int = -1) -> bool:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
-from lsvi_jax.primitives.precision import float64_scope
+from lsvi_jax.primitives.precision import float64_scope, unshared
 
 _EPISODES = 16
 
@@ -28,8 +28,17 @@ class Sample(NamedTuple):
 
 
 def random_episodes(simulator: Any) -> Sample:
-    horizon, actions = simulator.horizon, simulator.actions  # which checks the functions' shapes
-    available, observe = simulator.available, simulator.observe
+    actions, code = simulator.actions, simulator._recipe.code  # the first checks the shapes
+    parameters = unshared(simulator._parameters)
+    with jax.core.eval_context(), float64_scope():
+        if code.sampler is None:
+            jitted = jax.jit(lambda given: _episodes(code.recipe.simulator(given), actions))
+            code.sampler = jitted.lower(parameters).compile({"xla_backend_optimization_level": 0})
+        return jax.device_get(code.sampler(parameters))
+
+
+def _episodes(simulator: Any, actions: int) -> Sample:
+    horizon, available, observe = simulator.horizon, simulator.available, simulator.observe
 
     def step(carry: Any, inputs: Any) -> tuple[Any, Sample]:
         (state, over), (h, key, u) = carry, inputs
@@ -53,13 +62,8 @@ def random_episodes(simulator: Any) -> Sample:
         inputs = jnp.arange(horizon, dtype=jnp.int32), keys[:horizon], (words + 0.5) * 2.0**-32
         return lax.scan(step, (state, jnp.asarray(False)), inputs)[1]
 
-    def episodes() -> Sample:
-        root = jax.random.key(0, impl="threefry2x32")
-        return lax.map(episode, jax.random.split(root, _EPISODES))
-
-    with jax.core.eval_context(), float64_scope():
-        quickly = {"xla_backend_optimization_level": 0}
-        return jax.device_get(jax.jit(episodes, compiler_options=quickly)())
+    root = jax.random.key(0, impl="threefry2x32")
+    return lax.map(episode, jax.random.split(root, _EPISODES))
 
 
 def _choose(u: Array, actions: int, available: Array | None) -> Array:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.core
@@ -11,15 +11,16 @@ from jaxtyping import Array, PRNGKeyArray
 
 from lsvi_jax.checks import real_number, whole_number
 from lsvi_jax.models.conformance import Traced, behaviour, check_episodes, check_functions
+from lsvi_jax.models.recipes import Recipe
 from lsvi_jax.models.sample import random_episodes
 from lsvi_jax.models.tasks import simulated_task
-from lsvi_jax.primitives.precision import float64_scope
+from lsvi_jax.primitives.precision import float64_scope, is_traced
 from lsvi_jax.task import Task
 
 MAX_STEP_NUMBERS = 2**26  # horizon × dim × (dim + actions): what a run holds before any history
 
 
-# Compared by identity: the functions may be unhashable, or read globals that change.
+# Compared by identity: the functions may be unhashable. `Recipe` finds those that do the same.
 @dataclasses.dataclass(frozen=True, eq=False)
 class Simulator:
     """An environment made of pure JAX functions over any pytree state.
@@ -58,8 +59,34 @@ class Simulator:
         settle = functools.partial(object.__setattr__, self)
         settle("horizon", whole_number("horizon", self.horizon))
         settle("max_reward", real_number("max_reward", self.max_reward))
-        if self.optimal_value is not None:
+        if self.optimal_value is not None and not is_traced(self.optimal_value):
             settle("optimal_value", real_number("optimal_value", self.optimal_value))
+
+    @functools.cached_property
+    def _parameters(self) -> dict[str, Any]:
+        """What `_recipe` needs to make this simulator. `made_at` sets both for a grid's."""
+        return {}
+
+    @functools.cached_property
+    def _recipe(self) -> Recipe:
+        return Recipe(self._itself, {}, self._x64)
+
+    def _itself(self) -> Self:
+        return self
+
+    def _refresh(self) -> None:
+        """Trace the functions again, and forget what is known of them if a global changed them."""
+        old = vars(self._recipe).get("code")
+        if not self._parameters:
+            del vars(self)["_recipe"]
+        try:
+            unchanged = self._recipe.code is old
+        except Exception:
+            vars(self).pop("_traced", None)
+            _ = self._traced  # explains the fault
+            raise
+        for name in () if unchanged else ("_traced", "_behaviour", "task", "_outline"):
+            vars(self).pop(name, None)
 
     @functools.cached_property
     def _traced(self) -> Traced:
@@ -86,6 +113,7 @@ class Simulator:
 
         Sweeps do this first.
         """
+        self._refresh()
         _ = self._behaviour
 
     @property
@@ -118,8 +146,9 @@ class Simulator:
         return {"horizon": self.horizon, **settings, **code, "behaviour": self._behaviour}
 
     def __getstate__(self) -> dict[str, Any]:
-        # The world refers back to this object; a cluster's worker makes its own.
-        return {name: value for name, value in vars(self).items() if name != "_outline"}
+        # A cluster's worker traces the functions itself, and makes its own world.
+        dropped = ("_outline",) if self._parameters else ("_outline", "_recipe")
+        return {name: value for name, value in vars(self).items() if name not in dropped}
 
     def __repr__(self) -> str:
         step = getattr(self.step, "__qualname__", type(self.step).__name__)

@@ -48,7 +48,7 @@ class Config:
     A field that is added needs a default, which is what stored configurations without it mean.
     """
 
-    models: list[dict[str, Any]]  # sizes and digests
+    models: list[dict[str, Any]]  # sizes and digests, in the order of `model_sizes`
     model_names: list[str]
     optimal_values: list[float] | None
     exact_regret: bool
@@ -71,6 +71,8 @@ class Config:
     observed: list[str] = dataclasses.field(default_factory=list)  # the names that it records
     # For each instance, if any switches between models: `at`, and the models' `optimal_values`.
     switches: list[dict[str, list[Any]]] | None = None
+    # The names in `grid` that went to the problem. Each of their values has its own models.
+    problem_parameters: list[str] = dataclasses.field(default_factory=list)
 
     def to_json(self) -> str:
         return strict_json(vars_of(self))
@@ -113,11 +115,18 @@ class Config:
         return self.episodes if self.record_at is None else len(self.record_at)
 
     @cached_property
+    def model_sizes(self) -> dict[str, int]:
+        """The dimensions that identify a model."""
+        sizes = {name: len(self.grid[name]) for name in self.problem_parameters}
+        instances = len(self.models) // math.prod(sizes.values())
+        return ({"instance": instances} if self.family else {}) | sizes
+
+    @cached_property
     def sizes(self) -> dict[str, int]:
         """The dimensions that identify a run."""
         return {
             **({"agent": len(self.agents)} if self.named_agents else {}),
-            **({"instance": len(self.models)} if self.family else {}),
+            **({"instance": self.model_sizes["instance"]} if self.family else {}),
             **{name: len(values) for name, values in self.grid.items()},
             "seed": self.seeds if isinstance(self.seeds, int) else len(self.seeds),
         }
@@ -132,6 +141,19 @@ class Config:
             return np.zeros(len(runs), int)
         index = np.unravel_index(runs, tuple(self.sizes.values()))
         return index[list(self.sizes).index(dimension)]
+
+    def model_of(self, runs: np.ndarray) -> np.ndarray:
+        """Return each run's place in `models`."""
+        places = np.zeros(len(runs), int)
+        for dimension, size in self.model_sizes.items():
+            places = places * size + self.position(runs, dimension)
+        return places
+
+    def first_run(self, agent: int, model: int) -> int:
+        places = np.unravel_index(model, tuple(self.model_sizes.values()))
+        index = {"agent": agent, **dict(zip(self.model_sizes, places, strict=True))}
+        places = tuple(index.get(dimension, 0) for dimension in self.sizes)
+        return int(np.ravel_multi_index(places, tuple(self.sizes.values())))
 
     def names_of(self, runs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the runs' (cell, seed): unlike a number, that name outlasts adding seeds."""
@@ -156,7 +178,8 @@ class Config:
             models = [without_code(model) | {_CONSTANTS: None} for model in config.models]
             agents = {name: without_code(agent) for name, agent in agents.items()}
             return {
-                "model": models if config.family else models[0],
+                "model": models if config.model_sizes else models[0],
+                "problem parameters": ", ".join(config.problem_parameters) or None,
                 "agent": agents if config.named_agents else agents[""],
                 "grid": config.grid,
                 "dimensions": ", ".join(config.sizes),

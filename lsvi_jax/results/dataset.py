@@ -44,11 +44,12 @@ _SEAL, _SEALED_BYTES = b"lsvi_jax crc32 ", 2**27
 def _skeleton(config: Config) -> xr.Dataset:
     coords: dict[str, Any] = {
         "agent": np.array(list(config.agents), object),
-        "instance": np.arange(len(config.models)),
+        "instance": np.arange(config.sizes.get("instance", 1)),
         "seed": config.seed_values,
     }
     for name, values in config.grid.items():
-        coords[name] = np.array(values) if np.ndim(values) == 1 else np.arange(len(values))
+        kind = object if isinstance(values[0], str) else None
+        coords[name] = np.array(values, kind) if np.ndim(values) == 1 else np.arange(len(values))
     dataset = xr.Dataset(
         coords={name: coords[name] for name in config.sizes} | {"episode": config.recorded},
         attrs={
@@ -57,16 +58,18 @@ def _skeleton(config: Config) -> xr.Dataset:
             "versions": json.dumps(config.versions),
         },
     )
-    if (values := config.optimal_values) is not None:
-        dataset["optimal_value"] = ("instance", values) if config.family else values[0]
+    if config.problem_parameters:
+        dataset.attrs["problem_parameters"] = ",".join(config.problem_parameters)
+    dims, shape = tuple(config.model_sizes), tuple(config.model_sizes.values())
+    if config.optimal_values is not None:
+        dataset["optimal_value"] = dims, np.reshape(config.optimal_values, shape)
     if config.switches is not None:
         dataset.attrs["switch_episodes"] = np.unique([k for x in config.switches for k in x["at"]])
         rows = [
             np.take(x["optimal_values"], np.searchsorted(x["at"], config.recorded))
             for x in config.switches
         ]
-        in_force = xr.Variable(("instance", "episode"), rows)
-        dataset["optimal_value"] = in_force if config.family else in_force[0]
+        dataset["optimal_value"] = (*dims, "episode"), np.reshape(rows, (*shape, -1))
     return dataset
 
 
@@ -74,7 +77,7 @@ def _variables(config: Config, piece: Piece) -> dict[str, np.ndarray]:
     variables = piece.records | piece.finals
     reward = variables["cumulative_reward"]
     if not config.exact_regret and config.optimal_values is not None:
-        best = np.array(config.optimal_values)[config.position(piece.runs, "instance")]
+        best = np.array(config.optimal_values)[config.model_of(piece.runs)]
         variables["regret"] = best[:, None] * config.recorded - reward
     return variables | {"failed": np.isnan(reward[:, -1])}
 

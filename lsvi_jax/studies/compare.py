@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike
 
 from lsvi_jax.checks import probability_level, whole_number
 from lsvi_jax.progress import progress_bar
-from lsvi_jax.studies.entries import Entry, choose, relabelled
+from lsvi_jax.results.config import vars_of
+from lsvi_jax.studies.entries import Entry, at_choice, choose, relabelled
 from lsvi_jax.studies.plan import Job, Stage, blamed, make_jobs
 from lsvi_jax.studies.storage import StudyDirectory, sweep_path
 from lsvi_jax.studies.study import Study
@@ -42,7 +43,8 @@ def compare(
 
     Args:
         problems: by name, each a model, a family (a list of equally shaped models), or a pair
-            (function, {parameter: values}), which makes one problem for each value.
+            (function, {parameter: values}), which makes one problem for each value. A function
+            alone takes its parameters from each agent's grid, so each chooses its own features.
         agents: by name, each an agent or a pair (agent, grid).
         episodes: the length of each run.
         seeds: the seeds that judge: a count (0 … n−1) or a sequence.
@@ -110,7 +112,9 @@ class _Runner:
                     return None
             chosen = choose(job.grid, selection)
             judged = self._sweep(job, "evaluation", chosen, job.evaluation)
-        return None if judged is None else Entry(job.key, job.grid, chosen, selection, judged)
+        if judged is None:
+            return None
+        return Entry(job.key, job.grid, chosen, selection, at_choice(judged))
 
     def _sweep(
         self, job: Job, purpose: str, values: dict[str, Any], stage: Stage
@@ -118,13 +122,16 @@ class _Runner:
         path = sweep_path(job.key, purpose, values, stage, self.episodes)
         if self.reading and not (self.folder and self.folder.holds(path, stage)):
             return None
-        choosing = purpose == "selection"
+        agent, grid = job.agent, values
+        if purpose == "evaluation":
+            grid = {name: [x] for name, x in values.items() if name not in vars_of(agent)}
+            agent = agent.replace(**{name: x for name, x in values.items() if name not in grid})
         result = sweep(
             stage.env,
-            job.agent if choosing else job.agent.replace(**values),
+            agent,
             episodes=self.episodes,
             seeds=stage.seeds,
-            grid=values if choosing else None,
+            grid=grid,
             record_at=stage.record_at,
             out=self.folder.path / path if self.folder else None,
             **self.options,

@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 
 from lsvi_jax.results.curves import curves, setting_text
+from lsvi_jax.results.problems import parameters_of
 
 Grid = dict[str, list[Any]]
 
@@ -65,6 +66,15 @@ def choose(grid: Grid, selection: xr.Dataset | None) -> dict[str, Any]:
         merit = np.isnan(finals).sum(), np.nansum(finals), len(on_edge(grid, point))
         ranked.append((merit, point))
     return min(ranked, key=lambda pair: pair[0])[1]
+
+
+def at_choice(result: xr.Dataset) -> xr.Dataset:
+    """Drop the parameters that an agent chose, such as its features: the problem is the same."""
+    if not (names := parameters_of(result)):
+        return result
+    result = result.isel(dict.fromkeys(names, 0), drop=True)
+    result.attrs = {"versions": result.attrs["versions"]}
+    return result
 
 
 def relabelled(result: xr.Dataset, instances: list[int] | None) -> xr.Dataset:

@@ -1,7 +1,6 @@
 """Check a comparison's arguments, and divide its seeds and instances, before anything runs."""
 
 import contextlib
-import itertools
 import json
 import math
 from argparse import ArgumentTypeError
@@ -10,9 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lsvi_jax.checks import real_array, whole_number, whole_numbers
+from lsvi_jax.checks import whole_number, whole_numbers
 from lsvi_jax.studies.entries import Grid, Key
-from lsvi_jax.sweeps.request import MAX_RUNS, make_request
+from lsvi_jax.sweeps.parameters import made_over, parameter_axis, points_of
+from lsvi_jax.sweeps.request import MAX_RUNS, Request, make_request
 
 # Counted seeds for judging start at 0, so that the two kinds cannot meet however many are added.
 FIRST_SELECTION_SEED = 2**31
@@ -90,17 +90,29 @@ def _cases(problem: Any) -> Iterator[tuple[dict[str, Any], Any]]:
         return
     if not callable(make):
         raise TypeError("only a function that makes a model can have parameters of its own")
-    axes = {name: np.atleast_1d(values) for name, values in grid.items()}
+    axes = {name: parameter_axis(name, values) for name, values in grid.items()}
     for name, values in axes.items():
         if name in ("env", "agent", "instance", "seed", "episode"):
             raise ValueError(f"a parameter cannot be called {name!r}; rename it")
-        if values.ndim != 1 or not 0 < len(values) == len(set(values.tolist())):
+        if values.ndim != 1:
             raise ValueError(f"{name} must be a non-empty list of distinct numbers or strings")
-        if values.dtype.kind != "U":
-            real_array(name, values)
-    for values in itertools.product(*(axis.tolist() for axis in axes.values())):
-        parameters = dict(zip(axes, values, strict=True))
-        yield parameters, make(**parameters)
+    yield from zip(points_of(axes), made_over(make, axes), strict=True)
+
+
+def _require_one_problem(request: Request) -> None:
+    """An agent may choose its features, but not an easier problem."""
+    config, remedy = request.solved(), "Give the problem as a pair (function, {parameter: values})"
+    if config.family:
+        raise ValueError(f"a function in place of a problem must make one model. {remedy}")
+    for name in config.problem_parameters:
+        if isinstance(config.grid[name][0], str):
+            raise ValueError(f"an agent's grid takes only numbers, and {name} is text. {remedy}")
+    best = config.optimal_values or [0]
+    if (
+        not np.allclose(best, best[0], rtol=1e-6, atol=0)
+        or len({*map(str, config.switches or ())}) > 1
+    ):
+        raise ValueError(f"the agent's grid would change the problem's optimal value. {remedy}")
 
 
 def _divided(env: Any, count: Any, choosing: Stage, judging: Stage) -> tuple[Stage, Stage]:
@@ -124,6 +136,8 @@ def _job(key: Key, given: Any, episodes: int, choosing: Stage, judging: Stage) -
         raise TypeError("give an agent, or a pair (agent, grid), not a mapping")
     judged = make_request(judging.env, agent, episodes, judging.seeds, grid, judging.record_at, ())
     grid = judged.config.grid
+    if callable(judging.env):
+        _require_one_problem(judged)
     if all(len(values) == 1 for values in grid.values()):
         return Job(key, agent, grid, None, judging)
     if choosing.instances == []:

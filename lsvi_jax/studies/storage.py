@@ -16,7 +16,7 @@ import xarray as xr
 from lsvi_jax.results.config import strict_json
 from lsvi_jax.results.directory import RESULTS, Directory, IncompleteSweepError, atomic
 from lsvi_jax.results.directory import load as load_sweep
-from lsvi_jax.studies.entries import Entry, Key, relabelled
+from lsvi_jax.studies.entries import Entry, Key, at_choice, relabelled
 from lsvi_jax.studies.plan import Job, Stage
 from lsvi_jax.studies.study import Study
 
@@ -159,7 +159,7 @@ class StudyDirectory:
                     _numbers(one["grid"]),
                     _numbers(one["chosen"]),
                     self._sweep(**one["selection"]) if one["selection"] else None,
-                    self._sweep(**one["evaluation"]),
+                    at_choice(self._sweep(**one["evaluation"])),
                 )
                 for one in stored["entries"]
             ]

@@ -1,7 +1,6 @@
 """Warnings about settings that will run, but not as the user hopes."""
 
 import warnings
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +15,6 @@ from lsvi_jax.sweeps.request import Request
 
 # The largest ‖φ‖²/ridge that the accuracy promise covers.
 MAX_CONDITION = 1e8
-_squared_norms: weakref.WeakKeyDictionary[Simulator, float] = weakref.WeakKeyDictionary()
 
 
 def _largest_square(features: Any) -> float:
@@ -24,16 +22,36 @@ def _largest_square(features: Any) -> float:
 
 
 def _squared_norm(models: list[Any]) -> float:
-    """Return the largest ‖φ‖². Among simulators, the first one's sample episodes stand for all."""
+    """Return the largest ‖φ‖². A simulator's is that of its sample episodes."""
     first = models[0]
     if not isinstance(first, Simulator):
         finite = [m.models[0] if isinstance(m, Switching) else m for m in models]
         return max(1.0 if m._one_hot else _largest_square(m.features) for m in finite)
-    if isinstance(first.features, FeatureMap):
-        return 1.0
-    if first not in _squared_norms:
-        _squared_norms[first] = _largest_square(random_episodes(first).features)
-    return _squared_norms[first]
+    # The first instance stands for the others, but not for other values of the parameters.
+    return max(
+        1.0 if isinstance(m.features, FeatureMap) else _largest_square(random_episodes(m).features)
+        for m in models
+        if m is first or m._parameters
+    )
+
+
+def inaccuracy(who: str, ridges: Any, models: list[Any]) -> str | None:
+    """Return a warning if the least of `ridges` is outside the accuracy promise."""
+    ridge = _least(ridges)
+    if ridge is None or (square := _squared_norm(models)) / ridge <= MAX_CONDITION * (1 + 1e-6):
+        return None
+    return (
+        f"{who} has ridge {ridge:.3g} and the features reach ‖φ‖ = {square**0.5:.3g}, so "
+        f"‖φ‖²/ridge is {square / ridge:.3g}. The accuracy of Q is promised only up to "
+        f"{MAX_CONDITION:g}. Use a ridge of at least {square / MAX_CONDITION:.3g}, or "
+        "scale the features down"
+    )
+
+
+def _least(ridges: Any) -> float | None:
+    """An agent of the user's need have no ridge, or may mean something else by the name."""
+    ridges = np.asarray(ridges)
+    return float(ridges.min()) if ridges.dtype.kind in "fi" and ridges.min() > 0 else None
 
 
 def _advice(request: Request) -> Iterator[str]:
@@ -45,16 +63,10 @@ def _advice(request: Request) -> Iterator[str]:
         def values(name: str, agent: Any = agent) -> Any:
             return grid.get(name, getattr(agent, name, None))
 
-        ridges = np.asarray(values("ridge"))
-        if ridges.dtype.kind not in "fi" or (ridge := float(ridges.min())) <= 0:
-            continue  # an agent of the user's need have no ridge
-        if (square := _squared_norm(models)) / ridge > MAX_CONDITION * (1 + 1e-6):
-            yield (
-                f"{who} has ridge {ridge:.3g} and the features reach ‖φ‖ = {square**0.5:.3g}, so "
-                f"‖φ‖²/ridge is {square / ridge:.3g}. The accuracy of Q is promised only up to "
-                f"{MAX_CONDITION:g}. Use a ridge of at least {square / MAX_CONDITION:.3g}, or "
-                "scale the features down"
-            )
+        if (ridge := _least(values("ridge"))) is None:
+            continue
+        if message := inaccuracy(who, ridge, models):
+            yield message
         if isinstance(agent, LSVIUCB) and reward > 1:
             cap = models[0].task.horizon * reward
             cap = cap if values("cap") is None else min(cap, np.min(values("cap")))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import jax
@@ -12,6 +12,7 @@ from lsvi_jax.agents.fields import checked, traced_fields
 from lsvi_jax.agents.protocol import Algorithm
 from lsvi_jax.checks import real_array, require_distinct, whole_number, whole_numbers
 from lsvi_jax.mistakes import require_methods
+from lsvi_jax.models.parametric import is_family
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.models.switching import Switching
 from lsvi_jax.models.values import optimal_value
@@ -26,8 +27,11 @@ from lsvi_jax.sweeps.identity import (
     fields_at_defaults,
     library_versions,
 )
+from lsvi_jax.sweeps.parameters import made_over, problem_axes
 from lsvi_jax.worlds.build import Model, outline_of, world_of
 
+# A model, a family of equally shaped ones, or a function that makes either from named parameters.
+Env = Model | Sequence[Model] | Callable[..., Model | Sequence[Model]]
 KEEP = ("trajectories", "q_values", "snapshots", "weights", "switches", "state")
 MAX_RUNS = 10**8
 _RECORDS = 1000
@@ -41,7 +45,16 @@ _DIMENSIONS = (
     "action",
     "regret",
     "failed",
+    "cumulative_reward",
+    "optimal_value",
 )
+# The names that keeping something adds to a result.
+_KEPT_NAMES = {
+    "trajectories": ("states", "actions", "rewards", "next_states"),
+    "q_values": ("q_values",),
+    "weights": ("weights", "inverse_root", "feature", "row"),
+    "switches": ("switches",),
+}
 
 
 def default_record_at(episodes: int) -> np.ndarray:
@@ -66,6 +79,10 @@ def default_record_at(episodes: int) -> np.ndarray:
     return np.union1d(chosen(low), [episodes])
 
 
+def _shape(model: Model) -> dict[str, Any]:
+    return {k: getattr(model.task, k) for k in ("states", "actions", "dim", "horizon")}
+
+
 def models_of(env: Any) -> list[Model]:
     """Return one model or a family of equally shaped ones as a list."""
     single = isinstance(env, Model | str) or not isinstance(env, Iterable)
@@ -78,14 +95,32 @@ def models_of(env: Any) -> list[Model]:
             raise TypeError(
                 f"env must be a LinearMDP, a Simulator or a sequence of them, not {model!r:.60}"
             )
-        task = model.task
-        shapes.append({k: getattr(task, k) for k in ("states", "actions", "dim", "horizon")})
+        if isinstance(model, Simulator):
+            model._refresh()
+        shapes.append(_shape(model))
         if shapes[-1] != shapes[0]:
             raise ValueError(
                 f"instances must have equal shapes, but instance 0 has {shapes[0]} and instance "
                 f"{len(shapes) - 1} has {shapes[-1]}. Sweep them separately"
             )
     return models
+
+
+def _models_over(env: Any, axes: dict[str, np.ndarray]) -> tuple[list[Model], bool]:
+    """Return the models by instance and then by parameters, and whether there are instances."""
+    made = made_over(env, axes) if callable(env) else [env]
+    families = [models_of(one) for one in made]
+    if (
+        len(
+            {
+                (is_family(x), isinstance(y[0], Simulator))
+                for x, y in zip(made, families, strict=True)
+            }
+        )
+        > 1
+    ):
+        raise ValueError("env must return the same kind of thing for all values of its parameters")
+    return [model for row in zip(*families, strict=True) for model in row], is_family(made[0])
 
 
 def check_agent(agent: Any, models: Sequence[Model]) -> None:
@@ -114,10 +149,8 @@ def _agents_of(agent: Any, models: list[Model]) -> dict[str, Algorithm]:
 
 
 def _grid_of(grid: Any, agents: dict[str, Algorithm], models: list[Model]) -> dict[str, np.ndarray]:
-    if not isinstance(grid, Mapping | None):
-        raise TypeError(f"grid must map field names to values, not {grid!r:.60}")
     axes = {}
-    for name, given in (grid or {}).items():
+    for name, given in grid.items():
         for label, agent in agents.items():
             fields, who = (
                 traced_fields(agent),
@@ -125,6 +158,7 @@ def _grid_of(grid: Any, agents: dict[str, Algorithm], models: list[Model]) -> di
             )
             if name not in fields:
                 hint = ". Pass named agents to compare its values" if name in vars(agent) else ""
+                hint = hint or ". For a parameter of the problem, let env be a function of it"
                 raise ValueError(
                     f"the grid cannot vary {name!r}: the traced fields of {who} are "
                     f"{', '.join(fields)}{hint}"
@@ -138,10 +172,6 @@ def _grid_of(grid: Any, agents: dict[str, Algorithm], models: list[Model]) -> di
                 raise ValueError(f"the grid of {name} must be a non-empty list of {each}")
             if values.ndim == 1:
                 require_distinct(f"the grid of {name}", values)
-            if name in _DIMENSIONS:
-                raise ValueError(
-                    f"a result has its own {name!r}. Rename the field to put it on a grid"
-                )
             axes[name] = checked(name, field, values)
             check_agent(agent.replace(**{name: values[0]}), models)
     return axes
@@ -156,6 +186,10 @@ def _keep_of(keep: Any, models: list[Model]) -> list[str]:
             raise ValueError(f"a simulator has no table for keep={name!r}; keep 'weights' instead")
         if name == "weights" and any(m.task.tabular for m in models):
             raise ValueError("one-hot features have no d×d statistics; keep 'q_values' instead")
+        if name not in ("switches", "state") and any(
+            _shape(m) != _shape(models[0]) for m in models
+        ):
+            raise ValueError(f"keep={name!r} needs models of equal shapes. Sweep them separately")
     return names
 
 
@@ -183,23 +217,35 @@ class Request:
         ]
         return dataclasses.replace(self.config, optimal_values=None if None in values else values)
 
+    def model_of(self, runs: np.ndarray) -> np.ndarray:
+        """Return each run's place in `models`."""
+        return self.config.model_of(runs)
+
+    def first_run(self, agent: int, model: int) -> int:
+        return self.config.first_run(agent, model)
+
     def inputs(self, runs: np.ndarray, *, shared: bool, solved: bool = True) -> Run:
         """Return the inputs of runs of one agent, stacked on a first axis.
 
-        With `shared` they are all of one instance, whose world is not stacked.
+        With `shared` they are all of one model, whose world is not stacked.
         """
-        config = self.config
-        instances = config.position(runs, "instance")
         build = world_of if solved else outline_of
-        worlds = [build(self.models[i]) for i in instances[: 1 if shared else None]]
+        worlds = [build(self.models[i]) for i in self.model_of(runs[: 1 if shared else None])]
         world = worlds[0] if shared else jax.tree.map(lambda *rows: np.stack(rows), *worlds)
-        agent = self.agents[config.position(runs[:1], "agent")[0]]
+        agent = self.agents[self.config.position(runs[:1], "agent")[0]]
         agent = jax.tree.map(lambda x: np.broadcast_to(x, (len(runs), *np.shape(x))), agent)
-        varied = {k: np.array(v)[config.position(runs, k)] for k, v in config.grid.items()}
-        stream: Any = np.stack([instances, config.names_of(runs)[1]], axis=1).astype(np.uint32)
+        varied, stream = self._own(runs)
         # Not through `replace`: a user's own checks expect one run's values.
         vars(agent).update(varied)
         return Run(world, agent, stream, self.observer)
+
+    def _own(self, runs: np.ndarray) -> tuple[dict[str, np.ndarray], Any]:
+        """Return the agent's fields that differ from run to run, and the runs' random streams."""
+        config = self.config
+        fields = {k: v for k, v in config.grid.items() if k not in config.problem_parameters}
+        varied = {k: np.array(v)[config.position(runs, k)] for k, v in fields.items()}
+        names = config.position(runs, "instance"), config.names_of(runs)[1]
+        return varied, np.stack(names, axis=1).astype(np.uint32)
 
 
 def _observer_of(observe: Any) -> Observer | None:
@@ -237,9 +283,14 @@ def make_request(
         seeds = seeds.tolist()
     else:
         seeds = whole_number("seeds", seeds, high=2**32)
-    models = models_of(env)
-    agents = _agents_of(agent, models)
-    axes, keep = _grid_of(grid, agents, models), _keep_of(keep, models)
+    if not isinstance(grid := {} if grid is None else grid, Mapping):
+        raise TypeError(f"grid must map field names to values, not {grid!r:.60}")
+    parameters = problem_axes(env, grid, agent.values() if isinstance(agent, Mapping) else [agent])
+    models, family = _models_over(env, parameters)
+    agents, keep = _agents_of(agent, models), _keep_of(keep, models)
+    axes = _grid_of({k: x for k, x in grid.items() if k not in parameters}, agents, models)
+    for name in grid.keys() & {*_DIMENSIONS, *(x for k in keep for x in _KEPT_NAMES.get(k, ()))}:
+        raise ValueError(f"a result has its own {name!r}. Rename it to put it on a grid")
     if record_at is None:
         recorded = default_record_at(episodes)
     else:
@@ -250,10 +301,11 @@ def make_request(
         model_names=[repr(model) for model in models],
         optimal_values=None,
         exact_regret=not isinstance(models[0], Simulator),
-        family=not isinstance(env, Model),
+        family=family,
         agents={name: describe_agent(one, axes) for name, one in agents.items()},
         named_agents=isinstance(agent, Mapping),
-        grid={name: values.tolist() for name, values in axes.items()},
+        grid={name: (axes | parameters)[name].tolist() for name in grid},
+        problem_parameters=list(parameters),
         seeds=seeds,
         episodes=episodes,
         record_at=None if "trajectories" in keep else recorded.tolist(),

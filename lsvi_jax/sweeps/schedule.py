@@ -22,29 +22,28 @@ _LONGEST_BLOCK = 4.0  # seconds; the last block of a run may take twice that
 class Group(NamedTuple):
     """The runs that share one compilation."""
 
-    members: np.ndarray  # a mask over (agent, instance)
+    members: np.ndarray  # a mask over (agent, model)
     tiling: Tiling
 
 
 def _pairs(request: Request, runs: np.ndarray) -> np.ndarray:
-    """Number each run's (agent, instance)."""
-    return runs // (request.config.runs // (len(request.agents) * len(request.models)))
+    """Number each run's (agent, model)."""
+    return request.config.position(runs, "agent") * len(request.models) + request.model_of(runs)
 
 
 def make_groups(request: Request, workers: Workers, layout: str | None, budget: int) -> list[Group]:
+    machine, seconds = workers.machine, workers.task_seconds
     alike = defaultdict(list)
     for i, model in enumerate(request.models):
         alike[signature(outline_of(model))].append(i)
     shape = len(request.agents), len(request.models)
     each, groups = request.config.runs // (shape[0] * shape[1]), []
     for agent in range(shape[0]):
-        for instances in alike.values():
+        for models in alike.values():
             members = np.zeros(shape, bool)
-            members[agent, instances] = True
-            first, count = int(members.argmax()) * each, len(instances) * each
-            tiling = choose_tiling(
-                request, first, count, workers.machine, layout, budget, workers.task_seconds
-            )
+            members[agent, models] = True
+            first, count = request.first_run(agent, models[0]), len(models) * each
+            tiling = choose_tiling(request, first, count, machine, layout, budget, seconds)
             groups.append(Group(members.ravel(), tiling))
     return groups
 
@@ -56,6 +55,7 @@ def _chunks(
         pairs = _pairs(request, piece.runs)
         for members, tiling in groups:
             rows = np.flatnonzero(members[pairs])
+            rows = rows[np.argsort(pairs[rows], kind="stable")]
             breaks = np.flatnonzero(np.diff(pairs[rows])) + 1 if tiling.shared else []
             for part in np.split(rows, breaks):
                 for at in range(0, len(part), tiling.chunk):

@@ -15,7 +15,6 @@ from numpy.typing import ArrayLike
 from tqdm import tqdm
 
 from lsvi_jax.agents.protocol import Algorithm
-from lsvi_jax.backends.layouts import LAYOUTS
 from lsvi_jax.checks import whole_number
 from lsvi_jax.observers import Episode, Observer
 from lsvi_jax.progress import own_or_shared_bar
@@ -25,16 +24,15 @@ from lsvi_jax.results.directory import Directory, IncompleteSweepError, shard_ru
 from lsvi_jax.results.pieces import Piece
 from lsvi_jax.sweeps.advice import advise
 from lsvi_jax.sweeps.checkpoints import Saver
+from lsvi_jax.sweeps.driver import Driver, Resources
 from lsvi_jax.sweeps.footprint import footprint
 from lsvi_jax.sweeps.format1 import corrections
 from lsvi_jax.sweeps.machine import free_memory
-from lsvi_jax.sweeps.request import Model, Request, make_request
-from lsvi_jax.sweeps.schedule import make_groups, run_to_end
-from lsvi_jax.sweeps.workers import Cluster, Threads, cluster_failures
+from lsvi_jax.sweeps.request import Env, Request, make_request
 
 
 def sweep(
-    env: Model | Sequence[Model],
+    env: Env,
     agent: Algorithm | Mapping[str, Algorithm],
     *,
     episodes: int,
@@ -55,11 +53,12 @@ def sweep(
     """Run every agent on every instance, grid point and seed.
 
     Args:
-        env: a model, or a sequence of equally shaped ones, which adds the dimension `instance`.
+        env: a model, or a sequence of equally shaped ones, which adds the dimension `instance`,
+            or a function that makes either from named parameters.
         agent: an agent, or a mapping from names to agents, which adds the dimension `agent`.
         episodes: the length of each run.
         seeds: a count (0 … n−1) or a sequence of integers in [0, 2³²).
-        grid: values for the agent's traced fields; each adds a dimension of that name.
+        grid: values for the agent's traced fields and env's parameters; each adds a dimension.
         record_at: the episodes to record, by default about 1,000. The last is always recorded.
         keep: any of "trajectories", "q_values", "snapshots", "weights", "switches" and "state".
         out: a directory for the results. The same call resumes an interrupted sweep there.
@@ -81,35 +80,24 @@ def sweep(
         `optimal_value`, `failed`, and whatever was kept.
     """
     request = make_request(env, agent, episodes, seeds, grid, record_at, keep, observe)
-    if layout not in (None, *LAYOUTS):
-        raise ValueError(f"layout must be one of {', '.join(LAYOUTS)}, not {layout!r}")
-    if device not in (None, "cpu", "gpu"):
-        raise ValueError(f"device must be 'cpu' or 'gpu', not {device!r}")
-    observed = footprint(request, 0).observed
+    resources = Resources(max_memory, client, layout, device)
+    observed = _observed(request)
     config = request.config
     for name in {*observed} & {*config.sizes, "episode"}:
         raise ValueError(f"a result has its own {name!r}, so the observer needs another name")
-    if max_memory is not None:
-        max_memory = whole_number("max_memory", max_memory, high=2**62)
     if out is None and (shard is not None or "state" in config.keep):
         raise ValueError("shard= and keep=['state'] need a directory: pass out=")
     share, owner = _share(config, shard)
     directory = None if out is None else Directory(out, same_code=same_code)
     _require_room(request, directory)
     advise(request)
-    with cluster_failures(client, saved=out is not None):
-        workers = Threads(request, device) if client is None else Cluster(request, client, device)
-    budget = max_memory or max(1, workers.machine.memory)
-    groups = make_groups(request, workers, layout, budget)
+    driver = Driver(request, resources, saved=out is not None)
     config = dataclasses.replace(request.solved(), observed=list(observed))
 
     def run(pieces: Iterable[Piece], accept: Callable[[Piece], None], begun: int = 0) -> None:
         total = len(share) * config.episodes
-        with (
-            cluster_failures(client, saved=out is not None),
-            own_or_shared_bar(progress, total=total, unit="episodes", initial=begun) as bar,
-        ):
-            run_to_end(request, groups, pieces, workers, accept, bar.update)
+        with own_or_shared_bar(progress, total=total, unit="episodes", initial=begun) as bar:
+            driver.run(pieces, accept, bar.update)
 
     if directory is None:
         collector = Collector(config)
@@ -127,7 +115,7 @@ def sweep(
             yield from survey.pieces(config, wanted, state=True)
             yield Piece(np.flatnonzero(wanted & (survey.done == 0)))
 
-        saver = Saver(directory, config, owner, budget)
+        saver = Saver(directory, config, owner, driver.budget)
         try:
             run(unfinished(), saver.accept, begun)
         finally:
@@ -139,6 +127,20 @@ def sweep(
                 raise
             return xr.Dataset(attrs={"incomplete": str(error)})
     return _reported(open_netcdf(directory.results))
+
+
+def _observed(request: Request) -> tuple[str, ...]:
+    """Return the names that the observer records."""
+    size = footprint(request, 0)
+    for model in (
+        range(len(request.models)) if size.observed and request.config.problem_parameters else ()
+    ):
+        if footprint(request, request.first_run(0, model)).record != size.record:
+            raise ValueError(
+                "the observer's arrays change shape with the problem's parameters. Sweep their "
+                "values separately"
+            )
+    return size.observed
 
 
 def _refuse_mixing(request: Request, config: Config, directory: Directory) -> None:

@@ -29,7 +29,7 @@ def outline_of(model: Model) -> World:
     """
     if "_outline" not in vars(model):
         if isinstance(model, Simulator):
-            world = SimulatedWorld(model.task, model)
+            world = SimulatedWorld(model.task, model._parameters, model._recipe.code)
         else:
             world = _switching(model) if isinstance(model, Switching) else _finite(model)
         vars(model)["_outline"] = unshared(jax.tree.map(lambda x: np.asarray(x, order="C"), world))

@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from lsvi_jax.kernels.sampling import open_uniforms
+from lsvi_jax.models.recipes import Code
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.primitives.indexing import take
 from lsvi_jax.primitives.pytrees import pytree, static
@@ -21,7 +22,8 @@ T = TypeVar("T")
 @pytree
 class SimulatedWorld:
     task: Task
-    simulator: Simulator = static()
+    parameters: dict[str, Array]
+    code: Code = static()
 
     def during(self, episode: Array, function: Callable[[Self], T]) -> T:
         return function(self)
@@ -32,7 +34,7 @@ class SimulatedWorld:
         After the end, features and rewards are zero, which a regression ignores. An action that
         does not exist or is forbidden gets the reward NaN, which fails the run.
         """
-        task, simulator = self.task, self.simulator
+        task, simulator = self.task, self.code.recipe.simulator(self.parameters)
         horizon = task.horizon
         keys = jax.random.split(key, horizon + 2)
         u = open_uniforms(keys[horizon], horizon)[0]
@@ -52,7 +54,7 @@ class SimulatedWorld:
                 if not task.stationary:  # or else the last move teaches the other steps too
                     over = over | (h == horizon - 1)
                 # Never ask for the features of step H, which does not exist.
-                after = self._view(moved, jnp.minimum(h + 1, horizon - 1), over)
+                after = _view(simulator, moved, jnp.minimum(h + 1, horizon - 1), over)
             seen = Trajectory(
                 *(view.features, action, reward.astype(jnp.float64), after.features),
                 next_available=after.available,
@@ -63,14 +65,14 @@ class SimulatedWorld:
 
         with jax.enable_x64(simulator._x64):
             state, over = jax.tree.map(jnp.asarray, simulator.reset(keys[horizon + 1])), jnp.bool(0)
-            first = state, self._view(state, jnp.int32(0), over), over
+            first = state, _view(simulator, state, jnp.int32(0), over), over
         return lax.scan(step, first, (jnp.arange(horizon, dtype=jnp.int32), keys[:horizon], u))[1]
 
-    def _view(self, state: Any, h: Array, over: Array) -> View:
-        simulator = self.simulator
-        mask, observe = simulator.available, simulator.observe
-        return View(
-            jnp.where(over, 0, jnp.asarray(simulator.features(state, h), jnp.float32)),
-            None if mask is None else jnp.asarray(mask(state, h), bool) | over,
-            None if observe is None else jnp.asarray(observe(state, h)),
-        )
+
+def _view(simulator: Simulator, state: Any, h: Array, over: Array) -> View:
+    mask, observe = simulator.available, simulator.observe
+    return View(
+        jnp.where(over, 0, jnp.asarray(simulator.features(state, h), jnp.float32)),
+        None if mask is None else jnp.asarray(mask(state, h), bool) | over,
+        None if observe is None else jnp.asarray(observe(state, h)),
+    )

@@ -1,0 +1,124 @@
+"""A problem given as a function of named parameters."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lsvi_jax.models.recipes import FUNCTIONS, Recipe
+from lsvi_jax.models.simulator import Simulator
+
+Make = Callable[..., Any]
+
+
+def names_taken(make: Make, names: Iterable[str], others: Iterable[str] = ()) -> list[str]:
+    """Return the `names` that `make` takes. With **kwargs, that is all but the `others`."""
+    arguments = inspect.signature(make).parameters.values()
+    named = {x.name for x in arguments if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)}
+    anything, others = any(x.kind is x.VAR_KEYWORD for x in arguments), set(others)
+    return [name for name in names if name in named or (anything and name not in others)]
+
+
+def require_callable_with(make: Make, names: Iterable[str], remedy: str) -> None:
+    names = list(names)
+    try:
+        inspect.signature(make).bind(**dict.fromkeys(names))
+    except TypeError as error:
+        call = ", ".join(f"{name}=..." for name in names)
+        raise TypeError(
+            f"env is a function, but it cannot be called as env({call}): {error}. {remedy}"
+        ) from error
+
+
+def is_family(made: Any) -> bool:
+    return isinstance(made, Iterable) and not isinstance(made, str)
+
+
+def member(make: Make, index: int, /, **parameters: Any) -> Any:
+    """Return one instance of the family that `make` returns."""
+    return list(make(**parameters))[index]
+
+
+def _numbers(value: Any) -> np.ndarray:
+    array = np.array(value)
+    fits = array.dtype.kind == "i" and (array == array.astype(np.int32)).all()
+    return array.astype(np.int32 if fits else np.float64)
+
+
+def made_at(make: Make, points: Sequence[Mapping[str, Any]]) -> list[Any]:
+    """Return `make(**point)` for each point, a model or a list of them.
+
+    Simulators share their code across every parameter that JAX can trace.
+    """
+    made = [make(**point) for point in points]
+    if not all(map(is_family, made)):
+        return _sharing(make, points, made)
+    made = [list(family) for family in made]
+    if len({len(family) for family in made}) > 1:
+        raise ValueError("env must return equally many instances for all values of its parameters")
+    columns = [
+        _sharing(functools.partial(member, make, i), points, list(column))
+        for i, column in enumerate(zip(*made, strict=True))
+    ]
+    return [[column[at] for column in columns] for at in range(len(points))]
+
+
+def _sharing(make: Make, points: Sequence[Mapping[str, Any]], models: list[Any]) -> list[Any]:
+    if not all(isinstance(model, Simulator) for model in models):
+        return models
+    recipes: dict[Any, Recipe | None] = {}
+
+    def recipe(at: int, traced: list[str]) -> Recipe | None:
+        fixed = {name: x for name, x in points[at].items() if name not in traced}
+        key = tuple(traced), *(np.array(x).tobytes() for x in fixed.values())
+        if key not in recipes:
+            like = {name: _numbers(points[at][name]) for name in traced}
+            recipes[key] = found = Recipe(functools.partial(make, **fixed), like, models[at]._x64)
+            try:
+                _ = found.code
+            except Exception:  # it works on numbers, so it needs them: for a size, or in an `if`
+                recipes[key] = None
+        return recipes[key]
+
+    traced: list[str] = []
+    for name, value in points[0].items():
+        if np.array(value).dtype.kind in "if" and recipe(0, [*traced, name]):
+            traced.append(name)
+    shared = []
+    for at, model in enumerate(models):
+        if traced and (found := recipe(at, traced)):
+            model = copy.copy(model)  # `make` may hand the same object to others
+            values = {name: _numbers(points[at][name]) for name in traced}
+            vars(model).update(_recipe=found, _parameters=values)
+        shared.append(model)
+    return shared
+
+
+def stand_in(make: Make, like: Mapping[str, np.ndarray]) -> Simulator | list[Simulator]:
+    """Return what has the shapes and the code of `make`'s result, before the values are known."""
+    recipe, sizes = Recipe(make, like, jax.enable_x64.value), []
+
+    def measure(parameters: Any) -> None:
+        made = recipe.simulator(parameters)
+        sizes.append(len(list(made)) if is_family(made) else None)
+
+    jax.eval_shape(measure, {name: x.copy() for name, x in like.items()})
+    if sizes[0] is not None:
+        return [
+            cast(Any, stand_in(functools.partial(member, make, i), like)) for i in range(sizes[0])
+        ]
+
+    def function(name: str, *arguments: Any) -> Any:
+        # Only ever traced, and then the product is a tracer, which `make` cannot refuse.
+        unknown = {k: jnp.multiply(x.copy(), 1) for k, x in like.items()}
+        return getattr(recipe.simulator(unknown), name)(*arguments)
+
+    functions: Any = {name: functools.partial(function, name) for name in FUNCTIONS}
+    model = Simulator(**functions | recipe.code.settings)
+    vars(model).update(_recipe=recipe, _parameters=dict(like))
+    return model
