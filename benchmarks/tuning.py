@@ -1,12 +1,13 @@
-"""Compare `lj.tune` with random search and Optuna's TPE at an equal budget of runs.
+"""Compare `lj.tune` with random search, TPE and CMA-ES at an equal budget of runs.
 
 Each method's choice is judged on the same seeds, which none of them saw. The exit status is 1 if
-`lj.tune` misses a target on two parameters with any tuning seed.
+`lj.tune` misses a target.
 """
 
 import sys
 
 import harness
+import jax.numpy as jnp
 import numpy as np
 import optuna
 
@@ -14,10 +15,32 @@ import lsvi_jax as lj
 
 EPISODES, BUDGET, JUDGING_SEEDS = 1000, 640, 64
 SEEDS_PER_TRIAL = 4
-SCALE_RANGE, RIDGE_RANGE = (1e-2, 10.0), (1e-6, 10.0)  # log-uniform, for the two searches
-# The second is the model of the small workload.
-MODELS = {"river-swim": lj.envs.river_swim(6, 20), "small": lj.envs.random_linear(12, 4, 8, 10)}
-TARGETS = {"river-swim": 180, "small": 45}
+SCALE_RANGE, RIDGE_RANGE = (1e-2, 10.0), (1e-6, 10.0)  # log-uniform, for the searches
+STAGES = (10, 30, 100, 300)  # the episodes after which a new stage of learning begins
+RIVER = lj.envs.river_swim(6, 20)
+SMALL = lj.envs.random_linear(12, 4, 8, 10)  # the model of the small workload
+
+
+class StagedUCB(lj.LSVIUCB):
+    """A scale of the bonus for each step and stage of learning."""
+
+    scales: np.ndarray = None
+
+    def bonus_scales(self, task, data):
+        stage = jnp.sum(data.episodes >= jnp.array(STAGES))
+        return jnp.where(stage == jnp.arange(len(STAGES) + 1), self.scales, 0).sum(axis=1)
+
+
+# Each has a model, a start, and the field that is tuned beside the ridge.
+CASES = {
+    "river-swim": (RIVER, lj.LSVIUCB(1.0, 1.0), "bonus_scale"),
+    "small": (SMALL, lj.LSVIUCB(1.0, 1.0), "bonus_scale"),
+    "river-swim-steps": (RIVER, lj.LSVIUCB(1.0, 1.0, step_scales=np.ones(20)), "step_scales"),
+    "small-steps": (SMALL, lj.LSVIUCB(1.0, 1.0, step_scales=np.ones(10)), "step_scales"),
+    "river-swim-stages": (RIVER, StagedUCB(1.0, 1.0, np.ones((20, len(STAGES) + 1))), "scales"),
+}
+WORST = {"river-swim": 180, "small": 45, "river-swim-steps": 160}
+MEDIAN = {"river-swim-steps": 135}
 
 
 def mean_regret(model, agent, seeds):
@@ -27,32 +50,32 @@ def mean_regret(model, agent, seeds):
     return float(result["regret"].values.mean())
 
 
-def by_gradient(model, start, fields, seed):
+def by_gradient(model, start, field, seed):
     return lj.tune(
         model,
         start,
         episodes=EPISODES,
         budget=BUDGET,
         seed=seed,
-        fields=fields,
+        fields=[field, "ridge"],
         evaluation_runs=2,
         progress=False,
     ).agent
 
 
 def by_search(sampler):
-    def search(model, start, fields, seed):
+    def search(model, start, field, seed):
         # Every trial gets the same seeds, which sharpens their comparison.
         seeds = 1000 + SEEDS_PER_TRIAL * seed + np.arange(SEEDS_PER_TRIAL)
 
         def agent_of(trial):
-            def scale(name):
-                return trial.suggest_float(name, *SCALE_RANGE, log=True)
-
-            agent = start.replace(ridge=trial.suggest_float("ridge", *RIDGE_RANGE, log=True))
-            if "step_scales" in fields:
-                return agent.replace(step_scales=[scale(f"h{h}") for h in range(model.horizon)])
-            return agent.replace(bonus_scale=scale("bonus_scale"))
+            ridge, like = (
+                trial.suggest_float("ridge", *RIDGE_RANGE, log=True),
+                getattr(start, field),
+            )
+            names = [f"h{i}" for i in range(np.size(like))]
+            scales = [trial.suggest_float(name, *SCALE_RANGE, log=True) for name in names]
+            return start.replace(ridge=ridge, **{field: np.reshape(scales, np.shape(like))})
 
         study = optuna.create_study(sampler=sampler(seed=seed))
         study.optimize(
@@ -67,36 +90,41 @@ METHODS = {
     "gradient": by_gradient,
     "random": by_search(optuna.samplers.RandomSampler),
     "tpe": by_search(optuna.samplers.TPESampler),
+    "cma-es": by_search(optuna.samplers.CmaEsSampler),
 }
 
 
-def compare(tuning_seeds):
-    for fields in (["bonus_scale", "ridge"], ["step_scales", "ridge"]):
-        for name, model in MODELS.items():
-            scales = np.ones(model.horizon) if "step_scales" in fields else None
-            start = lj.LSVIUCB(bonus_scale=1.0, ridge=1.0, step_scales=scales)
-            count = sum(np.size(getattr(start, field)) for field in fields)
-            for method, choose in METHODS.items():
-                agents = [choose(model, start, fields, seed) for seed in range(tuning_seeds)]
-                regrets = [round(mean_regret(model, agent, JUDGING_SEEDS), 2) for agent in agents]
-                print(
-                    f"{name:11}{count:3} parameters  {method:9}{np.mean(regrets):7.1f} "
-                    f"({min(regrets):.1f} to {max(regrets):.1f})",
-                    flush=True,
-                )
-                yield {"model": name, "parameters": count, "method": method, "regrets": regrets}
+def regrets_of(case, method, tuning_seeds):
+    model, start, field = CASES[case]
+    agents = [METHODS[method](model, start, field, seed) for seed in range(tuning_seeds)]
+    regrets = [round(mean_regret(model, agent, JUDGING_SEEDS), 2) for agent in agents]
+    print(
+        f"{case:18}{np.size(getattr(start, field)) + 1:4} parameters  {method:9}"
+        f"mean {np.mean(regrets):.1f}, median {np.median(regrets):.1f} "
+        f"({min(regrets):.1f} to {max(regrets):.1f})",
+        flush=True,
+    )
+    return regrets
 
 
 def main():
-    parser = harness.parser(__doc__)
-    arguments = parser.parse_args()  # each repeat is a tuning seed
+    parser = harness.parser(__doc__)  # each repeat is a tuning seed
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    arguments = parser.parse_args()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     report = harness.Report("tuning", arguments.out)
-    report.figures["results"] = list(compare(arguments.repeats))
-    for row in report.figures["results"]:
-        if row["method"] == "gradient" and row["parameters"] == 2:
-            name = row["model"]
-            report.require(f"{name}: worst tuned regret", max(row["regrets"]), most=TARGETS[name])
+    for case in arguments.cases:
+        found = {name: regrets_of(case, name, arguments.repeats) for name in arguments.methods}
+        report.figures[case] = found
+        if (ours := found.get("gradient")) is None:
+            continue
+        if case in WORST:
+            report.require(f"{case}: worst tuned regret", max(ours), most=WORST[case])
+        if case in MEDIAN:
+            report.require(f"{case}: median tuned regret", np.median(ours), most=MEDIAN[case])
+        if case == "small-steps" and "tpe" in found:
+            report.require(f"{case}: mean against TPE's", np.mean(ours), most=np.mean(found["tpe"]))
     return report.finish()
 
 

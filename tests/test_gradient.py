@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import DENSE, final, sweep
+from tunable import CHOICE, Aim, miss_chances
 
 import lsvi_jax as lj
+from lsvi_jax.sweeps import machine
 
 KEY, MDP = jax.random.key(0), lj.envs.river_swim(3, 3)
 AGENT = lj.LSVIUCB(0.5, 0.05)
@@ -29,6 +31,54 @@ def smoothed(env, agent, field, index, shift):
     return weights @ per_node.values / weights.sum()
 
 
+def test_a_key_gives_the_numbers_of_the_first_release(played):
+    value, gradient = jax.value_and_grad(
+        functools.partial(lj.expected_regret, MDP, key=KEY, episodes=30, runs=8)
+    )(AGENT)
+    found = value, gradient.bonus_scale, gradient.ridge
+    assert found == pytest.approx((3.783736, -0.602098, 7.558197), rel=1e-5)
+    assert sum(played) == 8 * 30  # on the sweep's driver
+
+
+@pytest.mark.slow
+def test_fields_of_any_shape_and_sign_against_finite_differences():
+    agent = Aim(np.array([[-1.0, 0], [2, 0.5], [0, 0]]), np.array([0.5, 1, 2]))
+    found = lj.estimate_regret(CHOICE, agent, KEY, episodes=1, runs=20000)
+    nodes, weights = np.polynomial.hermite_e.hermegauss(9)
+    # A step's regret depends on three entries, and the steps add up.
+    x, y, z = (0.3 * n.reshape(-1, 1) for n in np.meshgrid(nodes, nodes, nodes))
+    weights = np.prod(np.meshgrid(weights, weights, weights), axis=0).ravel()
+
+    def by_step(point=0, odds=0):
+        points = agent.point + point + np.stack([x, y], axis=-1)
+        return weights @ miss_chances(points, (agent.odds + odds) * np.exp(z)) / weights.sum()
+
+    along = [by_step(point=d) - by_step(point=-d) for d in 1e-4 * np.eye(2)]
+    expected = {"point": np.stack(along, 1), "odds": by_step(odds=1e-4) - by_step(odds=-1e-4)}
+    assert abs(found.value - by_step().sum()) < 4 * found.value_error
+    for name, rise in expected.items():
+        assert (abs(found.gradient[name] - rise / 2e-4) < 4 * found.gradient_error[name]).all()
+        assert found.gradient_error[name].max() < 0.05 * abs(rise / 2e-4).max()
+
+
+@pytest.mark.slow
+def test_under_jit_each_core_gets_a_loop_of_its_own(monkeypatch):
+    def traced(cores):
+        monkeypatch.setattr(machine.joblib, "cpu_count", lambda: cores)
+        return jax.jit(lambda keys: jax.vmap(estimate)(keys)).trace(keys)
+
+    keys = jax.random.split(KEY, 2)
+    estimate = functools.partial(lj.estimate_regret, CHOICE, Aim(), episodes=5, runs=62)
+    calls = [traced(cores).lower().as_text().count("call @_loop") for cores in (1, 3)]
+    assert calls == [1, 3]
+    found = traced(3).lower().compile()(keys)
+    for row, key in enumerate(keys):  # the runs do not divide evenly among the loops
+        np.testing.assert_allclose(
+            found.gradient["point"][row], estimate(key).gradient["point"], rtol=1e-4
+        )
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "agent", "field"),
     [
@@ -51,6 +101,7 @@ def test_value_and_gradient_against_brute_force_sweeps(env, agent, field):
         assert abs(value - samples.mean()) < 4 * error < abs(value) / 2
 
 
+@pytest.mark.slow
 def test_per_step_gradients_against_brute_force_sweeps():
     agent, rng = AGENT.replace(step_scales=np.array([1.0, 2, 3])), np.random.default_rng(0)
     found = lj.estimate_regret(
@@ -71,6 +122,7 @@ def test_per_step_gradients_against_brute_force_sweeps():
         assert abs(found.gradient["step_scales"][h] - slopes.mean()) < 4 * error < 1
 
 
+@pytest.mark.slow
 def test_the_standard_error_is_the_spread_over_keys():
     estimate = functools.partial(lj.estimate_regret, MDP, AGENT, episodes=30, runs=64)
     found = jax.device_get(jax.vmap(estimate)(jax.random.split(KEY, 200)))
@@ -79,6 +131,7 @@ def test_the_standard_error_is_the_spread_over_keys():
     assert found.gradient["bonus_scale"].std() == pytest.approx(np.mean(errors**2) ** 0.5, rel=0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("x64", [False, True])
 def test_nested_transformations(x64):
     jit, vmap, grad = jax.jit, jax.vmap, jax.grad
@@ -103,6 +156,7 @@ def test_the_gradient_of_a_whole_agent_is_an_agent():
     assert (found.bonus_scale, found.ridge) == (expected["bonus_scale"], expected["ridge"])
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_episodes():
     def memory(episodes):
         def loss(agent):
@@ -134,4 +188,8 @@ def test_there_is_no_silent_zero():
         jax.grad(jax.grad(regret))(0.5)
     with pytest.raises(ValueError, match="without smoothing"):
         jax.grad(lambda a: lj.expected_regret(MDP, a, KEY, episodes=5, runs=2, smoothing=0))(AGENT)
+
+
+@pytest.mark.slow
+def test_an_invalid_traced_value_gives_nan():
     assert np.isnan(jax.jit(regret)(-1.0))

@@ -1,17 +1,23 @@
 import functools
+import shutil
+from pathlib import Path
 
 import numpy as np
 import optax
 import pytest
 import xarray as xr
 from support import DENSE, RIVER
+from test_cluster import connected
+from tunable import CHOICE, TARGET, Aim, miss_chances
 
 import lsvi_jax as lj
+from lsvi_jax.sweeps import workers
 
 tune = functools.partial(lj.tune, progress=False)
 QUICK = {"episodes": 40, "budget": 50, "evaluation_runs": 8}
 
 
+@pytest.mark.slow
 def test_river_swim_reaches_its_target():
     found = tune(RIVER, lj.LSVIUCB(1, 1), episodes=1000, budget=640)
     assert found.before.mean == pytest.approx(3198, rel=0.02)  # the prototype's figure
@@ -40,11 +46,13 @@ def test_any_optimiser_follows_the_slope_within_the_bounds():
     assert found.agent.ridge == 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", [lj.EpsilonGreedy(0.9), lj.RLSVI(5), lj.LSVIPHE(5)], ids=repr)
 def test_every_agent_can_be_tuned(agent):
     assert tune(DENSE, agent, episodes=200, budget=200).change.high < 0
 
 
+@pytest.mark.slow
 def test_per_step_scales():
     agent = lj.LSVIUCB(3, 0.1, step_scales=np.ones(4))
     found = tune(DENSE, agent, episodes=200, budget=200, fields=["step_scales"])
@@ -53,6 +61,7 @@ def test_per_step_scales():
     assert found.plot().axes[-1].get_ylabel() == "step_scales"
 
 
+@pytest.mark.slow
 def test_a_family_is_judged_on_fresh_instances():
     asked = []
 
@@ -68,6 +77,100 @@ def test_a_family_is_judged_on_fresh_instances():
     np.testing.assert_array_equal(judged, [lj.optimal_value(mdp) for mdp in family[-2:]])
 
 
+@pytest.mark.slow
+def test_a_field_of_any_shape_finds_a_target_of_either_sign():
+    found = tune(CHOICE, Aim(), episodes=1, budget=1200, fields=["point"], evaluation_runs=2)
+    np.testing.assert_allclose(found.agent.point, TARGET, atol=0.15)
+    assert found.history["point"].dims == ("iteration", "point_axis_0", "point_axis_1")
+    assert found.plot().axes[-1].get_ylabel() == "tuned point"
+
+
+def test_bounds_let_a_positive_start_cross_zero():
+    start, bounds = Aim(np.ones((3, 2))), {"point": (-1.5, 3)}
+    found = tune(CHOICE, start, episodes=1, budget=800, fields="point", bounds=bounds)
+    np.testing.assert_allclose(found.agent.point, TARGET.clip(-1.5), atol=0.3)
+
+
+@pytest.mark.slow
+def test_slopes_from_cosine_modes_against_finite_differences():
+    agent, still = Aim(odds=np.array([0.3, 1, 4])), optax.sgd(0.0)
+    settings = {"episodes": 1, "budget": 40000, "batch": 2000, "evaluation_runs": 2}
+    slopes = tune(CHOICE, agent, fields="odds", optimizer=still, **settings).history["odds_slope"]
+    # The docs' noise: each entry's logarithm is normal, with this standard deviation.
+    waves = np.cos(np.pi * np.outer(np.arange(3) + 0.5, [1, 2]) / 3) * 0.3 / [1, 2]
+    spread = 0.3 * np.sqrt(1 + (waves**2).sum(axis=1))
+    nodes, weights = np.polynomial.hermite_e.hermegauss(15)
+    odds = agent.odds * np.exp(nodes[:, None] * spread)
+    up, down = (weights @ miss_chances(agent.point, odds * np.exp(d)) for d in (1e-4, -1e-4))
+    expected, error = (up - down) / 2e-4 / weights.sum(), slopes[:-1].std("iteration") / 19**0.5
+    assert (abs(slopes[:-1].mean("iteration") - expected) < 4 * error).all()
+    assert error.max() < 0.15 * abs(expected).max()
+
+
+STORED = {"episodes": 2, "budget": 40, "evaluation_runs": 2}
+
+
+def test_an_interrupted_tuning_resumes(tmp_path, played, monkeypatch):
+    expected, advance = tune(CHOICE, Aim(), **STORED), workers.advance
+
+    def interrupted(*arguments):
+        if sum(played) >= 3 * 4 * 2:
+            raise KeyboardInterrupt
+        return advance(*arguments)
+
+    played.clear()
+    with monkeypatch.context() as patch:
+        patch.setattr(workers, "advance", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            tune(CHOICE, Aim(), out=tmp_path, **STORED)
+    for _ in range(2):
+        found = tune(CHOICE, Aim(), out=tmp_path, **STORED)
+        xr.testing.assert_identical(found.history, expected.history)
+        assert found.after == expected.after
+        assert sum(played) == (40 + 2 * 2) * 2  # nothing was played twice
+    for change in ({"seed": 1}, {"optimizer": optax.sgd(1.0)}, {"agent": Aim(odds=(1, 1, 2))}):
+        with pytest.raises(ValueError, match="holds a different tuning"):
+            tune(**{"env": CHOICE, "agent": Aim(), "out": tmp_path, **STORED} | change)
+    (tmp_path / "descent.npz").write_bytes(b"PK")
+    with pytest.raises(ValueError, match="is damaged"):
+        tune(CHOICE, Aim(), out=tmp_path, **STORED)
+
+
+def test_a_stored_sample_resumes(tmp_path, played):
+    """It holds the first five of twelve iterations."""
+    shutil.copy(Path(__file__).parent / "samples/descent2.npz", tmp_path / "descent.npz")
+    found = tune(DENSE, lj.LSVIUCB(), out=tmp_path, **QUICK)
+    assert sum(played) == (7 * 4 + 2 * 8) * 40
+    xr.testing.assert_allclose(found.history, tune(DENSE, lj.LSVIUCB(), **QUICK).history, rtol=1e-4)
+
+
+def test_leaving_the_accuracy_promise_is_reported_once():
+    settings = {"fields": "ridge", "optimizer": optax.sgd(0.0), **QUICK}
+    with pytest.warns(RuntimeWarning, match="tuning tries .* promised only") as caught:
+        tune(DENSE, lj.LSVIUCB(0.3, 1.01e-8), **settings)  # the start itself is within it
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.slow
+def test_a_switching_model_has_dynamic_regret():
+    swapped = lj.from_tables(np.ones((1, 2, 1)), np.array([[1.0, 0.0]]), horizon=3)
+    model, start = lj.switching([CHOICE, swapped], at=[1]), Aim()
+    found = tune(model, start, episodes=4, budget=80, fields="odds", evaluation_runs=2)
+    miss = miss_chances(start.point, start.odds).sum()
+    assert found.before.mean == pytest.approx(miss + 3 * (3 - miss), rel=1e-5)
+    assert found.history["value"][0] == pytest.approx(found.before.mean, rel=0.02)
+    assert (found.agent.odds < 0.2).all()  # missing is right for most of the run
+
+
+@pytest.mark.slow
+def test_on_a_cluster(played):
+    with connected(n_workers=1) as client:
+        found = tune(DENSE, lj.LSVIUCB(), client=client, **QUICK)
+    assert not played
+    xr.testing.assert_identical(found.history, tune(DENSE, lj.LSVIUCB(), **QUICK).history)
+
+
+@pytest.mark.filterwarnings("ignore:tuning tries")
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -76,6 +179,10 @@ def test_a_family_is_judged_on_fresh_instances():
         ({"bounds": {"beta": (1, 2)}}, "bounds names 'beta'"),
         ({"fields": ["replan_every"]}, "cannot be tuned: the tunable fields"),
         ({"agent": lj.LSVIUCB(0)}, "bonus_scale cannot be tuned from 0"),
+        ({"additive": ["ridge"]}, "must be positive, so it cannot be additive"),
+        ({"parameters": {"width": 1}}, "needs env to be a function"),
+        ({"device": "tpu"}, "device must be"),
+        ({"max_memory": 100}, "Raise max_memory"),
         ({"batch": 3}, "must be even"),
         ({"optimizer": "adam"}, "optax optimiser"),
         ({"agent": lj.LSVIUCB(1, 1e-300)}, "gradient is not finite"),
@@ -83,4 +190,4 @@ def test_a_family_is_judged_on_fresh_instances():
 )
 def test_bad_input_names_the_cause(change, message):
     with pytest.raises((ValueError, TypeError), match=message):
-        tune(**{"env": RIVER, "agent": lj.LSVIUCB(), **QUICK} | change)
+        tune(**{"env": DENSE, "agent": lj.LSVIUCB(), **QUICK} | change)

@@ -29,7 +29,7 @@ def add_command(commands: Any) -> None:
 
 def _compare(arguments: argparse.Namespace) -> None:
     given, out = read_study(arguments.file.expanduser()), arguments.out.expanduser()
-    with run._client(arguments.scheduler) as client:
+    with run.connected(arguments.scheduler) as client:
         study = compare(
             **given,
             out=out,

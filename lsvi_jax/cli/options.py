@@ -26,6 +26,7 @@ from lsvi_jax.agents.ucbvi import UCBVI
 from lsvi_jax.checks import whole_number
 from lsvi_jax.envs.files import from_npz
 from lsvi_jax.envs.gym import from_gymnasium, make_gymnasium
+from lsvi_jax.models.parametric import names_taken
 
 AGENTS: dict[str, type[Algorithm]] = {
     "lsvi-ucb": LSVIUCB,
@@ -120,7 +121,7 @@ def _with_switches(function: Callable[..., Any], given: dict[str, Any]) -> dict[
     return settled
 
 
-def _add_assignments(parser: argparse.ArgumentParser, flag: str, what: str) -> None:
+def add_assignments(parser: argparse.ArgumentParser, flag: str, what: str) -> None:
     parser.add_argument(
         flag, type=_assignment, action="append", default=[], metavar="NAME=VALUE", help=what
     )
@@ -133,7 +134,7 @@ def add_env_arguments(parser: argparse.ArgumentParser, *, families: bool = True)
         help="a name from `lsvi-jax envs`, gym:ID, FILE.npz or module:function",
     )
     parser.add_argument("--horizon", type=count, metavar="H", help="steps in an episode")
-    _add_assignments(parser, "--env-arg", "another argument of the problem, such as states=12")
+    add_assignments(parser, "--env-arg", "another argument of the problem, such as states=12")
     parser.set_defaults(instances=None)
     if families:
         parser.add_argument(
@@ -171,12 +172,34 @@ def env_maker(arguments: argparse.Namespace) -> Callable[..., Any]:
     return make_bundled
 
 
-def env_from(arguments: argparse.Namespace) -> Any:
+def env_from(arguments: argparse.Namespace, /, **parameters: Any) -> Any:
     """Return the model, or with --instances a list of them."""
-    make = env_maker(arguments)
+    for name in parameters.keys() & {
+        *dict(arguments.env_arg),
+        *["horizon"] * bool(arguments.horizon),
+    }:
+        raise ValueError(f"{name} is given in two ways. Keep one")
+    given = [*arguments.env_arg, *parameters.items()]
+    make = env_maker(argparse.Namespace(**vars(arguments) | {"env_arg": given}))
     if arguments.instances is None:
         return make()
     return [make(seed=i) for i in range(whole_number("--instances", arguments.instances, 1, 10**6))]
+
+
+def problem_axes(arguments: argparse.Namespace) -> dict[str, list[Any]]:
+    """Take the axes that are for ENV out of --grid, and return them."""
+    name, axes = arguments.env, dict(arguments.grid)
+    fields = {f.name for x in arguments.agent for f in dataclasses.fields(_agent_class(x))}
+    taken = [axis for axis in axes if axis not in fields]  # a file's or Gymnasium's options
+    if make := bundled().get(name.lower().replace("_", "-")):
+        taken = names_taken(make, axes, fields)
+    elif axes and ":" in name and not name.startswith("gym:") and not Path(name).is_file():
+        with _users_code(f"{name} made no model"):
+            taken = names_taken(pkgutil.resolve_name(name), axes, fields)
+    for twice in fields.intersection(taken):
+        raise ValueError(f"both {name} and an agent take {twice!r}. Rename one")
+    arguments.grid = [axis for axis in arguments.grid if axis[0] not in taken]
+    return {axis: axes[axis] for axis in taken}
 
 
 def _gymnasium(name: str, horizon: int, **options: Any) -> Any:
@@ -236,10 +259,10 @@ def add_agent_arguments(parser: argparse.ArgumentParser, *, several: bool = True
     for name, what in _HYPERPARAMETERS.items():
         flag, action = f"--{name.replace('_', '-')}", "extend" if several else "store"
         parser.add_argument(flag, nargs=nargs, action=action, type=float, metavar="X", help=what)
-    _add_assignments(parser, "--agent-arg", "another field of the agent, such as replan_every=50")
+    add_assignments(parser, "--agent-arg", "another field of the agent, such as replan_every=50")
     parser.set_defaults(grid=[])
     if several:
-        what = "try each of these values for a field of the agent"
+        what = "try each of these values for a field of the agent, or a parameter of ENV"
         parser.add_argument("--grid", type=_axis, action="append", metavar="NAME=V1,V2", help=what)
 
 

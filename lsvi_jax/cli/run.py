@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import errno
+import functools
 import logging
 import string
 from typing import Any
@@ -38,16 +39,21 @@ def add_command(commands: Any) -> None:
     options.add_agent_arguments(parser)
     add("--record-at", type=count, nargs="+", metavar="K", help="the episodes to record")
     add("--keep", nargs="+", choices=KEEP, default=[], metavar="WHAT", help=", ".join(KEEP))
-    add("--max-memory", type=_size, metavar="SIZE", help="for runs in progress, such as 500MB")
-    add("--scheduler", metavar="ADDRESS", help="send the work to this Dask scheduler's workers")
     add("--shard", metavar="I/N", help="do share I of N; I may count from 0 or from 1")
-    add("--layout", choices=LAYOUTS, help="override the choice made for the backend")
-    add("--same-code", action="store_true", help="edits to your own code changed no result")
-    add("--device", choices=("cpu", "gpu"), help="by default a GPU if JAX has one")
+    add_resources(parser)
     add("--no-progress", action="store_true", help="show no progress bar")
 
 
-def _client(address: str | None) -> Any:
+def add_resources(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--max-memory", type=_size, metavar="SIZE", help="for runs in progress, such as 500MB")
+    add("--scheduler", metavar="ADDRESS", help="send the work to this Dask scheduler's workers")
+    add("--layout", choices=LAYOUTS, help="override the choice made for the backend")
+    add("--same-code", action="store_true", help="edits to your own code changed no result")
+    add("--device", choices=("cpu", "gpu"), help="by default a GPU if JAX has one")
+
+
+def connected(address: str | None) -> Any:
     if address is None:
         return contextlib.nullcontext()
     try:
@@ -62,16 +68,17 @@ def _client(address: str | None) -> Any:
 
 
 def _run(arguments: argparse.Namespace) -> None:
+    parameters = options.problem_axes(arguments)
     agents, grid = options.agents_from(arguments)
-    env, directory = options.env_from(arguments), Directory(arguments.out).path
+    env, directory = functools.partial(options.env_from, arguments), Directory(arguments.out).path
     try:
-        with _client(arguments.scheduler) as client:
+        with connected(arguments.scheduler) as client:
             result = sweep(
-                env,
+                env if parameters else env(),
                 agents if len(agents) > 1 else agents[arguments.agent[0]],
                 episodes=arguments.episodes,
                 seeds=arguments.seeds,
-                grid=grid,
+                grid=parameters | grid,
                 record_at=arguments.record_at,
                 keep=arguments.keep,
                 out=directory,

@@ -1,18 +1,20 @@
 """`lsvi-jax tune`: follow the gradient of expected regret from an agent's settings."""
 
 import argparse
+import functools
 from pathlib import Path
 from typing import Any
 
 from lsvi_jax.checks import real_number
 from lsvi_jax.cli import options
+from lsvi_jax.cli.run import add_resources, connected
 from lsvi_jax.results.config import FORMAT_VERSION, strict_json
 from lsvi_jax.results.directory import atomic
 from lsvi_jax.results.tables import write_csv
 from lsvi_jax.sweeps.identity import field_values
 from lsvi_jax.tuning.result import Tuning
-from lsvi_jax.tuning.smoothing import DEFAULT_SMOOTHING
 from lsvi_jax.tuning.tune import tune
+from lsvi_jax.tuning.variables import DEFAULT_SMOOTHING
 
 _FILES = ("tuning.json", "history.csv", "tuning.png")
 
@@ -37,9 +39,12 @@ def add_command(commands: Any) -> None:
     options.add_env_arguments(parser)
     add("--episodes", type=count, required=True, metavar="N", help="episodes in each run")
     add("--budget", type=count, required=True, metavar="N", help="the most runs to tune with")
-    add("--out", type=Path, metavar="DIR", help=f"gets {', '.join(_FILES)}")
+    add("--out", type=Path, metavar="DIR", help=f"resumes there, and gets {', '.join(_FILES)}")
     options.add_agent_arguments(parser, several=False)
     add("--fields", type=_field, nargs="+", metavar="FIELD", help="the fields to tune")
+    options.add_assignments(parser, "--parameter", "tune this parameter of ENV, starting here")
+    add("--additive", type=_field, nargs="+", default=[], metavar="FIELD", help="not in log space")
+    add("--no-modes", action="store_true", help="move each entry of an array alone")
     add("--bounds", type=_bound, nargs="+", action="extend", metavar="FIELD=LOW:HIGH")
     add("--optimizer", metavar="NAME", help="an optimiser of optax, such as adam or sgd")
     add("--learning-rate", type=float, metavar="X", help="a constant one, in log space")
@@ -48,6 +53,7 @@ def add_command(commands: Any) -> None:
     add("--held-out", type=count, metavar="N", help="instances that only judge the result")
     add("--evaluation-runs", type=count, default=64, metavar="N", help="for before and for after")
     add("--seed", type=count, default=0, metavar="N", help="decides every random number")
+    add_resources(parser)
     add("--no-progress", action="store_true", help="show no progress bar")
 
 
@@ -73,21 +79,28 @@ def _require_unused(directory: Path) -> None:
 
 
 def _tune(arguments: argparse.Namespace) -> None:
-    env, agent, out = options.env_from(arguments), options.agent_from(arguments), arguments.out
+    env, parameters = functools.partial(options.env_from, arguments), dict(arguments.parameter)
+    env, agent, out = env if parameters else env(), options.agent_from(arguments), arguments.out
     optimizer = _optimizer(arguments.optimizer, arguments.learning_rate)
     if out is not None:
         out.mkdir(parents=True, exist_ok=True)  # fails before the runs, not after them
         _require_unused(out)
     passed = "episodes budget seed fields smoothing batch held_out evaluation_runs".split()  # noqa: SIM905
     settings = {name: getattr(arguments, name) for name in passed}
-    result = tune(
-        env,
-        agent,
-        **settings,
-        bounds=dict(arguments.bounds or ()),
-        optimizer=optimizer,
-        progress=not arguments.no_progress,
-    )
+    settings |= {"parameters": parameters, "additive": arguments.additive}
+    settings["modes"] = not arguments.no_modes
+    with connected(arguments.scheduler) as client:
+        result = tune(
+            env,
+            agent,
+            **settings,
+            **{k: getattr(arguments, k) for k in ("max_memory", "layout", "device", "same_code")},
+            bounds=dict(arguments.bounds or ()),
+            optimizer=optimizer,
+            progress=not arguments.no_progress,
+            out=out,
+            client=client,
+        )
     print(result)
     if out is not None:
         given = "env", "horizon", "env_arg", "instances", "optimizer", "learning_rate"
@@ -104,6 +117,7 @@ def _save(result: Tuning, settings: dict[str, Any], directory: Path) -> None:
         "type": type(result.agent).__name__,
         "initial": field_values(result.initial),
         "agent": field_values(result.agent),
+        "parameters": result.parameters,
         **{name: getattr(result, name) for name in ("bounds", "runs", "measure", "level")},
         **{name: getattr(result, name)._asdict() for name in ("before", "after", "change")},
     }

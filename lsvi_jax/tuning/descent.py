@@ -1,4 +1,4 @@
-"""An optax optimiser on the logarithms of hyperparameters, kept within bounds."""
+"""An optax optimiser on the coordinates of what is tuned, kept within bounds."""
 
 from typing import Any
 
@@ -7,15 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from lsvi_jax.primitives.precision import float64_scope
-from lsvi_jax.tuning.space import Bounds
-
-Values = dict[str, np.ndarray]
+from lsvi_jax.tuning.estimator import Values
+from lsvi_jax.tuning.space import Space
 
 
 class Descent:
     """Works in float64, so that the caller's setting does not change the path."""
 
-    def __init__(self, optimizer: Any, start: Values, bounds: Bounds, iterations: int) -> None:
+    def __init__(self, optimizer: Any, space: Space, iterations: int) -> None:
         import optax  # slow to import, and only tuning needs it
 
         if optimizer is None:
@@ -26,27 +25,28 @@ class Descent:
                 f"optimizer must be an optax optimiser such as optax.adam(0.3), not "
                 f"{optimizer!r:.60}"
             )
-        self.values, self._bounds = start, bounds
+        self.values, self._space = {name: axis.start for name, axis in space.items()}, space
         self._update = jax.jit(optax.with_extra_args_support(optimizer).update)
         with float64_scope():
-            logs = self._logs()
-            self._state = optimizer.init(logs)
+            start = self._coordinates()
+            self._state = optimizer.init(start)
             try:
-                self._update.eval_shape(logs, self._state, logs, value=np.float64(0))
+                self._update.eval_shape(start, self._state, start, value=np.float64(0))
             except TypeError as error:
                 raise TypeError(
                     "the optimizer must do with the gradient and the value, since every other "
                     f"evaluation costs runs. Turn off any line search ({error})"
                 ) from error
 
-    def _logs(self) -> dict[str, Any]:
-        return {name: jnp.asarray(np.log(value)) for name, value in self.values.items()}
+    def _coordinates(self) -> Values:
+        return {k: jnp.asarray(self._space[k].coordinates(x)) for k, x in self.values.items()}
 
-    def step(self, objective: float, gradient: Values) -> None:
-        """Move `values`, given the objective there and its gradient in their logarithms."""
+    def step(self, objective: float, slopes: Values) -> None:
+        """Move `values`, given the objective there and the estimator's gradient of it."""
+        gradient = {name: x * self._space[name].unit for name, x in slopes.items()}
         with float64_scope():
             updates, self._state = self._update(
-                gradient, self._state, self._logs(), value=np.float64(objective)
+                gradient, self._state, self._coordinates(), value=np.float64(objective)
             )
         moved = {}
         for name, value in self.values.items():
@@ -56,6 +56,5 @@ class Descent:
                     f"the optimizer's step in {name} is not finite, although the gradient is. "
                     "Check its learning rate and its other settings"
                 )
-            with np.errstate(over="ignore"):
-                moved[name] = np.clip(value * np.exp(update), *self._bounds[name])
+            moved[name] = self._space[name].stepped(value, update)
         self.values = moved

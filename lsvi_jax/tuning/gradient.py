@@ -1,98 +1,174 @@
 """`expected_regret`: the real algorithm's regret as a function that JAX can differentiate."""
 
+import dataclasses
 import functools
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.core
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from lsvi_jax.agents.base import Agent
-from lsvi_jax.agents.fields import traced_fields
+from lsvi_jax.agents.fields import ANY, traced_fields
+from lsvi_jax.agents.protocol import Algorithm
 from lsvi_jax.checks import whole_number
+from lsvi_jax.models.parametric import require_callable_with
 from lsvi_jax.models.simulator import Simulator
-from lsvi_jax.primitives.precision import in_float64, is_traced
-from lsvi_jax.sweeps.request import Model, check_agent, models_of
-from lsvi_jax.tuning import smoothing as smooth
-from lsvi_jax.tuning.smoothing import DEFAULT_SMOOTHING, Smoothing
+from lsvi_jax.primitives.precision import float64_scope, in_float64, is_traced
+from lsvi_jax.progress import progress_bar
+from lsvi_jax.sweeps.advice import inaccuracy
+from lsvi_jax.sweeps.driver import Resources
+from lsvi_jax.sweeps.request import Env, check_agent
+from lsvi_jax.tuning import variables
+from lsvi_jax.tuning.batches import Runs, final_losses
+from lsvi_jax.tuning.estimator import (
+    RegretEstimate,
+    Spread,
+    Values,
+    arrays_for,
+    estimate,
+    paired_runs,
+)
+from lsvi_jax.tuning.problems import Instance, instances_of, plain, traced_instances
 from lsvi_jax.tuning.traced_runs import Family, final_regrets
-
-
-class RegretEstimate(NamedTuple):
-    """Smoothed expected regret and its gradient, each with its standard error."""
-
-    value: Float[Array, ""]
-    value_error: Float[Array, ""]
-    gradient: dict[str, Array]  # for each smoothed field
-    gradient_error: dict[str, Array]
+from lsvi_jax.tuning.variables import DEFAULT_SMOOTHING, Smoothing
 
 
 class _Inputs(NamedTuple):
-    agent: Agent
-    widths: dict[str, Array]
-    family: Family
-    key: PRNGKeyArray
+    """What the caller's transformations may reach."""
+
+    agent: Algorithm
+    parameters: Values
+    widths: Values
+    key: Any
+
+    @property
+    def point(self) -> Values:
+        return variables.hyperparameters(self.agent) | self.parameters
+
+
+class _Pairs(NamedTuple):
+    runs: int
+    additive: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Job:
+    env: Any
+    fixed: Values  # the parameters that are neither smoothed nor traced
+    ready: list[Instance] | None
+    episodes: int
+    pairs: _Pairs
+    progress: bool
+    resources: Resources
 
 
 def expected_regret(
-    env: Model | Sequence[Model],
-    agent: Agent,
+    env: Env,
+    agent: Algorithm,
     key: PRNGKeyArray,
     *,
     episodes: int,
     runs: int,
     smoothing: Smoothing = DEFAULT_SMOOTHING,
+    parameters: Mapping[str, ArrayLike] | None = None,
+    additive: Sequence[str] = (),
+    progress: bool = False,
+    max_memory: int | None = None,
+    layout: str | None = None,
 ) -> Float[Array, ""]:
     """Estimate E[regret of a run with hyperparameters θ·exp(smoothing·ε)], for ε ~ N(0, I).
 
-    The value and the derivative in the agent's fields are both unbiased for this smoothed
-    quantity. A field that is None or infinite stays so, and the derivative of an infinite one is
-    zero. A field that is zero or negative is not smoothed and has the derivative NaN. There is no
-    second derivative and none in the model: asking for them raises.
+    The value and the derivatives in the agent's fields and in `parameters` are unbiased for this
+    smoothed quantity. A field that is None or infinite stays so, and the derivative of an infinite
+    one is zero. A built-in agent's field that is zero or negative is not smoothed and has the
+    derivative NaN, unless it is `additive`. There is no second derivative: asking for it raises.
 
     Args:
-        env: a model, or a sequence of equally shaped ones to average over.
-        agent: any agent; its traced fields may be tracers.
+        env: a model, a sequence of equally shaped ones to average over, or a function that makes
+            either from `parameters`.
+        agent: any algorithm; its traced fields may be tracers.
         key: decides the perturbations and the runs.
         episodes: the length of each run.
         runs: an even number. Each pair of runs has opposite ε and the same random numbers.
-        smoothing: the standard deviation of each logarithm, or a mapping from fields to theirs.
-            A field left out or given 0 is held fixed and cannot be differentiated.
+        smoothing: the standard deviation of each logarithm, or a mapping from names to theirs.
+            A name left out or given 0 is held fixed and cannot be differentiated.
+        parameters: the arguments of `env`, which may be tracers.
+        additive: the names that get θ + smoothing·ε instead. So does a parameter, or a plain field
+            of your own class, while any of its entries is zero or negative.
+        progress: whether to show a progress bar. There is none under jit or vmap.
+        max_memory, layout: as in `sweep`.
     """
-    return _value(*_checked(env, agent, key, episodes, runs, smoothing))
+    options = smoothing, parameters, additive, progress, Resources(max_memory, layout=layout)
+    return _value(*_checked(env, agent, key, episodes, runs, *options))
 
 
 def estimate_regret(
-    env: Model | Sequence[Model],
-    agent: Agent,
+    env: Env,
+    agent: Algorithm,
     key: PRNGKeyArray,
     *,
     episodes: int,
     runs: int,
     smoothing: Smoothing = DEFAULT_SMOOTHING,
+    parameters: Mapping[str, ArrayLike] | None = None,
+    additive: Sequence[str] = (),
+    progress: bool = False,
+    max_memory: int | None = None,
+    layout: str | None = None,
 ) -> RegretEstimate:
     """Return what `jax.value_and_grad` of `expected_regret` gives, with standard errors.
 
     It works under jit and vmap. The errors need at least four runs, and are NaN with two.
     """
-    return _estimate(*_checked(env, agent, key, episodes, runs, smoothing))
+    options = smoothing, parameters, additive, progress, Resources(max_memory, layout=layout)
+    return _estimate(*_checked(env, agent, key, episodes, runs, *options))
 
 
 def _checked(
-    env: Any, agent: Any, key: Any, episodes: Any, runs: Any, smoothing: Any
-) -> tuple[int, _Inputs]:
-    episodes, runs = whole_number("episodes", episodes), smooth.paired_runs("runs", runs)
-    for model in env if isinstance(env, Sequence) else [env]:
-        if isinstance(model, Simulator):
-            _check_simulator(model)
-    models = models_of(env)
+    env: Any,
+    agent: Any,
+    key: Any,
+    episodes: Any,
+    runs: Any,
+    smoothing: Any,
+    parameters: Any,
+    additive: Any,
+    progress: bool,
+    resources: Resources,
+) -> tuple[_Job, _Inputs]:
+    episodes, runs = whole_number("episodes", episodes), paired_runs("runs", runs)
+    parameters = variables.checked_parameters(parameters, env, agent)
+    names = [*variables.hyperparameters(agent), *parameters]
+    additive = variables.additive_names(additive, agent, names)
+    widths = variables.widths(smoothing, names, additive)
+    if callable(env):
+        require_callable_with(env, parameters, "Give its parameters' values in parameters=")
+    varied = {k: x for k, x in parameters.items() if k in widths or is_traced(x)}
+    fixed = {k: x for k, x in parameters.items() if k not in varied}
+    # A model that hangs on traced values waits until grad has handed over their numbers.
+    ready = None if is_traced(varied) else _admitted(instances_of(env, parameters, varied), agent)
+    # Building the agent anew checks values that arrived by tree arithmetic.
+    given = agent.replace(), {k: jnp.asarray(x) if is_traced(x) else x for k, x in varied.items()}
+    agent, varied, widths = jax.tree.map(lambda x: jnp.asarray(x, float), (*given, widths))
+    job = _Job(env, fixed, ready, episodes, _Pairs(runs, tuple(additive)), progress, resources)
+    return job, _Inputs(agent, varied, widths, _one_key(key))
+
+
+def _admitted(instances: list[Instance], agent: Algorithm) -> list[Instance]:
+    models = [instance.model for instance in instances]
+    if any(isinstance(model, Simulator) and model.optimal_value is None for model in models):
+        raise ValueError(
+            "regret needs the simulator's optimal_value. Any constant gives the same gradient, "
+            "and 0 makes the value minus the reward"
+        )
     check_agent(agent, models)
-    widths = smooth.widths(smoothing, list(smooth.hyperparameters(agent)))
-    # Building it anew checks values that arrived by tree arithmetic.
-    agent, widths = jax.tree.map(lambda x: jnp.asarray(x, float), (agent.replace(), widths))
-    return runs, _Inputs(agent, widths, Family.of(models, agent, episodes), _one_key(key))
+    return instances
 
 
 def _one_key(key: Any) -> PRNGKeyArray:
@@ -105,88 +181,119 @@ def _one_key(key: Any) -> PRNGKeyArray:
     return key
 
 
-def _check_simulator(model: Simulator) -> None:
-    """Trace the functions afresh: a cached compilation would hide what they close over."""
-
-    def use() -> Any:
-        key, index = jax.random.key(0, impl="threefry2x32"), jnp.int32(0)
-        state = model.reset(key)
-        return model.features(state, index), model.step(key, state, index, index)
-
-    try:
-        with jax.enable_x64(model._x64):
-            constants = jax.make_jaxpr(use)().consts
-    except Exception:
-        model.check()  # explains the fault
-        raise
-    if is_traced(constants):
-        raise TypeError(
-            "the simulator's functions close over a value traced by jit, vmap or grad. There is "
-            "no gradient with respect to the model: build it from concrete numbers"
-        )
-    if model.optimal_value is None:
-        raise ValueError(
-            "regret needs the simulator's optimal_value. Any constant gives the same gradient, "
-            "and 0 makes the value minus the reward"
-        )
-
-
-def _standard_error(samples: Array) -> Array:
-    return samples.std(axis=0, ddof=1) / len(samples) ** 0.5
-
-
-def _sample(runs: int, inputs: _Inputs) -> RegretEstimate:
-    dtype = jax.tree.leaves(inputs.agent)[0].dtype
-    agent, widths = jax.tree.map(lambda x: x.astype(jnp.float64), (inputs.agent, inputs.widths))
-    fields, values = traced_fields(agent), smooth.hyperparameters(agent)
-    copies = 2 if widths else 1  # with nothing perturbed, a pair would be one run twice
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _draws(runs: int, instances: int, inputs: _Inputs) -> tuple[Values, Array, Array]:
+    """Return each pair's ε, and each run's instance and random stream. Needs float64 enabled."""
+    names, point = [*traced_fields(inputs.agent), *inputs.parameters], inputs.point
+    if isinstance(inputs.agent, Agent):  # a later option must not shift the other fields' keys
+        names.sort(key=lambda name: name == "discount")
+    copies = 2 if inputs.widths else 1  # with nothing perturbed, a pair would be one run twice
     count = runs // copies
-    order_key, stream_key, *field_keys = jax.random.split(inputs.key, 2 + len(fields))
+    order_key, stream_key, *keys = jax.random.split(inputs.key, 2 + len(names))
     # A float64 normal cannot be compiled by a caller who has float64 off.
     noise = {
-        name: jax.random.normal(key, (count, *values[name].shape), jnp.float32)
-        for name, key in zip(fields, field_keys, strict=True)
-        if name in widths
+        name: jax.random.normal(key, (count, *point[name].shape), jnp.float32)
+        for name, key in zip(names, keys, strict=True)
+        if name in inputs.widths
     }
-    agents = jax.tree.map(lambda x: jnp.broadcast_to(x, (runs, *x.shape)), agent).replace(
-        **{name: smooth.perturbed(agent, name, widths[name] * noise[name]) for name in noise}
-    )
     # Instances take turns in a random order, which is unbiased for any number of runs.
-    order = jnp.zeros(1, jnp.int32)
-    if len(inputs.family.places) > 1:
-        order = jax.random.permutation(order_key, len(inputs.family.places))
-    instances = jnp.repeat(jnp.resize(order, (count,)), copies)
-    streams = jnp.repeat(jax.random.bits(stream_key, (count, 2), jnp.uint32), copies, axis=0)
-    regrets = final_regrets(inputs.family, instances, agents, streams)
+    order = jax.random.permutation(order_key, instances) if instances > 1 else jnp.zeros(1, int)
+    streams = jax.random.bits(stream_key, (count, 2), jnp.uint32)
+    return noise, jnp.repeat(jnp.resize(order, (count,)), copies), jnp.repeat(streams, copies, 0)
 
-    # Traced values escape the agent's checks, and nothing can be raised here.
-    for name, value in values.items():
-        regrets = jnp.where(fields[name].valid.holds(value).all(), regrets, jnp.nan)
-    slopes = {name: smooth.slope_samples(regrets, noise[name], widths[name]) for name in noise}
-    # From log θ to θ.
-    slopes = {k: jnp.where(values[k] > 0, x / values[k], jnp.nan) for k, x in slopes.items()}
-    levels = regrets.reshape(count, copies).mean(axis=1)
-    estimate = RegretEstimate(
-        levels.mean(),
-        _standard_error(levels),
-        {name: samples.mean(axis=0) for name, samples in slopes.items()},
-        {name: _standard_error(samples) for name, samples in slopes.items()},
-    )
-    return jax.tree.map(lambda x: x.astype(dtype), estimate)
+
+def _sample(
+    pairs: _Pairs, inputs: _Inputs, draws: Any, play: Callable[[Algorithm, Runs], Any]
+) -> RegretEstimate:
+    """Estimate in float64, on NumPy arrays or on tracers."""
+    xp, (noise, instances, streams) = arrays_for(inputs, draws), draws
+    inputs = jax.tree.map(lambda x: x.astype(np.float64), inputs._replace(key=None))
+    agent, point = inputs.agent, inputs.point
+    ranges = {name: variables.range_of(agent, name) for name in point}
+
+    def spread(name: str) -> Spread:
+        signed = variables.may_be_negative(ranges[name]) and ranges[name] is not ANY
+        additive = name in pairs.additive or (signed and (point[name] <= 0).any())
+        return Spread(inputs.widths[name], additive, variables.limits(ranges[name]))
+
+    def losses_at(values: Values) -> Any:
+        held = {k: xp.broadcast_to(x, (pairs.runs, *x.shape)) for k, x in inputs.parameters.items()}
+        fields = {name: x for name, x in values.items() if name not in held}
+        own = {name: values.get(name, x) for name, x in held.items()}
+        losses = play(agent, Runs(fields, own, instances, streams))
+        # Traced values escape the agent's checks, and nothing can be raised here.
+        for name, value in point.items():
+            losses = xp.where(ranges[name].holds(value).all(), losses, np.nan)
+        return losses
+
+    def per_unit(slopes: Values) -> Values:
+        """Go from the coordinates to the values themselves."""
+        rates = {k: xp.where(point[k] > 0, point[k], np.nan) for k in slopes}
+        rates = {
+            k: xp.where(spreads[k].additive & xp.isfinite(point[k]), 1, rates[k]) for k in rates
+        }
+        return {name: x / rates[name] for name, x in slopes.items()}
+
+    spreads = {name: spread(name) for name in inputs.widths}
+    found = estimate(point, spreads, noise, losses_at)
+    return RegretEstimate(*found[:2], per_unit(found.gradient), per_unit(found.gradient_error))
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _compiled(runs: int, inputs: _Inputs) -> RegretEstimate:
-    return in_float64(functools.partial(_sample, runs))(inputs)
+def _compiled(pairs: _Pairs, family: Family, inputs: _Inputs) -> RegretEstimate:
+    dtype = jnp.result_type(float)
+
+    def sample(family: Family, inputs: _Inputs) -> RegretEstimate:
+        draws = _draws(pairs.runs, len(family.places), inputs)
+        found = _sample(pairs, inputs, draws, functools.partial(final_regrets, family))
+        return jax.tree.map(lambda x: x.astype(dtype), found)
+
+    return in_float64(sample)(family, inputs)
+
+
+def _traced(job: _Job, inputs: _Inputs) -> RegretEstimate:
+    instances = job.ready
+    if inputs.parameters and not (instances and isinstance(instances[0].model, Simulator)):
+        make = functools.partial(job.env, **plain(job.fixed))
+        instances = _admitted(traced_instances(make, inputs.parameters), inputs.agent)
+    models = [instance.model for instance in instances or ()]
+    family = Family.of(models, inputs.agent, job.pairs.runs, job.episodes, job.resources)
+    return _compiled(job.pairs, family, inputs)
+
+
+def _driven(job: _Job, inputs: _Inputs) -> RegretEstimate:
+    host = jax.tree.map(np.asarray, inputs._replace(key=None))
+    instances = job.ready or _admitted(
+        instances_of(job.env, job.fixed | host.parameters, host.parameters), host.agent
+    )
+    ridge, models = getattr(host.agent, "ridge", None), [x.model for x in instances]
+    if message := inaccuracy(type(host.agent).__name__, ridge, models):
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    with float64_scope():
+        draws = jax.device_get(_draws(job.pairs.runs, len(instances), inputs))
+    with progress_bar(job.progress, total=job.pairs.runs * job.episodes, unit="episodes") as bar:
+
+        def play(agent: Algorithm, runs: Runs) -> np.ndarray:
+            return final_losses(instances, agent, runs, job.episodes, job.resources, bar.update)
+
+        found = _sample(job.pairs, host, draws, play)
+    return jax.tree.map(lambda x: jax.device_put(np.asarray(x, jnp.result_type(float))), found)
+
+
+def _evaluated(job: _Job, inputs: _Inputs) -> RegretEstimate:
+    if is_traced(inputs):
+        return _traced(job, inputs)
+    with jax.core.eval_context():
+        return _driven(job, inputs)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _estimate(runs: int, inputs: _Inputs) -> RegretEstimate:
-    return _compiled(runs, inputs)
+def _estimate(job: _Job, inputs: _Inputs) -> RegretEstimate:
+    return _evaluated(job, inputs)
 
 
 @_estimate.defjvp
-def _no_derivative(runs: int, primals: Any, tangents: Any) -> Any:
+def _no_derivative(job: _Job, primals: Any, tangents: Any) -> Any:
     raise TypeError(
         "only the first derivative of expected_regret exists: not its second, and none of "
         "estimate_regret, whose result already holds the gradient"
@@ -194,22 +301,21 @@ def _no_derivative(runs: int, primals: Any, tangents: Any) -> Any:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _value(runs: int, inputs: _Inputs) -> Array:
-    return _compiled(runs, inputs).value
+def _value(job: _Job, inputs: _Inputs) -> Array:
+    return _evaluated(job, inputs).value
 
 
-def _value_jvp(runs: int, primals: tuple[_Inputs], tangents: tuple[_Inputs]) -> tuple[Array, Array]:
-    moving = smooth.hyperparameters(tangents[0].agent)
-    moving = {name: x for name, x in moving.items() if not isinstance(x, SymbolicZero)}
+def _value_jvp(job: _Job, primals: tuple[_Inputs], tangents: tuple[_Inputs]) -> tuple[Array, Array]:
+    moving = {k: x for k, x in tangents[0].point.items() if not isinstance(x, SymbolicZero)}
     for name in moving:
         if name not in primals[0].widths:
             raise ValueError(
                 f"there is no derivative in {name} without smoothing it. Give it a positive "
                 "smoothing, or differentiate only the other fields"
             )
-    estimate = _estimate(runs, primals[0])
-    changes = [jnp.sum(estimate.gradient[name] * x) for name, x in moving.items()]
-    return estimate.value, sum(changes, jnp.zeros_like(estimate.value))
+    found = _estimate(job, primals[0])
+    changes = [jnp.sum(found.gradient[name] * x) for name, x in moving.items()]
+    return found.value, sum(changes, jnp.zeros_like(found.value))
 
 
 _value.defjvp(_value_jvp, symbolic_zeros=True)

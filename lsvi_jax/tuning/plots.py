@@ -21,8 +21,8 @@ def draw(tuning: Tuning, landscape: xr.DataArray | None, figure: Figure | None) 
         and set(landscape.dims) <= set(tuning.bounds)
     ):
         raise ValueError("landscape must be a DataArray over one or two of the tuned fields")
-    per_step = [name for name in tuning.bounds if tuning.history[name].ndim == 2]
-    panels = 1 + (landscape is not None) + len(per_step)
+    arrays = [name for name in tuning.bounds if tuning.history[name].ndim > 1]
+    panels = 1 + (landscape is not None) + len(arrays)
     if figure is None:
         import matplotlib.pyplot as plt  # slow to import
 
@@ -32,13 +32,29 @@ def draw(tuning: Tuning, landscape: xr.DataArray | None, figure: Figure | None) 
     _progress(next(axes), tuning)
     if landscape is not None:
         (_curve if landscape.ndim == 1 else _map)(next(axes), tuning, landscape)
-    for name, ax in zip(per_step, axes, strict=True):
-        ax.plot(tuning.history[name][0], "o--", label="start")
-        ax.plot(tuning.history[name][-1], "o-", label="tuned")
-        ax.set(xlabel="step", ylabel=name, yscale="log")
-        ax.locator_params(axis="x", integer=True)
-        ax.legend(fontsize="small")
+    for name, ax in zip(arrays, axes, strict=True):
+        _entries(ax, tuning, name)
     return figure
+
+
+def _spacing(tuning: Tuning, name: str) -> str:
+    return "linear" if name in tuning.additive else "log"
+
+
+def _entries(ax: Axes, tuning: Tuning, name: str) -> None:
+    path = tuning.history[name]
+    if path.ndim == 3:
+        mesh = ax.pcolormesh(path.values[-1].T, norm=_spacing(tuning, name))
+        ax.figure.colorbar(mesh, ax=ax, label=f"tuned {name}")
+        ax.set(xlabel="first index", ylabel="second index")
+        ax.locator_params(integer=True)
+        return
+    ax.plot(path.values[0].ravel(), "o--", label="start")
+    ax.plot(path.values[-1].ravel(), "o-", label="tuned")
+    ax.set(xlabel="step" if "step" in path.dims else "entry", ylabel=name)
+    ax.set_yscale(_spacing(tuning, name))
+    ax.locator_params(axis="x", integer=True)
+    ax.legend(fontsize="small")
 
 
 def _scale(values: Any) -> str:
@@ -58,20 +74,21 @@ def _progress(ax: Axes, tuning: Tuning) -> None:
 
 def _map(ax: Axes, tuning: Tuning, landscape: xr.DataArray) -> None:
     y, x = map(str, landscape.dims)
-    edges = [_cell_edges(landscape[name].values) for name in (x, y)]
+    edges = [_cell_edges(landscape[name].values, name in tuning.additive) for name in (x, y)]
     mesh = ax.pcolormesh(*edges, landscape.values, norm=_scale(landscape.values))
     ax.figure.colorbar(mesh, ax=ax, label=f"mean {tuning.measure}")
     xs, ys = tuning.history[x].values, tuning.history[y].values
     ax.plot(xs, ys, ".-", color="tab:red", lw=1)
     ax.plot(xs[0], ys[0], "o", color="white", mec="black", ms=8, label="start")
     ax.plot(xs[-1], ys[-1], "*", color="white", mec="black", ms=14, label="tuned")
-    ax.set(xlabel=x, ylabel=y, xscale="log", yscale="log")
+    ax.set(xlabel=x, ylabel=y, xscale=_spacing(tuning, x), yscale=_spacing(tuning, y))
     ax.legend(fontsize="small")
 
 
-def _cell_edges(centres: np.ndarray) -> np.ndarray:
-    logs = np.pad(np.log(centres), 1, mode="reflect", reflect_type="odd")
-    return np.exp((logs[1:] + logs[:-1]) / 2)
+def _cell_edges(centres: np.ndarray, linear: bool) -> np.ndarray:
+    wider = np.pad(centres if linear else np.log(centres), 1, mode="reflect", reflect_type="odd")
+    edges = (wider[1:] + wider[:-1]) / 2
+    return edges if linear else np.exp(edges)
 
 
 def _curve(ax: Axes, tuning: Tuning, landscape: xr.DataArray) -> None:
@@ -79,6 +96,6 @@ def _curve(ax: Axes, tuning: Tuning, landscape: xr.DataArray) -> None:
     ax.plot(landscape[name], landscape, color="grey", label="landscape")
     ax.plot(history[name], history["value"], ".-", color="tab:red", lw=1, label="path")
     ax.plot(history[name][-1], tuning.after.mean, "*", color="black", ms=14, label="tuned")
-    ax.set(xlabel=name, ylabel=f"mean {tuning.measure}", xscale="log")
+    ax.set(xlabel=name, ylabel=f"mean {tuning.measure}", xscale=_spacing(tuning, name))
     ax.set_yscale(_scale([*landscape.values, *history["value"].values]))
     ax.legend(fontsize="small")

@@ -4,36 +4,48 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
 
-from lsvi_jax.agents.base import Agent
+from lsvi_jax.agents.protocol import Algorithm
 from lsvi_jax.checks import whole_number
 from lsvi_jax.results.statistics import Interval
-from lsvi_jax.sweeps.request import Model
-from lsvi_jax.sweeps.sweep import sweep
+from lsvi_jax.tuning.estimator import Values
+from lsvi_jax.tuning.judges import Judges
 from lsvi_jax.tuning.plots import draw
 from lsvi_jax.tuning.space import Bounds
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_LISTED = 50  # entries of an array in the summary
 _MARGIN = 3.0  # the factor by which a landscape reaches past the path
 
 
-def finals(result: xr.Dataset) -> xr.DataArray:
-    """Return each run's last regret or, where V* is unknown, its reward."""
-    return result["regret" if "regret" in result else "cumulative_reward"].isel(episode=-1)
+def history_of(
+    rows: list[tuple[Values, float, Values]], last: Values, batch: int, horizon: int
+) -> xr.Dataset:
+    """The last row is the result, where no runs were spent."""
+    unknown = {name: np.full_like(value, np.nan) for name, value in last.items()}
+    points, levels, slopes = zip(*rows, (last, np.nan, unknown), strict=True)
+    variables: dict[str, Any] = {"value": ("iteration", list(levels))}
+    for name, value in last.items():
+        own = [f"{name}_axis_{i}" for i in range(value.ndim)]
+        dims = ("iteration", *(["step"] if value.shape == (horizon,) else own))
+        variables[name] = dims, np.stack([point[name] for point in points])
+        variables[f"{name}_slope"] = dims, np.stack([slope[name] for slope in slopes])
+    iteration = np.arange(len(points))
+    return xr.Dataset(variables, {"iteration": iteration, "runs": ("iteration", iteration * batch)})
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Tuning:
     """The tuned agent, the way there, and how much better it is. Print it for a summary."""
 
-    agent: Agent
-    initial: Agent
+    agent: Any  # an Algorithm of the class that was given
+    initial: Algorithm
     history: xr.Dataset  # over `iteration`: each field, its `<field>_slope`, `value` and `runs`
     before: Interval  # (mean, low, high) of `measure` on fresh seeds, without smoothing
     after: Interval
@@ -44,7 +56,9 @@ class Tuning:
     bounds: Bounds
     evaluation: xr.Dataset  # the sweep behind `before` and `after`
     held_out: int  # instances in that sweep that tuning never saw
-    _judges: list[Model]
+    parameters: Values  # the problem's, as tuned
+    additive: tuple[str, ...]  # the names whose values were moved, and not their logarithms
+    _judges: Judges
 
     def landscape(
         self, fields: Sequence[str] | None = None, *, points: int = 8, seeds: int = 2
@@ -63,19 +77,13 @@ class Tuning:
         grid = {}
         for name in names:
             path = self.history[name].values
-            low, high = np.clip([path.min() / _MARGIN, path.max() * _MARGIN], *self.bounds[name])
-            grid[name] = np.geomspace(low, high, points)
-        models, episodes = self._judges[:seeds], int(self.evaluation["episode"][-1])
-        result = sweep(
-            models,
-            self.agent,
-            episodes=episodes,
-            seeds=-(-seeds // len(models)),
-            grid=grid,
-            record_at=[episodes],
-            progress=False,
-        )
-        return finals(result).mean(["instance", "seed"], skipna=False).rename(self.measure)
+            if name in self.additive:
+                margin = max(np.ptp(path) / 2, 1.0)
+                ends, spaced = [path.min() - margin, path.max() + margin], np.linspace
+            else:
+                ends, spaced = [path.min() / _MARGIN, path.max() * _MARGIN], np.geomspace
+            grid[name] = spaced(*np.clip(ends, *self.bounds[name]), points)
+        return self._judges.over(grid, self.agent, self.parameters, seeds).rename(self.measure)
 
     def plot(self, landscape: xr.DataArray | None = None, figure: Figure | None = None) -> Figure:
         """Plot the progress, and the path over a `landscape`, which by default is swept now."""
@@ -87,7 +95,7 @@ class Tuning:
         aim = "maximise reward, as V* is unknown" if self.measure == "reward" else "lower regret"
         lines = [f"Tuned {type(self.agent).__name__} with {self.runs:,} runs to {aim}"]
         for name, bounds in self.bounds.items():
-            old, new = getattr(self.initial, name), getattr(self.agent, name)
+            old, new = self.history[name].values[[0, -1]]
             note = "  (at a bound)" if np.isin(new, bounds).any() else ""
             lines.append(f"  {name}: {_numbers(old)} -> {_numbers(new)}{note}")
         sizes = self.evaluation.sizes
@@ -107,5 +115,7 @@ class Tuning:
 
 
 def _numbers(value: float | np.ndarray) -> str:
+    if np.size(value) > _LISTED:
+        return f"{np.size(value)} values from {np.min(value):.3g} to {np.max(value):.3g}"
     text = " ".join(f"{x:.3g}" for x in np.ravel(value))
     return f"[{text}]" if np.ndim(value) else text

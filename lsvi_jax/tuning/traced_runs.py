@@ -1,23 +1,48 @@
-"""Whole runs inside the caller's traced code."""
+"""A batch of runs inside the caller's jit or vmap, laid out as the driver would lay it out.
 
+The driver cannot be called from there: JAX code inside a callback can deadlock. So the batch is cut
+into independent loops, which XLA runs on several cores at once.
+"""
+
+import dataclasses
+import functools
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, UInt32
+from jax import lax
+from jaxtyping import Array, Float, Int
 
 from lsvi_jax import rollout
 from lsvi_jax.agents.protocol import Algorithm
-from lsvi_jax.backends import layouts
+from lsvi_jax.backends import layouts, plain
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.primitives.precision import packed, unpacked
 from lsvi_jax.primitives.pytrees import pytree, signature, static
+from lsvi_jax.sweeps.driver import Resources
 from lsvi_jax.sweeps.footprint import capacity
+from lsvi_jax.sweeps.states import Named, named, restored
+from lsvi_jax.sweeps.tiling import EAGER
+from lsvi_jax.sweeps.workers import Threads
+from lsvi_jax.tuning.batches import Batch, Runs, batch_groups, optima
 from lsvi_jax.worlds.build import Model, world_of
+
+# Each loop is compiled separately, so it needs this many runs, or this much work in an episode.
+_LOOP_RUNS, _LOOP_SECONDS = 8, 1e-4
+
+
+class Cut(NamedTuple):
+    layout: str
+    platform: str
+    tile: int  # runs side by side
+    least: int  # runs that are worth a loop of their own
+    loops: int  # at most
+    capacity: int
 
 
 @pytree
@@ -27,10 +52,12 @@ class Family:
     groups: list[Any]  # (world, a simulator's V*), stacked over models of one structure
     places: Int[Array, "instances 2"]  # each model's group, and its row there
     episodes: Int[Array, ""]
-    capacity: int = static()
+    cut: Cut = static()
 
     @classmethod
-    def of(cls, models: Sequence[Model], agent: Algorithm, episodes: int) -> "Family":
+    def of(
+        cls, models: Sequence[Model], agent: Algorithm, runs: int, episodes: int, given: Resources
+    ) -> "Family":
         alike: dict[Any, list[Any]] = defaultdict(list)
         places: Any = np.empty((len(models), 2), np.int32)
         for i, model in enumerate(models):
@@ -42,38 +69,87 @@ class Family:
             packed(jax.tree.map(lambda *x: np.stack(x), *members)) for members in alike.values()
         ]
         length: Any = np.int32(episodes)
-        none: Any = None
-        return cls(
-            groups,
-            places,
-            length,
-            capacity(rollout.Run(world_of(models[0]), agent, none), episodes),
-        )
+        return cls(groups, places, length, _cut(models[0], agent, runs, episodes, given))
 
 
-def final_regrets(
-    family: Family,
-    instances: Int[Array, " runs"],
-    agents: Algorithm,
-    streams: UInt32[Array, "runs 2"],
-) -> Float[Array, " runs"]:
-    """Return the regret of each of a stack of agents. Needs float64 enabled."""
+def _cut(model: Model, agent: Algorithm, runs: int, episodes: int, given: Resources) -> Cut:
+    blank = Runs({}, {}, np.zeros(runs, int), np.zeros((runs, 2), np.uint32))
+    batch = Batch.of([model], jax.tree.map(lambda x: np.ones(x.shape), agent), blank, episodes)
+    workers = Threads(batch)  # only asked what they would do, on the caller's one device
+    cores = workers.machine.threads * workers.machine.devices
+    machine = workers.machine = workers.machine._replace(devices=1, threads=cores)
+    budget = given.max_memory or max(1, machine.memory)
+    ((_, tiling),) = batch_groups(batch, workers, given.layout, budget)
+    layout = "plain" if tiling.layout == EAGER else tiling.layout
+    tile = 1 if layout == "serial" else tiling.tile
+    least = max(tile, min(_LOOP_RUNS, math.ceil(_LOOP_SECONDS / tiling.episode_seconds)))
+    loops = tiling.threads if machine.backend == "cpu" else 1
+    stored = capacity(batch.inputs(np.zeros(1, int), shared=True), episodes)
+    return Cut(layout, machine.backend, tile, least, loops, stored)
 
-    def play(run: rollout.Run, own: None, common: tuple[Array]) -> tuple[None, Array]:
-        state = rollout.play_until(run, rollout.start(run, family.capacity), jnp.int32(0), *common)
-        return None, -state.reward if run.world.task.states is None else state.regret
 
-    platform, (groups, rows) = jax.default_backend(), family.places[instances].T
-    regrets = jnp.zeros(len(streams), jnp.float64)
+def final_regrets(family: Family, agent: Algorithm, runs: Runs) -> Float[Array, " runs"]:
+    """Return each run's regret. Needs float64 enabled."""
+    agents = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(runs.streams), *x.shape)), agent)
+    vars(agents).update(runs.fields)
+    return _in_loops(family, (agents, runs._replace(fields={})))
+
+
+@jax.custom_batching.custom_vmap
+def _in_loops(family: Family, stack: tuple[Algorithm, Runs]) -> Array:
+    cut, count = family.cut, len(stack[1].streams)
+    loops = min(cut.loops, -(-count // cut.least))
+    tiles = -(-count // (loops * cut.tile))
+
+    def tiled(x: Array) -> Array:
+        padding = [(0, loops * tiles * cut.tile - count)] + [(0, 0)] * (x.ndim - 1)
+        return jnp.pad(x, padding, "edge").reshape(loops, tiles, cut.tile, *x.shape[1:])
+
+    stack = jax.tree.map(tiled, stack)
+    parts = [_loop(family, jax.tree.map(operator.itemgetter(i), stack)) for i in range(loops)]
+    return jnp.stack(parts).ravel()[:count]
+
+
+@_in_loops.def_vmap
+def _(size: int, batched: list[Any], family: Family, stack: Any) -> tuple[Array, bool]:
+    """The caller's vmap only adds runs, so it keeps the layout and gains the cores."""
+
+    def joined(x: Array, has_axis: bool) -> Array:
+        x = x if has_axis else jnp.broadcast_to(x, (size, *x.shape))
+        return x.reshape(size * x.shape[1], *x.shape[2:])
+
+    return _in_loops(family, jax.tree.map(joined, stack, batched[1])).reshape(size, -1), True
+
+
+@jax.jit
+def _loop(family: Family, tiles: tuple[Algorithm, Runs]) -> Array:
+    return lax.map(lambda tile: _tile(family, *tile), tiles)
+
+
+def _tile(family: Family, agents: Algorithm, runs: Runs) -> Array:
+    cut, (groups, rows) = family.cut, family.places[runs.instances].T
+
+    def start(run: rollout.Run, own: None, common: None) -> tuple[Named, None]:
+        return named(rollout.start(run, cut.capacity)), None
+
+    def play(run: rollout.Run, arrays: Named, common: tuple[Array]) -> tuple[Named, Array]:
+        state = rollout.play_until(run, restored(arrays, run, cut.capacity), jnp.int32(0), *common)
+        return named(state), -state.reward if run.world.task.states is None else state.regret
+
+    def applied(function: Any, options: Any, *, arguments: Any) -> Any:
+        return function(*arguments)
+
+    regrets = jnp.zeros(cut.tile, jnp.float64)
     for group, worlds in enumerate(unpacked(family.groups)):
-        shared = len(jax.tree.leaves(worlds)[0]) == 1
+        shared = len(jax.tree.leaves(worlds)[0]) == 1 and not runs.parameters
         world, best = jax.tree.map(operator.itemgetter(0 if shared else rows), worlds)
-        arguments = rollout.Run(world, agents, streams), None, (family.episodes,)
-        layout = "serial" if platform == "cpu" else "wide"
-        _, losses = layouts.build(
-            lambda f, _, given=arguments: f(*given), play, layout, shared, platform
-        )
-        regrets += jnp.where(
-            groups == group, losses if best is None else losses + best * family.episodes, 0
-        )
+        if runs.parameters:
+            world = dataclasses.replace(world, parameters=world.parameters | runs.parameters)
+            best = optima(world.code, world.parameters) if world.code.optimum_varies else best
+        stacked = rollout.Run(world, agents, runs.streams)
+        states = plain.vmapped(start, shared)(stacked, None, None)[0]
+        finish = functools.partial(applied, arguments=(stacked, states, (family.episodes,)))
+        losses = layouts.build(finish, play, cut.layout, shared, cut.platform)[1]
+        losses += 0 if best is None else best.astype(jnp.float64) * family.episodes
+        regrets = jnp.where(groups == group, losses, regrets)
     return regrets

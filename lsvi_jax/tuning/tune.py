@@ -1,32 +1,40 @@
 """`tune`: follow the gradient of expected regret, then judge the result on fresh seeds."""
 
+import dataclasses
+import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import xarray as xr
+from numpy.typing import ArrayLike
 
-from lsvi_jax.agents.base import Agent
+from lsvi_jax.agents.protocol import Algorithm
 from lsvi_jax.checks import probability_level, seeded, whole_number
-from lsvi_jax.primitives.precision import float64_scope, is_traced
+from lsvi_jax.primitives.precision import is_traced
 from lsvi_jax.progress import progress_bar
 from lsvi_jax.results.statistics import Interval, mean_interval
-from lsvi_jax.sweeps.request import Model
-from lsvi_jax.sweeps.sweep import sweep
-from lsvi_jax.tuning import smoothing as smooth
-from lsvi_jax.tuning.batches import final_losses
-from lsvi_jax.tuning.descent import Descent, Values
+from lsvi_jax.sweeps.advice import inaccuracy
+from lsvi_jax.sweeps.driver import Resources
+from lsvi_jax.sweeps.fingerprint import digest, foreign_parts
+from lsvi_jax.sweeps.request import Env, make_request
+from lsvi_jax.tuning.batches import Runs, final_losses
+from lsvi_jax.tuning.descent import Descent
+from lsvi_jax.tuning.estimator import MAX_RUNS, Values, estimate, paired_runs
 from lsvi_jax.tuning.instances import Instances, judging_seeds, tuning_seeds
-from lsvi_jax.tuning.result import Tuning, finals
-from lsvi_jax.tuning.smoothing import DEFAULT_SMOOTHING, Smoothing
-from lsvi_jax.tuning.space import bounds_of
+from lsvi_jax.tuning.journal import Journal
+from lsvi_jax.tuning.judges import Judges, finals
+from lsvi_jax.tuning.problems import plain
+from lsvi_jax.tuning.result import Tuning, history_of
+from lsvi_jax.tuning.space import Space, space_of
+from lsvi_jax.tuning.variables import DEFAULT_SMOOTHING, Smoothing, checked_parameters
 
 _ITERATIONS = 40
 
 
 def tune(
-    env: Model | Sequence[Model] | Callable[..., Model],
-    agent: Agent,
+    env: Env,
+    agent: Algorithm,
     *,
     episodes: int,
     budget: int,
@@ -40,19 +48,28 @@ def tune(
     evaluation_runs: int = 64,
     level: float = 0.95,
     progress: bool = True,
+    parameters: Mapping[str, ArrayLike] | None = None,
+    additive: Sequence[str] = (),
+    modes: bool = True,
+    out: str | os.PathLike[str] | None = None,
+    same_code: bool = False,
+    max_memory: int | None = None,
+    client: Any = None,
+    layout: str | None = None,
+    device: str | None = None,
 ) -> Tuning:
-    """Minimise the logarithm of `expected_regret` over the logarithms of the agent's fields.
+    """Minimise the logarithm of `expected_regret` over the agent's fields and env's `parameters`.
 
     On a simulator without an `optimal_value` it maximises the reward instead.
 
     Args:
-        env: a model, a sequence of equally shaped ones, or a function called as `env(seed=...)`
-            for a new instance for every pair of runs.
+        env: a model, a sequence of equally shaped ones, or a function that makes them from
+            `parameters`. A function that takes `seed` makes a new instance for every pair of runs.
         agent: the starting point.
         episodes: the length of each run.
         budget: the most runs that tuning may use.
         seed: decides every random number.
-        fields: those to tune; by default all that are set, but `cap` and `replan_determinant`.
+        fields: those to tune; by default all that are set, but the options of `Agent`.
         bounds: (low, high) for any of those fields; by default 1e-6 to 1e6, if the field allows.
         optimizer: any optax optimiser; by default Adam with a decaying rate.
         smoothing: as for `expected_regret`, applied to the tuned fields only.
@@ -63,47 +80,47 @@ def tune(
             the budget and do not affect the result.
         level: the confidence of the intervals.
         progress: whether to show a progress bar.
+        parameters: where the arguments of `env` start. All of them are tuned.
+        additive: the names whose values move, and not their logarithms. So does one that may be
+            negative, if its start or its bounds are not positive. Its steps follow its smoothing.
+        modes: move a positive array by cosine modes along its axes, so that it changes smoothly.
+            Otherwise each entry moves alone, which suits entries that have no order.
+        out: a directory. The same call resumes an interrupted tuning there.
+        same_code, max_memory, client, layout, device: as in `sweep`.
     """
     episodes, budget = whole_number("episodes", episodes), whole_number("budget", budget, 2, 10**8)
     if batch is None:
-        batch = min(budget // 2 * 2, smooth.MAX_RUNS, max(4, budget // (2 * _ITERATIONS) * 2))
-    batch, level = smooth.paired_runs("batch", batch), probability_level("level", level)
+        batch = min(budget // 2 * 2, MAX_RUNS, max(4, budget // (2 * _ITERATIONS) * 2))
+    batch, level = paired_runs("batch", batch), probability_level("level", level)
     if batch > budget:
         raise ValueError(f"a batch of {batch:,} runs is more than the budget of {budget:,}")
-    evaluation_runs = whole_number("evaluation_runs", evaluation_runs, 2, smooth.MAX_RUNS)
-    rng, judging = seeded(seed).spawn(2)
-    instances = Instances(env, agent, held_out, judging)
-    if is_traced(agent):
+    evaluation_runs = whole_number("evaluation_runs", evaluation_runs, 2, MAX_RUNS)
+    resources, (rng, judging) = Resources(max_memory, client, layout, device), seeded(seed).spawn(2)
+    start = checked_parameters(parameters, env, agent)
+    if is_traced((agent, start)):
         raise TypeError("tune cannot run under jit, vmap or grad; expected_regret can")
+    instances = Instances(env, agent, start, held_out, judging)
     agent = agent.replace()  # checks values that arrived by tree arithmetic
-    box = bounds_of(agent, fields, bounds)
-    widths = smooth.widths(smoothing, list(box))
-    for name in box.keys() - widths.keys():
-        raise ValueError(f"tuning {name} needs a positive smoothing for it")
-    iterations = budget // batch
-    start = {name: np.asarray(getattr(agent, name)) for name in box}
-    descent = Descent(optimizer, start, box, iterations)
+    choices = {"fields": fields, "bounds": bounds, "smoothing": smoothing, "additive": additive}
+    space, iterations = space_of(agent, start, **choices, modes=modes), budget // batch
+    descent, journal = Descent(optimizer, space, iterations), None
+    if out is not None:
+        sizes = {"iterations": iterations, "batch": batch, "held_out": instances.held_out}
+        settings = sizes | {"seed": seed, "episodes": episodes, "evaluation_runs": evaluation_runs}
+        config = make_request(instances.models, agent, episodes, 1, None, [episodes], ()).config
+        journal = Journal(out, config, settings | _described(env, space), same_code)
 
-    rows, sign = [], -1 if instances.measure == "reward" else 1
-    with progress_bar(progress, total=iterations * batch, unit="runs") as bar:
-        for _ in range(iterations):
-            here = agent.replace(**descent.values)
-            losses, slopes = _probe(instances, here, widths, batch // 2, episodes, rng)
-            loss, scale = losses.mean(), _scale(losses, instances.measure)
-            rows.append((descent.values, sign * loss, {k: sign * x for k, x in slopes.items()}))
-            objective = np.log(scale) if instances.measure == "regret" else loss / scale
-            descent.step(objective, {name: slope / scale for name, slope in slopes.items()})
-            bar.set_postfix({instances.measure: f"{sign * loss:.4g}"}, refresh=False)
-            bar.update(batch)
-
-    tuned, judges = agent.replace(**descent.values), instances.judges
-    seeds = judging_seeds(judging, -(-evaluation_runs // len(judges)))
-    judged = sweep(
-        judges if len(judges) > 1 else judges[0],
-        {"before": agent, "after": tuned},
-        episodes=episodes,
-        seeds=seeds,
+    probe = _Probe(instances, agent, tuple(start), space, batch // 2, episodes, resources, journal)
+    rows = _descend(probe, descent, iterations, rng, progress)
+    tuned = agent.replace(**{k: x for k, x in descent.values.items() if k not in start})
+    reached = plain({name: descent.values[name] for name in start})
+    judges = Judges(instances.judges, episodes, resources)
+    judged = judges.before_and_after(
+        {"before": (agent, plain(start)), "after": (tuned, reached)},
+        seeds=judging_seeds(judging, -(-evaluation_runs // len(instances.judges))),
+        out=journal and journal.directory / "evaluation",
         progress=progress,
+        same_code=same_code,
     )
     # Runs on one instance are not independent evidence about the family.
     samples = (
@@ -113,42 +130,118 @@ def tune(
     return Tuning(
         agent=tuned,
         initial=agent,
-        history=_history(rows, descent.values, batch),
+        history=history_of(rows, descent.values, batch, instances.models[0].task.horizon),
         before=_interval(before, level),
         after=_interval(after, level),
         change=_interval(after - before, level),
         measure=instances.measure,
         level=level,
         runs=iterations * batch,
-        bounds=box,
+        bounds={name: axis.bounds for name, axis in space.items()},
         evaluation=judged,
         held_out=instances.held_out,
-        _judges=judges,
+        parameters=reached,
+        additive=tuple(name for name, axis in space.items() if axis.spread.additive),
+        # The cluster may be gone by the time that a landscape is wanted.
+        _judges=judges._replace(resources=dataclasses.replace(resources, client=None)),
     )
 
 
-def _probe(
-    instances: Instances,
-    agent: Agent,
-    widths: dict[str, float],
-    pairs: int,
-    episodes: int,
-    rng: np.random.Generator,
-) -> tuple[np.ndarray, Values]:
-    """Return the losses of runs around `agent`, and their slopes in each field's logarithm."""
-    noise: Any = {k: rng.standard_normal((pairs, *np.shape(getattr(agent, k)))) for k in widths}
-    with float64_scope():
-        values = {k: np.asarray(smooth.perturbed(agent, k, widths[k] * noise[k])) for k in widths}
-    seeds = np.repeat(tuning_seeds(rng, pairs), 2)
-    losses: Any = final_losses(instances.draw(rng, pairs), agent, values, seeds, episodes)
-    for run in np.flatnonzero(~np.isfinite(losses))[:1]:
-        where = ", ".join(f"{k}={np.array2string(x[run], precision=3)}" for k, x in values.items())
-        raise ValueError(
-            f"the gradient is not finite: a run met a NaN or an overflow at {where}. Narrow the "
-            "bounds, or look for extreme rewards or features"
-        )
-    slopes: Any = {k: smooth.slope_samples(losses, noise[k], widths[k]) for k in widths}
-    return losses, {name: samples.mean(axis=0) for name, samples in slopes.items()}
+def _described(env: Any, space: Space) -> dict[str, Any]:
+    tuned = {
+        name: {"start": start, "bounds": bounds, "smoothing": spread.width}
+        | {"additive": spread.additive, "modes": spread.modes is not None}
+        for name, (start, spread, bounds) in space.items()
+    }
+    code = sorted(map(digest, foreign_parts(env))) if callable(env) else []
+    return {"tuned": tuned, "env_code": code}
+
+
+@dataclasses.dataclass
+class _Probe:
+    """Plays the pairs of runs around a point."""
+
+    instances: Instances
+    agent: Algorithm
+    parameters: tuple[str, ...]
+    space: Space
+    pairs: int
+    episodes: int
+    resources: Resources
+    journal: Journal | None
+    warned: bool = False
+
+    def at(
+        self, iteration: int, point: Values, rng: np.random.Generator, count: Callable[[int], Any]
+    ) -> tuple[np.ndarray, Values]:
+        """Return the runs' losses, and their gradient in the estimator's coordinates."""
+        noise = {k: rng.standard_normal((self.pairs, *np.shape(x))) for k, x in point.items()}
+        seeds, drawn = tuning_seeds(rng, self.pairs), self.instances.draw(rng, self.pairs)
+        losses: Any = self.journal and self.journal.replayed(iteration, point)
+
+        def losses_at(values: Values) -> np.ndarray:
+            nonlocal losses
+            self._advise(values)
+            if losses is not None:
+                count(len(losses) * self.episodes)
+                return losses
+            losses = self._played(drawn(), values, np.repeat(seeds, 2), count)
+            if self.journal:
+                self.journal.add(point, losses)
+            return losses
+
+        spreads = {name: axis.spread for name, axis in self.space.items()}
+        gradient = estimate(point, spreads, noise, losses_at).gradient
+        return losses, gradient
+
+    def _advise(self, values: Values) -> None:
+        ridges = values.get("ridge", getattr(self.agent, "ridge", None))
+        who = f"tuning tries a setting in which {type(self.agent).__name__}"
+        if not self.warned and (message := inaccuracy(who, ridges, self.instances.models)):
+            self.warned = True
+            remedy = '. bounds={"ridge": (low, high)} keeps it away' * ("ridge" in values)
+            warnings.warn(message + remedy, RuntimeWarning, stacklevel=7)
+
+    def _played(
+        self, instances: list[Any], values: Values, seeds: np.ndarray, count: Callable[[int], Any]
+    ) -> np.ndarray:
+        places = np.repeat(np.arange(len(instances)), len(seeds) // len(instances))
+        own = {name: values[name] for name in self.parameters}
+        fields = {name: x for name, x in values.items() if name not in own}
+        runs = Runs(fields, own, places, np.stack([places, seeds], axis=1).astype(np.uint32))
+        how = self.episodes, self.resources, count
+        losses = final_losses(instances, self.agent, runs, *how, saved=self.journal is not None)
+        for run in np.flatnonzero(~np.isfinite(losses))[:1]:
+            where = ", ".join(
+                f"{k}={np.array2string(np.asarray(x[run]), precision=3)}" for k, x in values.items()
+            )
+            raise ValueError(
+                f"the gradient is not finite: a run met a NaN or an overflow at {where}. Narrow "
+                "the bounds, or look for extreme rewards or features"
+            )
+        return losses
+
+
+def _descend(
+    probe: _Probe, descent: Descent, iterations: int, rng: np.random.Generator, progress: bool
+) -> list[tuple[Values, float, Values]]:
+    """Return each iteration's point, its smoothed measure, and the slopes of that."""
+    rows, measure = [], probe.instances.measure
+    sign, total = -1 if measure == "reward" else 1, iterations * 2 * probe.pairs * probe.episodes
+    with progress_bar(progress, total=total, unit="episodes") as bar:
+        try:
+            for iteration in range(iterations):
+                losses, slopes = probe.at(iteration, descent.values, rng, bar.update)
+                loss, scale = losses.mean(), _scale(losses, measure)
+                shown = {k: sign * probe.space[k].entry_slopes(x) for k, x in slopes.items()}
+                rows.append((descent.values, sign * loss, shown))
+                objective = np.log(scale) if measure == "regret" else loss / scale
+                descent.step(objective, {name: slope / scale for name, slope in slopes.items()})
+                bar.set_postfix({measure: f"{sign * loss:.4g}"}, refresh=False)
+        finally:
+            if probe.journal:
+                probe.journal.save()
+    return rows
 
 
 def _scale(losses: np.ndarray, measure: str) -> float:
@@ -165,16 +258,3 @@ def _scale(losses: np.ndarray, measure: str) -> float:
 def _interval(samples: np.ndarray, level: float) -> Interval:
     floats: Any = map(float, mean_interval(samples, level))
     return Interval(*floats)
-
-
-def _history(rows: list[tuple[Values, float, Values]], last: Values, batch: int) -> xr.Dataset:
-    """The last row is the result, where no runs were spent."""
-    unknown = {name: np.full_like(value, np.nan) for name, value in last.items()}
-    points, levels, slopes = zip(*rows, (last, np.nan, unknown), strict=True)
-    variables: dict[str, Any] = {"value": ("iteration", list(levels))}
-    for name, value in last.items():
-        dims = ("iteration", "step")[: 1 + value.ndim]
-        variables[name] = dims, np.stack([point[name] for point in points])
-        variables[f"{name}_slope"] = dims, np.stack([slope[name] for slope in slopes])
-    iteration = np.arange(len(points))
-    return xr.Dataset(variables, {"iteration": iteration, "runs": ("iteration", iteration * batch)})
