@@ -1,14 +1,18 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST = $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(PYTEST_ARGS)
 
-.PHONY: demo test benchmark reproduce
+.PHONY: demo test test-all benchmark reproduce
 
 demo: $(VENV)/installed-gymnasium
 	$(BIN)/lsvi-jax run river-swim --episodes 2000 --seeds 256 --bonus-scale 0.3 1 3 --ridge 0.001 --out demo
 
 test: $(VENV)/installed-test
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(PYTEST_ARGS)
+	$(PYTEST) -m 'not slow'
+
+test-all: $(VENV)/installed-test
+	$(PYTEST)
 
 benchmark: $(VENV)/installed-benchmarks
 	$(BIN)/python benchmarks/speed.py

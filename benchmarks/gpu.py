@@ -50,7 +50,7 @@ def counts(report):
         memory = program.memory() // tiling.tile
         report.figures[name] = {"tile": tiling.tile, "memory": memory, "estimate": [low, high]}
         print(
-            f"       {tiles} x {tiling.tile:,} runs of {memory:,} bytes; an estimated {low:,.0f} to "
+            f"       {tiles} x {tiling.tile:,} runs of {memory:,} bytes; estimated {low:,.0f} to "
             f"{high:,.0f} episodes/s"
         )
 

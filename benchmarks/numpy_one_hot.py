@@ -8,7 +8,7 @@ import numpy as np
 
 
 def regret(transitions, rewards, horizon, episodes, runs, bonus_scale, ridge):
-    """Return each run's exact regret from state 0, for `transitions` [S,A,S] and `rewards` [S,A]."""
+    """Return each run's regret from state 0, for `transitions` [S,A,S] and `rewards` [S,A]."""
     (S, A), H, rng, run = rewards.shape, horizon, np.random.default_rng(0), np.arange(runs)
     slots = (transitions > 0).sum(axis=2).max()
     successors = np.argsort(-transitions, axis=2)[..., :slots]

@@ -129,7 +129,7 @@ def _scan(lanes: Lanes, line: Any, inputs: list[Any]) -> list[Any]:
         return _spread(lanes, results, line.outvars, varying), results[carried:]
 
     options = {name: line.params[name] for name in ("length", "reverse", "unroll")}
-    # On a GPU each turn costs launches for its counter and its copies, which matters if it is small.
+    # On a GPU a small turn costs mostly launches, for its counter and its copies.
     if not lanes.written_out and max(x.aval.size for x in (*line.invars, *line.outvars)) <= _SMALL:
         options["unroll"] = max(options["unroll"], _UNROLLED_TURNS)
     first = _spread(lanes, inputs[start:end], line.outvars, varying)
