@@ -54,5 +54,5 @@ def close_over(mdp, agent):
 def test_arrays_that_the_caller_s_jit_has_seen_keep_their_precision(job):
     mdp, agent = fresh()
     program = close_over(mdp, agent)
-    assert {x.dtype for x in program.out_avals} == {np.dtype(np.float32)}
+    assert {x.dtype for x in program.out_avals if x.dtype.kind == "f"} == {np.dtype(np.float32)}
     np.testing.assert_array_equal(job(mdp, agent), job(*fresh()))

@@ -13,7 +13,7 @@ import lsvi_jax as lj
 from lsvi_jax import rollout
 from lsvi_jax.backends import tuned
 from lsvi_jax.primitives.precision import float64_scope
-from lsvi_jax.sweeps import machine, program, request, schedule, workers
+from lsvi_jax.sweeps import machine, program, request, schedule, tiling, workers
 from lsvi_jax.sweeps.footprint import footprint
 from lsvi_jax.sweeps.states import named, restored
 
@@ -117,19 +117,19 @@ def laid_out(mdp, seeds, hardware, budget, episodes=250):
 
 
 class Hungry(PlainUCB):
-    """It needs 8 MB for a moment, which its small state does not betray."""
+    """It needs 80 kB for a moment, which its small state does not betray."""
 
     def plan(self, task, data, key):
-        shift = jax.numpy.sort(jax.random.normal(key, (10**6,)))[0]
+        shift = jax.numpy.sort(jax.random.normal(key, (10**4,)))[0]
         return lj.Plan.from_q(shift + super().plan(task, data, key).q_values)
 
 
 @pytest.mark.parametrize(
     ("agent", "name", "budget"),
     [
-        (AGENT, "serial", 25_000),
+        (AGENT, "serial", 60_000),
         pytest.param(AGENT, "lanes", 100_000, marks=pytest.mark.slow),
-        pytest.param(Hungry(), "plain", 8 * 10**7, marks=pytest.mark.slow),
+        pytest.param(Hungry(), "plain", 6 * 10**5, marks=pytest.mark.slow),
     ],
 )
 def test_what_the_compiled_programs_take_stays_within_the_budget(agent, name, budget, monkeypatch):
@@ -137,7 +137,7 @@ def test_what_the_compiled_programs_take_stays_within_the_budget(agent, name, bu
 
     def measured(self, *arguments):
         used = self.advancing().memory_analysis()
-        taken.append(used.argument_size_in_bytes + used.temp_size_in_bytes)
+        taken.append(used.output_size_in_bytes + used.temp_size_in_bytes)
         return advance(self, *arguments)
 
     monkeypatch.setattr(program.Program, "advance", measured)

@@ -122,7 +122,10 @@ def _advance_tile(request: Request, tiling: Tiling, piece: Piece, until: int) ->
 def advance(request: Request, tiling: Tiling, piece: Piece, until: int) -> Piece:
     """Return `piece` at episode `until`, with only the records made on the way there."""
     with float64_scope(), jax.disable_jit(tiling.layout == EAGER):
-        tiling, tiles = fitted(request, tiling, piece.runs[0]), [piece]
+        size = footprint(request, piece.runs[0])
+        if (key := (tiling, size.structure, signature(size.shapes))) not in request.on_device:
+            request.on_device[key] = fitted(request, tiling, piece.runs[0])
+        tiling, tiles = request.on_device[key], [piece]
         if len(piece.runs) > tiling.width:
             piece, starts = piece.on_host(), range(0, len(piece.runs), tiling.width)
             tiles = [piece.rows(slice(at, at + tiling.width)) for at in starts]
