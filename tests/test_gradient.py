@@ -10,7 +10,6 @@ from support import DENSE, final, sweep
 from tunable import CHOICE, Aim, miss_chances
 
 import lsvi_jax as lj
-from lsvi_jax.sweeps import machine
 
 KEY, MDP = jax.random.key(0), lj.envs.river_swim(3, 3)
 AGENT = lj.LSVIUCB(0.5, 0.05)
@@ -62,17 +61,11 @@ def test_fields_of_any_shape_and_sign_against_finite_differences():
 
 
 @pytest.mark.slow
-def test_under_jit_each_core_gets_a_loop_of_its_own(monkeypatch):
-    def traced(cores):
-        monkeypatch.setattr(machine.joblib, "cpu_count", lambda: cores)
-        return jax.jit(lambda keys: jax.vmap(estimate)(keys)).trace(keys)
-
+def test_lanes_under_jit_and_vmap_give_the_driver_s_numbers():
     keys = jax.random.split(KEY, 2)
     estimate = functools.partial(lj.estimate_regret, CHOICE, Aim(), episodes=5, runs=62)
-    calls = [traced(cores).lower().as_text().count("call @_loop") for cores in (1, 3)]
-    assert calls == [1, 3]
-    found = traced(3).lower().compile()(keys)
-    for row, key in enumerate(keys):  # the runs do not divide evenly among the loops
+    found = jax.jit(jax.vmap(functools.partial(estimate, layout="lanes")))(keys)
+    for row, key in enumerate(keys):  # the runs do not fill the last tile
         np.testing.assert_allclose(
             found.gradient["point"][row], estimate(key).gradient["point"], rtol=1e-4
         )

@@ -1,12 +1,11 @@
 """A batch of runs inside the caller's jit or vmap, laid out as the driver would lay it out.
 
-The driver cannot be called from there: JAX code inside a callback can deadlock. So the batch is cut
-into independent loops, which XLA runs on several cores at once.
+The driver cannot be called from there: JAX code inside a callback can deadlock. On a CPU the runs
+share one core. Cutting them into independent loops does not help, as XLA runs those in turn.
 """
 
 import dataclasses
 import functools
-import math
 import operator
 from collections import defaultdict
 from collections.abc import Sequence
@@ -32,16 +31,11 @@ from lsvi_jax.sweeps.workers import Threads
 from lsvi_jax.tuning.batches import Batch, Runs, batch_groups, optima
 from lsvi_jax.worlds.build import Model, world_of
 
-# Each loop is compiled separately, so it needs this many runs, or this much work in an episode.
-_LOOP_RUNS, _LOOP_SECONDS = 8, 1e-4
-
 
 class Cut(NamedTuple):
     layout: str
     platform: str
     tile: int  # runs side by side
-    least: int  # runs that are worth a loop of their own
-    loops: int  # at most
     capacity: int
 
 
@@ -75,57 +69,46 @@ class Family:
 def _cut(model: Model, agent: Algorithm, runs: int, episodes: int, given: Resources) -> Cut:
     blank = Runs({}, {}, np.zeros(runs, int), np.zeros((runs, 2), np.uint32))
     batch = Batch.of([model], jax.tree.map(lambda x: np.ones(x.shape), agent), blank, episodes)
-    workers = Threads(batch)  # only asked what they would do, on the caller's one device
-    cores = workers.machine.threads * workers.machine.devices
-    machine = workers.machine = workers.machine._replace(devices=1, threads=cores)
+    workers = Threads(batch)  # only asked what one of them would do
+    machine = workers.machine = workers.machine._replace(devices=1, threads=1)
     budget = given.max_memory or max(1, machine.memory)
     ((_, tiling),) = batch_groups(batch, workers, given.layout, budget)
     layout = "plain" if tiling.layout == EAGER else tiling.layout
     tile = 1 if layout == "serial" else tiling.tile
-    least = max(tile, min(_LOOP_RUNS, math.ceil(_LOOP_SECONDS / tiling.episode_seconds)))
-    loops = tiling.threads if machine.backend == "cpu" else 1
     stored = capacity(batch.inputs(np.zeros(1, int), shared=True), episodes)
-    return Cut(layout, machine.backend, tile, least, loops, stored)
+    return Cut(layout, machine.backend, tile, stored)
 
 
 def final_regrets(family: Family, agent: Algorithm, runs: Runs) -> Float[Array, " runs"]:
     """Return each run's regret. Needs float64 enabled."""
     agents = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(runs.streams), *x.shape)), agent)
     vars(agents).update(runs.fields)
-    return _in_loops(family, (agents, runs._replace(fields={})))
+    return _in_tiles(family, (agents, runs._replace(fields={})))
 
 
 @jax.custom_batching.custom_vmap
-def _in_loops(family: Family, stack: tuple[Algorithm, Runs]) -> Array:
-    cut, count = family.cut, len(stack[1].streams)
-    loops = min(cut.loops, -(-count // cut.least))
-    tiles = -(-count // (loops * cut.tile))
+def _in_tiles(family: Family, stack: tuple[Algorithm, Runs]) -> Array:
+    tile, count = family.cut.tile, len(stack[1].streams)
 
     def tiled(x: Array) -> Array:
-        padding = [(0, loops * tiles * cut.tile - count)] + [(0, 0)] * (x.ndim - 1)
-        return jnp.pad(x, padding, "edge").reshape(loops, tiles, cut.tile, *x.shape[1:])
+        padding = [(0, -count % tile)] + [(0, 0)] * (x.ndim - 1)
+        return jnp.pad(x, padding, "edge").reshape(-(-count // tile), tile, *x.shape[1:])
 
-    stack = jax.tree.map(tiled, stack)
-    parts = [_loop(family, jax.tree.map(operator.itemgetter(i), stack)) for i in range(loops)]
-    return jnp.stack(parts).ravel()[:count]
+    return lax.map(lambda one: _tile(family, *one), jax.tree.map(tiled, stack)).ravel()[:count]
 
 
-@_in_loops.def_vmap
+@_in_tiles.def_vmap
 def _(size: int, batched: list[Any], family: Family, stack: Any) -> tuple[Array, bool]:
-    """The caller's vmap only adds runs, so it keeps the layout and gains the cores."""
+    """The caller's vmap only adds runs, so it keeps the layout."""
 
     def joined(x: Array, has_axis: bool) -> Array:
         x = x if has_axis else jnp.broadcast_to(x, (size, *x.shape))
         return x.reshape(size * x.shape[1], *x.shape[2:])
 
-    return _in_loops(family, jax.tree.map(joined, stack, batched[1])).reshape(size, -1), True
+    return _in_tiles(family, jax.tree.map(joined, stack, batched[1])).reshape(size, -1), True
 
 
-@jax.jit
-def _loop(family: Family, tiles: tuple[Algorithm, Runs]) -> Array:
-    return lax.map(lambda tile: _tile(family, *tile), tiles)
-
-
+@jax.jit  # traced once, however many vmaps surround it
 def _tile(family: Family, agents: Algorithm, runs: Runs) -> Array:
     cut, (groups, rows) = family.cut, family.places[runs.instances].T
 
