@@ -38,7 +38,7 @@ def replayed(agent, task, data, read=lambda plan: plan.q_values):
     """Feed an agent fixed episodes. Return its last state, and what it planned before each."""
 
     def episode(state, steps):
-        plan = agent.plan(task, state, KEY).settled(task)
+        plan = agent.plan(task, state, KEY)
         return agent.update(task, state, lj.Trajectory(*steps), plan), read(plan)
 
     def run(data):
@@ -84,7 +84,7 @@ def test_psrl_plans_for_a_draw_from_the_posterior(mdp, noise_count):
     state, _ = replayed(agent, mdp.task, data, lambda plan: None)
 
     def draw_and_plan(key):
-        plan = agent.plan(mdp.task, state, key).settled(mdp.task)
+        plan = agent.plan(mdp.task, state, key)
         return agent.draw_model(state, key), plan.q_values
 
     with jax.enable_x64():

@@ -89,7 +89,7 @@ class PSRL(Algorithm):
             return jnp.where(task.available_at(h), q, -jnp.inf).max(axis=1), q
 
         zero, steps = jnp.zeros(task.states, jnp.float32), jnp.arange(task.horizon, dtype=jnp.int32)
-        return Plan.from_q(jax.lax.scan(backup, zero, steps, reverse=True)[1])
+        return Plan.from_q(jax.lax.scan(backup, zero, steps, reverse=True)[1]).settled(task)
 
     def update(self, task: Task, state: Counts, trajectory: Trajectory, plan: Plan) -> Counts:
         s, a, r, s_next = map(jnp.asarray, trajectory)
