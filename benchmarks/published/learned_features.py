@@ -1,0 +1,166 @@
+"""Episodes to solve BRIEE's lock (Zhang et al., 2022), with our simpler decoder and three controls.
+
+Run this file itself for the longer lock, or the lock of images. See docs/learned-features.md.
+"""
+
+import argparse
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from rows import Row
+from scipy import stats
+
+import lsvi_jax as lj
+from lsvi_jax.agents.decoder_ucb import DecoderUCB
+
+PUBLISHED = {6: 3_120, 12: 19_800, 25: 132_500}  # BRIEE's episodes to solve, by horizon
+TEST_EPISODES, IN_A_ROW = 20, 5
+TEST_EVERY = 50  # times H: the episodes in one of BRIEE's rounds
+
+
+class Tests(lj.Observer):
+    """Plays the plan in force, without uniform actions. The agent sees none of these episodes."""
+
+    lock: lj.Simulator = lj.static()
+
+    def record(self, memory, episode):
+        lock, plan = self.lock, episode.plan
+
+        def step(state, inputs):
+            h, key = inputs
+            q = plan.q(h, plan.seen(lock.features(state, h), None, lock.observe(state, h)))
+            return lock.step(key, state, q.argmax().astype(jnp.int32), h)[:2]
+
+        def play(keys):
+            inputs = jnp.arange(lock.horizon, dtype=jnp.int32), keys[1:]
+            return jax.lax.scan(step, lock.reset(keys[0]), inputs)[1].sum()
+
+        # An observer is given no key, so the noise of this run's last episode seeds the tests.
+        last = episode.true_states[0][1][0].sum()
+        key = jax.random.fold_in(jax.random.key(episode.number), last.view(jnp.uint32))
+        keys = jax.random.split(key, (TEST_EPISODES, lock.horizon + 1))
+        return {"test_reward": jax.vmap(play)(keys).mean()}
+
+
+class Given(DecoderUCB):
+    """The same exploration and planning, with the observation itself as z."""
+
+    def fit_decoder(self, old, samples, key):
+        return old
+
+    def decode(self, decoder, x):
+        return x
+
+
+class Fourier(Given):
+    """z is 64 random Fourier features for a Gaussian kernel of this width."""
+
+    width: float = 8.0
+
+    def decode(self, decoder, x):
+        corner = np.ones(x.shape[1])
+        features = lj.features.random_fourier(0 * corner, corner, 1, size=64, width=self.width)
+        return jax.vmap(features)(x)[:, 0]
+
+
+class Clustering(DecoderUCB):
+    """z is the nearest of three means, found by Lloyd's method from points far apart."""
+
+    def fit_decoder(self, old, samples, key):
+        x, filled = samples.observations.reshape(samples.rewards.size, -1), samples.filled.ravel()
+        means = x[filled.argmax()][None]
+        for _ in range(self.latents - 1):
+            distances = ((x[:, None] - means) ** 2).sum(axis=2).min(axis=1)
+            means = jnp.concatenate([means, x[(distances * filled).argmax()][None]])
+
+        def nearest(means):
+            return old._replace(weights=means, biases=-(means**2).sum(axis=1) / 2)
+
+        def lloyd(_, means):
+            members = self.decode(nearest(means), x).T * filled
+            sizes = members.sum(axis=1, keepdims=True)
+            return jnp.where(sizes > 0, members @ x / sizes, means)
+
+        return nearest(jax.lax.fori_loop(0, 10, lloyd, means))
+
+    def decode(self, decoder, x):
+        closest = (x @ decoder.weights.T + decoder.biases).argmax(axis=1)
+        return jax.nn.one_hot(closest, self.latents, dtype=x.dtype)
+
+
+def revealed(lock):
+    return dataclasses.replace(lock, observe=lambda state, h: jnp.eye(3, dtype="f4")[state.hidden])
+
+
+def episodes_to_solve(rewards):
+    """Return for each seed the episode of the fifth perfect test in a row, or infinity."""
+    streaks = (rewards > 1 - 1e-6).rolling(episode=IN_A_ROW).sum() == IN_A_ROW
+    return rewards["episode"].where(streaks).fillna(np.inf).min("episode").values
+
+
+def rewards_in_tests(lock, agent, episodes, seeds):
+    every = TEST_EVERY * lock.horizon
+    tested = np.arange(every, episodes + 1, every)
+    options = {"record_at": tested, "observe": Tests(lock), "progress": False}
+    return lj.sweep(lock, agent, episodes=episodes, seeds=seeds, **options)["test_reward"]
+
+
+def rows_of(what, rewards, published=None, most=math.inf, least_share=0.0):
+    """Return the median of the episodes to solve, and the share of seeds that solved the lock."""
+    episodes = episodes_to_solve(rewards)
+    seeds, solved = len(episodes), int(np.isfinite(episodes).sum())
+    middle = stats.quantile_test(episodes).confidence_interval()
+    share = stats.binomtest(solved, seeds).proportion_ci()
+    within = f"{what}: solved within {int(rewards['episode'][-1]):,}"
+    return [
+        Row(f"{what}: median", published, np.median(episodes), *middle, seeds, (0, most)),
+        Row(within, None, solved / seeds, *share, seeds, (least_share, 1)),
+    ]
+
+
+def draw(ax, curves):
+    for (name, rewards), style in zip(curves.items(), ("-", "--", "-.", ":"), strict=False):
+        ax.plot(rewards["episode"], rewards.mean("seed"), style, label=name)
+    ax.set(
+        xlabel="training episodes", ylabel="mean reward in tests", xlim=(0, None), ylim=(0, 1.03)
+    )
+    ax.legend(loc="lower right")
+
+
+def on_the_short_lock(controls):
+    """Return the rows and the curves of the learned features at H = 6 and, if asked, the others."""
+    lock = lj.envs.rotated_lock(6)
+    curves = {"learned": rewards_in_tests(lock, DecoderUCB(), 7_200, 4)}
+    rows = rows_of("H = 6, learned", curves["learned"], PUBLISHED[6], most=7_200)
+    others = [
+        ("true features", revealed(lock), Given()),
+        ("clustering", lock, Clustering()),
+        ("random Fourier", lock, Fourier()),
+    ]
+    for name, model, agent in others if controls else []:
+        curves[name] = rewards_in_tests(model, agent, 4_800, 4)
+        rows += rows_of(f"H = 6, {name}", curves[name])
+    return rows, curves
+
+
+def run(short, ax):
+    rows, curves = on_the_short_lock(controls=not short)
+    draw(ax, curves)
+    if short:
+        return rows
+    learned = rewards_in_tests(lj.envs.rotated_lock(12), DecoderUCB(), PUBLISHED[12], 16)
+    return rows + rows_of("H = 12, learned", learned, PUBLISHED[12], least_share=0.9)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("lock", choices=["long", "images"], help="H = 25, or image_lock(4)")
+    if parser.parse_args().lock == "long":
+        found = rewards_in_tests(lj.envs.rotated_lock(25), DecoderUCB(), 50_000, 8)
+    else:
+        found = rewards_in_tests(lj.envs.image_lock(4), DecoderUCB(), 6_000, 2)
+    print("episodes to solve, by seed:", episodes_to_solve(found))
+    print("reward in the last test:", found.isel(episode=-1).values.round(2))
