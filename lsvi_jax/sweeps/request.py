@@ -212,8 +212,9 @@ class Request:
         """Return the configuration with the models' optimal values, which may take a while."""
         if any(isinstance(model, Switching) for model in self.models):
             return dataclasses.replace(self.config, switches=list(map(_stretches, self.models)))
+        models: Any = self.models
         values: Any = [
-            m.optimal_value if isinstance(m, Simulator) else optimal_value(m) for m in self.models
+            m.optimal_value if isinstance(m, Simulator) else optimal_value(m) for m in models
         ]
         return dataclasses.replace(self.config, optimal_values=None if None in values else values)
 
@@ -255,7 +256,7 @@ def _observer_of(observe: Any) -> Observer | None:
         raise TypeError(
             f"observe must be a function of an episode, or an lj.Observer, not {observe!r:.60}"
         )
-    return FunctionObserver(observe)
+    return FunctionObserver(cast(Any, observe))
 
 
 def _stretches(model: Any) -> dict[str, list[Any]]:

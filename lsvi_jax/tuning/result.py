@@ -82,7 +82,8 @@ class Tuning:
                 ends, spaced = [path.min() - margin, path.max() + margin], np.linspace
             else:
                 ends, spaced = [path.min() / _MARGIN, path.max() * _MARGIN], np.geomspace
-            grid[name] = spaced(*np.clip(ends, *self.bounds[name]), points)
+            low, high = np.clip(ends, *self.bounds[name])
+            grid[name] = spaced(low, high, points)
         return self._judges.over(grid, self.agent, self.parameters, seeds).rename(self.measure)
 
     def plot(self, landscape: xr.DataArray | None = None, figure: Figure | None = None) -> Figure:
