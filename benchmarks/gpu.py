@@ -61,7 +61,7 @@ def every_branch():
 
     dense, table = lj.envs.random_linear(5, 3, 4, 2), lj.envs.river_swim(4, 2)
     homes = {"linucb": lj.envs.linear_bandit(3, 2), "ucbvi": table, "psrl": table}
-    homes["learned-features"] = lj.envs.image_lock(2, 2)
+    homes["decoder-ucb"] = lj.envs.rotated_lock(2)
     cases = [(homes.get(name, dense), kind()) for name, kind in AGENTS.items()]
     cases += [(lj.envs.continuous_linear(horizon=2), lj.LSVIUCB(replan_growth=2))]
     for env, agent in cases:

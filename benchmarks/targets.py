@@ -98,7 +98,7 @@ def agents(report, repeats):
     homes = {"ucbvi": table, "psrl": table, "linucb": lj.envs.linear_bandit(4, 8, 12)}
     play = functools.partial(sweep, episodes=500, seeds=RUNS)
     for name, kind in AGENTS.items():
-        if name == "learned-features":  # it needs a simulator's observations
+        if name == "decoder-ucb":  # it needs a simulator's observations
             continue
         default = functools.partial(play, homes.get(name, mdp), kind())
         calls = {"default": default, "serial": functools.partial(default, layout="serial")}

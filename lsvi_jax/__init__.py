@@ -5,6 +5,7 @@ import importlib.metadata
 from lsvi_jax import envs, features, reference, theory
 from lsvi_jax.agents.backward import backward_pass
 from lsvi_jax.agents.base import Agent
+from lsvi_jax.agents.decoder_ucb import DecoderUCB
 from lsvi_jax.agents.epsilon_greedy import EpsilonGreedy
 from lsvi_jax.agents.lin_ucb import LinUCB
 from lsvi_jax.agents.lmc_lsvi import LMCLSVI
@@ -52,6 +53,7 @@ __all__ = [
     "UCBVI",
     "Agent",
     "Algorithm",
+    "DecoderUCB",
     "EpsilonGreedy",
     "LSVIUCBPlusPlus",
     "LinUCB",

@@ -84,8 +84,8 @@ def test_a_container_s_limit_bounds_the_budget_and_the_output(monkeypatch):
 @pytest.mark.parametrize("stats", [None, {}])
 def test_a_gpu_that_reports_no_memory(monkeypatch, stats):
     device = SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
-    monkeypatch.setattr(jax, "local_devices", lambda: [device])
-    assert Machine.local() == Machine("gpu", 1, 1, 2**31)
+    monkeypatch.setattr(jax, "local_devices", lambda backend: [device])
+    assert Machine.local() == Machine("gpu", 1, 2, 3 * 2**30)
 
 
 @pytest.mark.parametrize("terminal", [False, True])

@@ -14,7 +14,6 @@ from rows import Row
 from scipy import stats
 
 import lsvi_jax as lj
-from lsvi_jax.agents.decoder_ucb import DecoderUCB
 
 PUBLISHED = {6: 3_120, 12: 19_800, 25: 132_500}  # BRIEE's episodes to solve, by horizon
 TEST_EPISODES, IN_A_ROW = 20, 5
@@ -45,7 +44,7 @@ class Tests(lj.Observer):
         return {"test_reward": jax.vmap(play)(keys).mean()}
 
 
-class Given(DecoderUCB):
+class Given(lj.DecoderUCB):
     """The same exploration and planning, with the observation itself as z."""
 
     def fit_decoder(self, old, samples, key):
@@ -66,7 +65,7 @@ class Fourier(Given):
         return jax.vmap(features)(x)[:, 0]
 
 
-class Clustering(DecoderUCB):
+class Clustering(lj.DecoderUCB):
     """z is the nearest of three means, found by Lloyd's method from points far apart."""
 
     def fit_decoder(self, old, samples, key):
@@ -133,7 +132,7 @@ def draw(ax, curves):
 def on_the_short_lock(controls):
     """Return the rows and the curves of the learned features at H = 6 and, if asked, the others."""
     lock = lj.envs.rotated_lock(6)
-    curves = {"learned": rewards_in_tests(lock, DecoderUCB(), 7_200, 4)}
+    curves = {"learned": rewards_in_tests(lock, lj.DecoderUCB(), 7_200, 4)}
     rows = rows_of("H = 6, learned", curves["learned"], PUBLISHED[6], most=7_200)
     others = [
         ("true features", revealed(lock), Given()),
@@ -151,7 +150,7 @@ def run(short, ax):
     draw(ax, curves)
     if short:
         return rows
-    learned = rewards_in_tests(lj.envs.rotated_lock(12), DecoderUCB(), PUBLISHED[12], 16)
+    learned = rewards_in_tests(lj.envs.rotated_lock(12), lj.DecoderUCB(), PUBLISHED[12], 16)
     return rows + rows_of("H = 12, learned", learned, PUBLISHED[12], least_share=0.9)
 
 
@@ -159,8 +158,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("lock", choices=["long", "images"], help="H = 25, or image_lock(4)")
     if parser.parse_args().lock == "long":
-        found = rewards_in_tests(lj.envs.rotated_lock(25), DecoderUCB(), 50_000, 8)
+        found = rewards_in_tests(lj.envs.rotated_lock(25), lj.DecoderUCB(), 50_000, 8)
     else:
-        found = rewards_in_tests(lj.envs.image_lock(4), DecoderUCB(), 6_000, 2)
+        found = rewards_in_tests(lj.envs.image_lock(4), lj.DecoderUCB(), 6_000, 2)
     print("episodes to solve, by seed:", episodes_to_solve(found))
     print("reward in the last test:", found.isel(episode=-1).values.round(2))

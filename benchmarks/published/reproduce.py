@@ -17,6 +17,7 @@ SCRIPTS = [
     "psrl_river_swim",
     "ucrl_vtr",
     "deep_sea",
+    "learned_features",
 ]
 
 

@@ -67,7 +67,6 @@ class FeatureRegression(Regression):
         return take(*self._roots_at(h)) if self.sandwich is None else take(self.sandwich, h)
 
     def width_roots(self) -> Float[Array, "steps dim dim"]:
-        """Return the matrices M with width = ‖M·φ‖."""
         roots = self.factorised().roots if self.sandwich is None else self.sandwich
         assert roots is not None
         return roots

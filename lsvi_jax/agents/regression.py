@@ -167,6 +167,10 @@ class Regression:
         """(d,) or, with one-hot features, (A, S)."""
         raise NotImplementedError
 
+    def width_roots(self) -> Float[Array, "steps dim dim"]:
+        """Return the matrices M with width = ‖M·φ‖."""
+        raise ValueError("one-hot features have no d×d statistics; use `points`")
+
     def zero_values(self) -> Array:
         """Return V = 0, in the shape that `fit` takes."""
         raise NotImplementedError

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from lsvi_jax import envs
+from lsvi_jax.agents.decoder_ucb import DecoderUCB
 from lsvi_jax.agents.epsilon_greedy import EpsilonGreedy
 from lsvi_jax.agents.lin_ucb import LinUCB
 from lsvi_jax.agents.lmc_lsvi import LMCLSVI
@@ -38,6 +39,7 @@ AGENTS: dict[str, type[Algorithm]] = {
     "lmc-lsvi": LMCLSVI,
     "ucbvi": UCBVI,
     "psrl": PSRL,
+    "decoder-ucb": DecoderUCB,
 }
 # Traced fields with a flag of their own. Any other field is set by --agent-arg.
 _HYPERPARAMETERS = {

@@ -90,7 +90,7 @@ def choose_tiling(
 ) -> Tiling:
     """Lay out `count` runs like run number `first`: one agent, on models of one structure."""
     config, size = request.config, footprint(request, first)
-    task = request.models[config.position(np.array([first]), "instance")[0]].task
+    task = request.models[request.model_of(np.array([first]))[0]].task
     each = config.runs // (len(request.agents) * len(request.models))
     if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
         layout = EAGER
