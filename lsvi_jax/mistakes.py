@@ -98,7 +98,7 @@ def _require_plan(plan: Any, task: Task, who: str) -> None:
     table = plan.chances if plan.tables is None else plan.tables.q
     if table is None:
         mask = jnp.ones(task.actions, bool) if task.masked else None
-        seen = task.observation and jnp.zeros(task.observation.shape, task.observation.dtype)
+        seen = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), task.observation)
         view = View(jnp.zeros((task.actions, task.dim), jnp.float32), mask, seen)
         assert plan.function is not None
         if (shape := plan.function(jnp.int32(0), view).shape) != (task.actions,):

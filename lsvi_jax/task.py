@@ -97,7 +97,7 @@ class Trajectory(_Steps):
         vars(self).update(extras)
         return self
 
-    def _replace(self, /, **changes: Any) -> Self:
+    def _replace(self, /, **changes: Any) -> Self:  # pyright: ignore[reportIncompatibleMethodOverride]
         return type(self)(**self._asdict() | vars(self) | changes)
 
     def tree_flatten_with_keys(self) -> tuple[list[Any], None]:

@@ -220,7 +220,7 @@ def test_the_progress_bar_shows_rate_and_time_left(capsys):
         ({"env": "river-swim"}, "env must be a LinearMDP"),
         ({"agent": lj.LSVIUCB}, "agent must be an agent"),
         ({"max_memory": 100}, "Raise max_memory"),
-        ({"device": "gpu"}, "JAX has no gpu"),
+        ({"device": "card"}, "'cpu' or 'gpu'"),
         ({"shard": "0/2"}, "pass out="),
         ({"seeds": 10**9}, "cannot fit in memory"),
         ({"seeds": 10**6, "episodes": 10**7, "keep": ["trajectories"]}, "Pass out="),

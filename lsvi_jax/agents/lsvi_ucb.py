@@ -25,7 +25,7 @@ def optimistic_plan(task: Task, data: Regression, scales: Array, caps: Array) ->
         # w_h = Σ_h⁻¹ Σ_i φ_i (r_i + V_{h+1}(s'_i))
         return Fit(data.fit(h, next_values), caps[h], scales[h])
 
-    def q(h: Array, fit: Fit, phi: Points) -> Array:
+    def q(h: Array, fit: Any, phi: Points) -> Array:
         # Q_h = min(cap, φ·w_h + β·‖φ‖ in the Σ_h⁻¹ norm)
         return capped(phi.predict(fit.weights) + phi.width() * fit.bonus_scale, fit.cap)
 
@@ -81,4 +81,4 @@ class LSVIUCB(Agent):
         """
         task: Task = model.task
         cap = task.horizon * float(task.max_reward if task.reward_size >= 1 else task.reward_size)
-        return cls(**{"bonus_scale": cap / 4, "cap": cap} | options)
+        return cls(bonus_scale=cap / 4, cap=cap).replace(**options)

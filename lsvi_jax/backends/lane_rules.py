@@ -17,7 +17,7 @@ _SELECTS = 16  # choosing among this many by comparing is quicker than gathering
 
 
 class Lanes(NamedTuple):
-    count: int
+    runs: int
     barrier: Callable[[Any], Any]
     # On a CPU a short sum written out fuses with its neighbours, and a true reduction does not.
     written_out: bool
@@ -29,7 +29,7 @@ class Lanes(NamedTuple):
     def broadcast(self, x: Any, atom: Any, shape: tuple[int, ...]) -> Any:
         rank = atom.aval.ndim
         axes = [*range(rank), *[len(shape)] * (x.ndim - rank)]
-        return lax.broadcast_in_dim(x, (*shape, self.count), axes)
+        return lax.broadcast_in_dim(x, (*shape, self.runs), axes)
 
 
 def _elementwise(lanes: Lanes, line: Any, *inputs: Any) -> Any:
@@ -54,12 +54,12 @@ def _unchanged(lanes: Lanes, line: Any, *inputs: Any) -> Any:
 
 def _broadcast(lanes: Lanes, line: Any, x: Any) -> Any:
     shape, axes = line.params["shape"], line.params["broadcast_dimensions"]
-    return lax.broadcast_in_dim(x, (*shape, lanes.count), (*axes, len(shape)))
+    return lax.broadcast_in_dim(x, (*shape, lanes.runs), (*axes, len(shape)))
 
 
 def _reshape(lanes: Lanes, line: Any, x: Any) -> Any:
     if line.params.get("dimensions") is None:
-        return lax.reshape(x, (*line.outvars[0].aval.shape, lanes.count))
+        return lax.reshape(x, (*line.outvars[0].aval.shape, lanes.runs))
 
 
 def _transpose(lanes: Lanes, line: Any, x: Any) -> Any:
@@ -68,7 +68,7 @@ def _transpose(lanes: Lanes, line: Any, x: Any) -> Any:
 
 def _slice(lanes: Lanes, line: Any, x: Any) -> Any:
     first, last, strides = (line.params[k] for k in ("start_indices", "limit_indices", "strides"))
-    return lax.slice(x, (*first, 0), (*last, lanes.count), strides and (*strides, 1))
+    return lax.slice(x, (*first, 0), (*last, lanes.runs), strides and (*strides, 1))
 
 
 def _pad(lanes: Lanes, line: Any, x: Any, filling: Any) -> Any:
@@ -80,7 +80,7 @@ def _dynamic_slice(lanes: Lanes, line: Any, x: Any, *corner: Any) -> Any:
     sizes = line.params["slice_sizes"]
     if not any(i.ndim for i in corner):
         corner = (*corner, np.zeros((), corner[0].dtype) if corner else 0)
-        return lax.dynamic_slice(x, corner, (*sizes, lanes.count), allow_negative_indices=False)
+        return lax.dynamic_slice(x, corner, (*sizes, lanes.runs), allow_negative_indices=False)
     # One number at a time from the flat array: XLA would transpose the whole of any other.
     shape, flat = line.invars[0].aval.shape, jnp.int32(0)
     if x.size >= 2**31:
@@ -89,9 +89,9 @@ def _dynamic_slice(lanes: Lanes, line: Any, x: Any, *corner: Any) -> Any:
         flat = flat * length + jnp.clip(i, 0, length - size).astype(jnp.int32)
         if size > 1:
             flat += lax.broadcasted_iota(jnp.int32, (*sizes, 1), axis)
-    flat = jnp.broadcast_to(flat, (*sizes, lanes.count))
+    flat = jnp.broadcast_to(flat, (*sizes, lanes.runs))
     if x.ndim > len(shape):
-        flat = flat * lanes.count + jnp.arange(lanes.count, dtype=jnp.int32)
+        flat = flat * lanes.runs + jnp.arange(lanes.runs, dtype=jnp.int32)
     return x.reshape(-1).at[flat].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
@@ -115,14 +115,14 @@ def _gather(lanes: Lanes, line: Any, x: Any, indices: Any) -> Any:
     options: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
     if indices.ndim == line.invars[1].aval.ndim:
         return x.at[indices.reshape(result.aval.shape)].get(**options)
-    flat = indices.reshape(*result.aval.shape, lanes.count).astype(jnp.int32)
+    flat = indices.reshape(*result.aval.shape, lanes.runs).astype(jnp.int32)
     if len(x) <= _SELECTS:
         first, *others = (jnp.broadcast_to(row, flat.shape) for row in _along(x, 0))
         return functools.reduce(
             lambda y, i: jnp.where(flat == i + 1, others[i], y), range(len(others)), first
         )
     if x.ndim > 1:
-        flat = flat * lanes.count + jnp.arange(lanes.count, dtype=flat.dtype)
+        flat = flat * lanes.runs + jnp.arange(lanes.runs, dtype=flat.dtype)
     return x.reshape(-1).at[flat].get(**options)
 
 
@@ -135,7 +135,7 @@ def add_rows(lanes: Lanes, line: Any, *inputs: Any) -> Any:
         def one_run(lane: Any, table: Any) -> Any:
             return add(table, take(values, i, None, lane), take(rows, i, lane), None, lane)
 
-        return lax.fori_loop(np.int32(0), np.int32(lanes.count), one_run, table)
+        return lax.fori_loop(np.int32(0), np.int32(lanes.runs), one_run, table)
 
     return lax.fori_loop(np.int32(0), np.int32(len(rows)), one_row, table)
 
@@ -173,7 +173,7 @@ def _dot(lanes: Lanes, line: Any, left: Any, right: Any) -> Any:
         places += [result.ndim] * (x.ndim - rank)
         operands.append((x.reshape(count, *x.shape[len(own) :]), places))
         offset += len(free)
-    shape = (*result.shape, lanes.count)
+    shape = (*result.shape, lanes.runs)
     if not lanes.written_out or count > FOLD:
         a, b = (
             lax.broadcast_in_dim(x, (count, *shape), [0, *(i + 1 for i in places)])

@@ -45,7 +45,8 @@ def _evaluate(
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *arguments], strict=True))
 
     def read(atom: Any) -> Any:
-        return jnp.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
+        kind = atom.aval.dtype
+        return jnp.asarray(atom.val, kind) if isinstance(atom, Literal) else values[atom]
 
     for line in jaxpr.eqns:
         inputs, name = list(map(read, line.invars)), line.primitive.name

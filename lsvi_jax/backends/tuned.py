@@ -128,7 +128,8 @@ def _runs_last(function: Function, shared: bool, runs: Run, states: Any, common:
         return jax.tree.map(lambda x: jnp.moveaxis(x, source, destination), tree)
 
     world = runs.world if shared else moved(runs.world, 0, -1)
-    runs = Run(world, *moved((runs.agent, runs.stream), 0, -1), runs.observer)
+    agent, stream = moved((runs.agent, runs.stream), 0, -1)
+    runs = Run(world, agent, stream, runs.observer)
     return moved(function(runs, moved(states, 0, -1), common), -1, 0)
 
 

@@ -40,4 +40,4 @@ def by_path(tree: Any, separator: str = ".") -> dict[str, Any]:
 
 
 def is_key(x: Any) -> bool:
-    return hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return hasattr(x, "dtype") and jax.numpy.issubdtype(x.dtype, jax.dtypes.prng_key)

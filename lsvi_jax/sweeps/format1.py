@@ -61,7 +61,9 @@ def migrated(request: Request, piece: Piece, wanted: Named) -> Named:
         if name == "log_det":
             return old["standing.log_det"]
         if name == "tables.best":
-            table, tolerance = (planned(part, None) for part in ("tables.q", "tolerance"))
+            table, tolerance = (
+                jax.numpy.asarray(planned(part, None)) for part in ("tables.q", "tolerance")
+            )
             return np.asarray(jax.vmap(jax.vmap(greedy, (0, None)))(table, tolerance).best)
         if name in _PLAN:
             return old[f"standing.plan.{_PLAN[name]}"]

@@ -9,7 +9,7 @@ import xarray as xr
 from jaxtyping import Array
 from numpy.typing import ArrayLike
 
-from lsvi_jax.agents.base import Agent
+from lsvi_jax.agents.protocol import Algorithm
 from lsvi_jax.models.finite import LinearMDP
 from lsvi_jax.models.transitions import ROW_TOLERANCE
 from lsvi_jax.models.values import require_finite
@@ -35,7 +35,7 @@ def _tables(truth: Truth, data: Data, played: Episode, potential: Array) -> Reco
 
 
 def decompose(
-    mdp: LinearMDP, agent: Agent, *, episodes: ArrayLike, seeds: Seeds, progress: bool = False
+    mdp: LinearMDP, agent: Algorithm, *, episodes: ArrayLike, seeds: Seeds, progress: bool = False
 ) -> xr.Dataset:
     """Split Q̄ − Q^π into its terms, for the plan followed in each of the listed `episodes`.
 
@@ -84,7 +84,7 @@ def _scalars(truth: Truth, data: Data, played: Episode, potential: Array) -> Rec
 
 
 def diagnose(
-    mdp: LinearMDP, agent: Agent, *, episodes: int, seeds: Seeds, progress: bool = False
+    mdp: LinearMDP, agent: Algorithm, *, episodes: int, seeds: Seeds, progress: bool = False
 ) -> xr.Dataset:
     """Measure concentration, optimism and the regret bound in every episode of a sweep's runs.
 
@@ -108,8 +108,8 @@ def diagnose(
     observer = Anatomist(Truth.of(require_finite(mdp)), _scalars)
     found = watch(mdp, agent, observer, seeds, episodes, every=True, progress=progress)
     rounding, d, k = tolerance(mdp), mdp.dim, found["episode"].astype(float)
-    samples = k * (mdp.horizon if agent.pooled else 1)
-    ridge = float(agent.ridge)  # pyright: ignore[reportAttributeAccessIssue]
+    samples = k * (mdp.horizon if vars(agent)["pooled"] else 1)
+    ridge = float(vars(agent)["ridge"])
     return (
         found.assign({name: found[name].cumsum("episode", skipna=False) for name in _SUMMED})
         .assign(
