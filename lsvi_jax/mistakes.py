@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -41,12 +42,14 @@ def _inside(owner: object, method: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the user's code can raise anything
-        cause, hint = str(error).strip().partition("\n")[0], ""
+        cause, hint = str(error).strip().partition("\n")[0].rstrip("."), ""
         if isinstance(error, _NEEDS_A_NUMBER) or re.search("concrete values|integer scalar", cause):
             hint = (
-                ". Fields and states are JAX arrays here: use jnp.where or lax.cond in the place "
+                ". Fields, states and steps are JAX arrays: use jnp.where or lax.cond in the place "
                 "of `if`, and declare a field that sets a size or a count with lj.static(default=…)"
             )
+        elif isinstance(error, jax.errors.TracerArrayConversionError):
+            hint = ". Use jax.numpy in the place of NumPy"
         elif (
             isinstance(error, TypeError)
             and f"{getattr(owner, method).__name__}()" in cause
@@ -55,7 +58,20 @@ def _inside(owner: object, method: str) -> Iterator[None]:
             hint = f". Its signature must be {_SIGNATURES[method]}"
         kind = ValueError if isinstance(error, ValueError) else TypeError
         where = f"{type(owner).__name__}.{method}"
-        raise kind(f"{where} raised {type(error).__name__}: {cause}{hint}") from error
+        raise kind(
+            f"{where} raised {type(error).__name__}{_line(owner, method, error)}: {cause}{hint}"
+        ) from error
+
+
+def _line(owner: object, method: str, error: Exception) -> str:
+    """Name the last line that was reached in the method's own file."""
+    path = getattr(getattr(getattr(owner, method), "__code__", None), "co_filename", None)
+    lines = [
+        frame.lineno
+        for frame in traceback.extract_tb(error.__traceback__)
+        if frame.filename == path
+    ]
+    return f" at line {lines[-1]} of {path}" if lines else ""
 
 
 def _require_arrays(tree: Any, what: str) -> None:

@@ -56,11 +56,13 @@ def test_q_and_regret_at_every_episode(name):
 
 @pytest.mark.parametrize("layout", ["tiled", "wide"])
 @pytest.mark.parametrize("name", ["larger", "one-hot"])
+@pytest.mark.slow
 def test_the_layouts_of_large_models_and_of_a_gpu(name, layout):
     replay(MODELS[name], layout, episodes=25)
 
 
 @pytest.mark.parametrize("name", ["dense", "rank-deficient", "one-hot"])
+@pytest.mark.slow
 def test_q_after_100_000_episodes(name, **options):
     mdp, keep = MODELS[name], ["trajectories", "q_values"]
     result = sweep(
@@ -73,6 +75,7 @@ def test_q_after_100_000_episodes(name, **options):
 
 
 @pytest.mark.parametrize("name", ["rank-deficient", "larger"])
+@pytest.mark.slow
 def test_q_of_rare_plans_after_100_000_episodes(name):
     test_q_after_100_000_episodes(name, replan_every=50)
 

@@ -57,6 +57,7 @@ def test_the_contract(agent, compilations):
 
 
 @pytest.mark.parametrize("name", sorted({*lj.envs.__all__} - {"mountain_car"}))  # see test_problems
+@pytest.mark.slow
 def test_the_defaults_learn_on_every_bundled_problem(name):
     env = getattr(lj.envs, name)()
     env = getattr(env, "models", [env])[0]  # of a switching one
@@ -70,6 +71,7 @@ def test_the_defaults_learn_on_every_bundled_problem(name):
 
 @pytest.mark.parametrize("name", ["rlsvi", "lsvi-phe"])
 @pytest.mark.parametrize("mdp", [RIVER, lj.envs.deep_sea()], ids=repr)
+@pytest.mark.slow
 def test_randomised_defaults_explore_deeply(name, mdp):
     assert late_regret(mdp, AGENTS[name]) < 0.25
 

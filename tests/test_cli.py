@@ -35,6 +35,7 @@ def test_run_and_report(cli):
     np.testing.assert_allclose(table["difference"][1:], table["final"][1:] - table["final"][0])
 
 
+@pytest.mark.slow
 def test_frozen_lake_reaches_the_prototype_s_rate(cli):
     words = "run gym:FrozenLake-v1 --horizon 20 --episodes 20000 --seeds 8 --bonus-scale 0.1"
     assert cli(f"{words} --ridge 0.001 --out b")[0] == 0
@@ -57,6 +58,7 @@ def test_models_from_files_and_functions(cli):
         assert float(lj.load(name[:3])["optimal_value"]) == pytest.approx(lj.optimal_value(mdp))
 
 
+@pytest.mark.slow
 def test_tune(cli):
     words = "tune river-swim --episodes 50 --budget 16 --bounds ridge=1e-5:1"
     words += " --evaluation-runs 4 --cap inf --out t"
@@ -69,6 +71,7 @@ def test_tune(cli):
     assert "already holds" in cli(words)[2]
 
 
+@pytest.mark.slow
 def test_check(cli):
     status, out, _ = cli("check linear-q-star --horizon 3 --episodes 10 --seeds 2 --out c")
     assert status == 0
@@ -126,6 +129,7 @@ def test_bad_input_gets_one_message(cli, words, message):
 
 
 @pytest.mark.parametrize("fault", ["closed pipe", "ascii"])
+@pytest.mark.slow
 def test_a_fault_in_printing_loses_no_results(cli, monkeypatch, fault):
     reader, writer = os.pipe()
     if fault == "closed pipe":
@@ -139,6 +143,7 @@ def test_a_fault_in_printing_loses_no_results(cli, monkeypatch, fault):
             assert "30 episodes, \\u03b4 = " in printed.read()
 
 
+@pytest.mark.slow
 def test_a_progress_bar_without_a_reader_loses_no_results(cli, monkeypatch):
     reader, writer = os.pipe()
     os.close(reader)

@@ -74,6 +74,7 @@ def replay(model, layout=None, episodes=30):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_q_and_regret_at_every_episode(name):
     replay(MODELS[name])
 
@@ -173,6 +174,7 @@ def test_the_exponent_of_the_uniform_policy_s_dynamic_regret():
     [(None, True), (MASK[0], True), (MASK, False)],
     ids=["pooled", "both", "mask"],
 )
+@pytest.mark.slow
 def test_a_simulator_s_weights_are_the_reference_s(available, pooled):
     mdp = lj.LinearMDP(PHI, PSI[0], THETA[0], horizon=4, available=available)
     settings = {"bonus_scale": 0.3, "ridge": 0.01, "cap": 4.0, "pooled": pooled}

@@ -124,6 +124,7 @@ class Stubborn(lj.LSVIUCB):
 
 
 @pytest.mark.parametrize("kind", [NoPlanning, NoLearning, Stubborn])
+@pytest.mark.slow
 def test_an_overridden_method_is_honoured(kind):
     chosen = np.eye(3)[np.add.outer(range(4), range(5)) % 3]
     loss = loss_of(chosen if kind is Stubborn else 1 / 3)  # before any data, all actions tie
@@ -234,6 +235,9 @@ MISTAKES = {
     "declare a field that sets a size.*lj.static": broken(
         init=lambda self, task, episodes: [0 for _ in range(self.ridge)]
     ),
+    r"at line \d+ of .*test_protocol.py: .*Use jax.numpy": broken(
+        init=lambda self, task, episodes: np.sqrt(self.ridge)
+    ),
     "static fields of Fixed must be hashable": Fixed(kind=[1]),
     "plan_is_due must return one bool": broken(plan_is_due=lambda s, t, data, plan: data.ridge),
 }
@@ -244,6 +248,16 @@ def test_a_mistake_is_explained_before_anything_compiles(message, compilations):
     with pytest.raises((TypeError, ValueError), match=message):
         sweep(DENSE, MISTAKES[message], **SIZES)
     assert not compilations
+
+
+def test_a_subclass_s_new_default_counts_without_an_annotation():
+    class Bold(lj.LSVIPHE):
+        ridge, samples = 5.0, 2
+
+    assert (Bold().ridge, Bold(1, 3).ridge) == (5, 3)
+    assert jax.tree.leaves(Bold()) == [0.1, 5]  # `samples` is still static
+    with pytest.raises(ValueError, match="ridge must be positive"):
+        Bold(ridge=0)
 
 
 def test_mistakes_in_fields_and_on_simulators():

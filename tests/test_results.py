@@ -26,6 +26,7 @@ def walks(*shape, seed=0):
     return np.random.default_rng(seed).normal(1, 1, (*shape, 100)).cumsum(axis=-1)
 
 
+@pytest.mark.slow
 def test_bands_cover_as_often_as_they_claim():
     trials = made(walks(400, 12), "trial", trial=np.arange(400))
     covered = {}

@@ -35,6 +35,7 @@ WRAPPED, CORRIDOR = as_simulator(DENSE, optimal_value=lj.optimal_value(DENSE)), 
         (DENSE, {}, "wide"),
     ],
 )
+@pytest.mark.slow
 def test_a_wrapped_finite_model_gives_the_reference_s_q(mdp, options, kind):
     settings = {"grid": {"ridge": [1e-4, 10]}, "keep": ["trajectories", "weights"], "layout": kind}
     result = sweep(as_simulator(mdp), lj.LSVIUCB(**options), episodes=600, seeds=2, **settings)
@@ -67,6 +68,7 @@ def test_regret_is_marked_as_estimated_or_left_out():
 @pytest.mark.parametrize(
     "agent", [lj.LSVIUCB(), lj.EpsilonGreedy(), lj.RLSVI(), lj.LSVIPHE()], ids=repr
 )
+@pytest.mark.slow
 def test_every_agent_learns_with_episodes_that_end_early(agent):
     result = sweep(CORRIDOR, agent, episodes=400, seeds=4, keep=["trajectories", "weights"])
     ended = (result["actions"] == 1).cumsum("step").shift(step=1, fill_value=0) > 0
@@ -76,6 +78,7 @@ def test_every_agent_learns_with_episodes_that_end_early(agent):
     np.testing.assert_allclose(result["weights"][..., 1].median("seed"), 1, atol=0.15)
 
 
+@pytest.mark.slow
 def test_a_simulator_continues_from_its_checkpoint(tmp_path):
     settings = {"seeds": 2, "keep": ["state"], "out": tmp_path}
     sweep(WRAPPED, lj.LSVIUCB(), episodes=20, **settings)
@@ -88,6 +91,7 @@ def test_a_simulator_continues_from_its_checkpoint(tmp_path):
         sweep(other, lj.LSVIUCB(), episodes=300, **settings)
 
 
+@pytest.mark.slow
 def test_a_simulator_can_be_tuned():
     found = lj.tune(CORRIDOR, lj.EpsilonGreedy(0.9), episodes=100, budget=160, progress=False)
     assert (found.measure, found.change.low > 0) == ("reward", True)
@@ -127,6 +131,7 @@ def test_the_conformance_check_explains_a_fault(change, message):
         sweep(corridor(**change), lj.LSVIUCB(), episodes=5, seeds=1)
 
 
+@pytest.mark.slow
 def test_a_rare_nan_fails_only_its_run():
     def step(key, state, action, h):
         return state, jnp.where(jax.random.uniform(key) < 1e-3, jnp.nan, 0.5), False
@@ -137,6 +142,7 @@ def test_a_rare_nan_fails_only_its_run():
     assert (result["cumulative_reward"][~result["failed"], -1] == 300).all()
 
 
+@pytest.mark.slow
 def test_the_image_lock_is_opened_by_optimism_and_not_by_dithering():
     agents = {"ucb": lj.LSVIUCB(), "greedy": lj.EpsilonGreedy()}
     result = sweep(lj.envs.image_lock(), agents, episodes=700, seeds=4, record_at=[600])

@@ -90,6 +90,7 @@ def test_the_caller_s_settings_neither_change_nor_matter(compilations):
     assert compilations
 
 
+@pytest.mark.slow
 def test_importing_starts_no_backend_and_changes_no_setting():
     code = (
         "import jax; before = dict(jax.config.values); import lsvi_jax;"
@@ -100,6 +101,7 @@ def test_importing_starts_no_backend_and_changes_no_setting():
 
 
 @pytest.mark.parametrize("kind", ["serial", "wide"])
+@pytest.mark.slow
 def test_37_runs_in_chunks_of_8(kind, monkeypatch):
     whole = sweep(DENSE, AGENT, episodes=40, seeds=37)
     monkeypatch.setattr(tiling, "_CPU_TILE", 8)

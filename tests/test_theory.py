@@ -70,6 +70,7 @@ def test_linucb_s_radius_follows_the_data():
     np.testing.assert_allclose(run["q_values"], q, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_frozen_linucb_is_lsvi_ucb_and_only_an_honest_radius_covers():
     bandit = lj.envs.linear_bandit(reward_noise=1.0)
     agents = {"a": lj.LinUCB(0, 0.5, ridge=4), "b": lj.LSVIUCB(1, 4, cap=np.inf)}
@@ -78,6 +79,7 @@ def test_frozen_linucb_is_lsvi_ucb_and_only_an_honest_radius_covers():
     assert "|error| ≤ bonus" in failing(bandit, lj.LinUCB(noise=0.01))
 
 
+@pytest.mark.slow
 def test_the_hypercube_costs_d_root_k():
     def family(episodes):
         return [lj.envs.hypercube(4, episodes, seed=i, reward_noise=1) for i in range(8)]
@@ -147,12 +149,14 @@ def test_each_term_against_numpy():
         (DENSE, lj.LSVIPHE(replan_growth=2), "perturbation"),
     ],
 )
+@pytest.mark.slow
 def test_the_terms_sum_only_with_those_that_sketches_drop(mdp, agent, extra):
     terms = theory.decompose(mdp, agent, episodes=[2, 8, 50], seeds=3)
     assert np.abs(terms["difference"] - sum(terms[name] for name in TERMS)).max() < 1e-4
     assert np.abs(terms[extra]).max() > 0.01
 
 
+@pytest.mark.slow
 def test_the_analysis_holds_with_a_large_bonus_and_fails_without():
     assert not failing(DENSE, lj.LSVIUCB(16, 1))
     assert failing(DENSE, lj.LSVIUCB(0.01, 1)) == {
@@ -163,6 +167,7 @@ def test_the_analysis_holds_with_a_large_bonus_and_fails_without():
     assert "error ratio ≤ noise norm + ridge's bias" in failing(BLURRED, lj.LSVIUCB(16, 1))
 
 
+@pytest.mark.slow
 def test_the_potential_bound_needs_short_features():
     # With ‖φ‖ = 1000 every new direction adds 1, whatever the ridge.
     long = lj.LinearMDP(
@@ -171,6 +176,7 @@ def test_the_potential_bound_needs_short_features():
     assert "potential ≤ 2d·log(1 + K/(d·ridge))" in failing(long, lj.LSVIUCB(16, 1))
 
 
+@pytest.mark.slow
 def test_diagnostics_describe_the_sweep_s_own_runs():
     agent = lj.LSVIUCB(1.5, 0.5)
     found = theory.diagnose(DENSE, agent, episodes=150, seeds=20)
@@ -189,6 +195,7 @@ def test_diagnostics_describe_the_sweep_s_own_runs():
     assert "its bonus" in drawn(theory.plot_snapshots(result, DENSE))
 
 
+@pytest.mark.slow
 def test_the_smallest_optimistic_bonus():
     study = theory.optimism(DENSE, lj.LSVIUCB(ridge=1), episodes=150, seeds=20, delta=0.1)
     smallest = float(study["smallest_bonus_scale"])
@@ -199,6 +206,7 @@ def test_the_smallest_optimistic_bonus():
     assert "δ = 0.1" in drawn(theory.plot_optimism(study))
 
 
+@pytest.mark.slow
 def test_the_hard_chain_and_what_the_uniform_policy_shows():
     mdp = lj.envs.hard_chain(dim=4, horizon=5, episodes=80)
     np.testing.assert_allclose(np.sort(table_of(mdp)[0, 0, :, -1]), [0.1, 0.2, 0.2, 0.3])
@@ -210,6 +218,7 @@ def test_the_hard_chain_and_what_the_uniform_policy_shows():
     assert fixed["exponent_high"].sel(agent="LSVIUCB") < 0.8
 
 
+@pytest.mark.slow
 def test_scaling_in_the_dimension():
     def family(dim):
         return lj.envs.hypercube(dim, 100)
@@ -218,6 +227,7 @@ def test_scaling_in_the_dimension():
     assert study["exponent"].sel(agent="uniform policy") == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_scaling_in_the_horizon():
     def family(horizon):  # one state, where one of two actions pays 1: a coin loses H/2
         return lj.from_tables(np.ones((1, 2, 1)), [[0, 1]], horizon=horizon)

@@ -191,3 +191,14 @@ def test_on_a_cluster(played):
 def test_bad_input_names_the_cause(change, message):
     with pytest.raises((ValueError, TypeError), match=message):
         tune(**{"env": DENSE, "agent": lj.LSVIUCB(), **QUICK} | change)
+
+
+@pytest.mark.slow
+def test_a_tuning_that_ends_worse_than_it_began_says_so():
+    uphill = {
+        "fields": ["bonus_scale"],
+        "optimizer": optax.scale(2.0),
+        "bounds": {"bonus_scale": (1, 9)},
+    }
+    with pytest.warns(RuntimeWarning, match="made the regret worse"):
+        tune(DENSE, lj.LSVIUCB(1, 0.1), episodes=200, budget=40, evaluation_runs=8, **uphill)

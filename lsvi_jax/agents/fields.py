@@ -71,12 +71,13 @@ def checked(name: str, field: Traced, value: Any) -> Any:
 
 def make_pytree(cls: Any) -> None:
     """Make `cls` a frozen dataclass, and a pytree of its traced fields."""
-    inherited = getattr(cls, "__dataclass_fields__", {})
-    for name in inherited.keys() & vars(cls).keys() & cls.__annotations__.keys():
-        if not isinstance(value := vars(cls)[name], dataclasses.Field):  # only a new default
-            kept = {"kw_only": inherited[name].kw_only, "metadata": inherited[name].metadata}
-            if name in {field.name for field in dataclasses.fields(cls)}:
-                setattr(cls, name, dataclasses.field(default=value, **kept))
+    # A subclass may give a new default, even without an annotation. The field keeps its kind.
+    for old in dataclasses.fields(cls):
+        value = vars(cls).get(old.name, old)
+        if not isinstance(value, dataclasses.Field | property):
+            cls.__annotations__.setdefault(old.name, old.type)
+            kept: Any = {"kw_only": old.kw_only, "metadata": old.metadata}
+            setattr(cls, old.name, dataclasses.field(default=value, **kept))
     dataclasses.dataclass(frozen=True)(cls)
 
     # The fields are read on each call: a class sent to a cluster gets them only after this.

@@ -76,6 +76,8 @@ class Log(NamedTuple):
 
 def read_log(*arrays: ArrayLike) -> Log:
     features, s, a, r, s_next = unshared(arrays)
+    if hasattr(features, "task"):
+        raise TypeError("features must be an array, not a model: pass mdp.features")
     dtype = jnp.result_type(jnp.asarray(features), float)
     tables, r = jnp.asarray(features, dtype), jnp.asarray(r, dtype)
     s, a, s_next = map(jnp.asarray, (s, a, s_next))

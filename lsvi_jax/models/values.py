@@ -89,6 +89,11 @@ def policy_value(mdp: LinearMDP, policy: ArrayLike) -> Any:
     a policy that is no distribution over the available actions gives NaN.
     """
     require_finite(mdp)
+    if hasattr(type(policy), "q_values"):
+        raise TypeError(
+            "policy must hold action probabilities, not a plan. For its best actions, pass "
+            f"np.eye({mdp.actions})[plan.q_values.argmax(-1)]"
+        )
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(policy)):
         table = jnp.asarray(policy)
         _full_shape(mdp, table.shape)

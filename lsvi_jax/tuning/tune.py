@@ -127,13 +127,21 @@ def tune(
         finals(judged).mean("seed", skipna=False) if instances.held_out > 1 else finals(judged)
     )
     before, after = samples.values.reshape(2, -1)
+    change = _interval(after - before, level)
+    if change.high < 0 if instances.measure == "reward" else change.low > 0:
+        warnings.warn(
+            f"tuning made the {instances.measure} worse, from {before.mean():.4g} to "
+            f"{after.mean():.4g}. Keep the start, or try a larger budget",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     return Tuning(
         agent=tuned,
         initial=agent,
         history=history_of(rows, descent.values, batch, instances.models[0].task.horizon),
         before=_interval(before, level),
         after=_interval(after, level),
-        change=_interval(after - before, level),
+        change=change,
         measure=instances.measure,
         level=level,
         runs=iterations * batch,
