@@ -128,6 +128,7 @@ def test_processes_on_one_directory(tmp_path, uninterrupted):
 @pytest.mark.skipif(jax.__version_info__ < (0, 10, 2), reason="the cache is off there")
 def test_the_command_keeps_a_private_compilation_cache_and_mends_it(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
     words = ["-m", "lsvi_jax", "run", "deep-sea", "--episodes=9", "--seeds=2", "--no-progress"]
     listings = []
     for out in "ab":
