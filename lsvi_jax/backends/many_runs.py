@@ -138,5 +138,8 @@ def project_written_out(weights: Array, rows: Array, *index: Array) -> Array:
     """A short sum fuses into its reader, where a matrix product would be stored and read again."""
     if len(weights) > UNROLL or rows.shape[-1] <= 2 * UNROLL:
         return as_written(project)(weights, rows, *index)
-    # The weights are sliced only after the product, or each slice would be a kernel of its own.
-    return add_up(rows_of(stored(weights.astype(rows.dtype))[:, None] * take(rows, *index)))
+    weights = stored(weights.astype(rows.dtype))
+    if len(weights) <= _FEW:
+        return add_up([weight * take(rows, *index, i) for i, weight in enumerate(rows_of(weights))])
+    # Of more weights, each slice would be a kernel of its own, so the product is sliced instead.
+    return add_up(rows_of(weights[:, None] * take(rows, *index)))

@@ -52,6 +52,15 @@ cpu_barrier = jax.custom_jvp(lambda values: _barrier(values))
 cpu_barrier.defjvp(lambda primals, tangents: (cpu_barrier(*primals), *tangents))
 
 
+def _fits(line: Any) -> bool:
+    name = line.primitive.name
+    if name.startswith("reduce_") and jax.__version_info__ < (0, 12):
+        # These versions hand a large reduction to a library, which a native loop cannot call.
+        operand = line.invars[0].aval
+        return name in _NATIVE and (operand.size < 4096 or operand.dtype.kind != "f")
+    return name in _NATIVE
+
+
 def natively(function: Callable[..., Any]) -> Callable[..., Any]:
     """Have XLA's CPU backend compile a loop, `function(turns, *arguments)`, as one native function.
 
@@ -63,7 +72,7 @@ def natively(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(*arguments: Any) -> Any:
         program, leaves = traced(function, arguments), jax.tree.leaves(arguments)
-        if any(line.primitive.name not in _NATIVE for line in equations(program.jaxpr)):
+        if not all(map(_fits, equations(program.jaxpr))):
             return program(*leaves)
 
         @jax.jit
