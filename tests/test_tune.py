@@ -201,4 +201,4 @@ def test_a_tuning_that_ends_worse_than_it_began_says_so():
         "bounds": {"bonus_scale": (1, 9)},
     }
     with pytest.warns(RuntimeWarning, match="made the regret worse"):
-        tune(DENSE, lj.LSVIUCB(1, 0.1), episodes=200, budget=40, evaluation_runs=8, **uphill)
+        tune(DENSE, lj.LSVIUCB(2, 0.1), episodes=200, budget=40, evaluation_runs=16, **uphill)
