@@ -14,7 +14,7 @@ from lsvi_jax.agents.tables import Pairs, evaluate_table
 from lsvi_jax.kernels.bonus import shrink_variances, table_variances
 from lsvi_jax.primitives.feature_table import FeatureTable
 from lsvi_jax.primitives.indexing import add_each, take, take_each
-from lsvi_jax.primitives.products import combine, project
+from lsvi_jax.primitives.products import combine, narrow, project_once
 from lsvi_jax.primitives.pytrees import pytree
 from lsvi_jax.task import Task, Trajectory
 
@@ -33,8 +33,8 @@ class DenseRegression(FeatureRegression, form="dense"):
     @classmethod
     def _empty(cls, task: Task, shared: Regression, options: Options) -> Self:
         assert task.states is not None
-        blocks, steps = _features(task).blocks, options.steps
-        prior = jnp.sum(jnp.square(blocks), axis=2).reshape(len(blocks), -1) / shared.ridge
+        columns, steps = _features(task).exact_columns(), options.steps
+        prior = jnp.sum(jnp.square(columns), axis=1) / shared.ridge
         variances = jnp.broadcast_to(prior, (steps, prior.shape[1]))
         needs_roots = options.discounted or "log_det" in options.keep or steps < task.horizon
         return cls(
@@ -59,9 +59,9 @@ class DenseRegression(FeatureRegression, form="dense"):
         def variances() -> Array:
             if self.variances is None:
                 return table_variances(self._width_root(h), take(features.columns, h))
-            return jnp.abs(take(self.variances, h).astype(jnp.float32))  # 0 may round to below it
+            return jnp.abs(narrow(take(self.variances, h)))  # 0 may round to below it
 
-        points = Points(lambda weights: project(weights, features.columns, h), variances)
+        points = Points(lambda weights: project_once(weights, features.columns, h), variances)
         return Pairs(points, features.columns.shape[2], self.next_sums.shape[1], task.actions)
 
     def along(self, task: Task, trajectory: Trajectory) -> Points:

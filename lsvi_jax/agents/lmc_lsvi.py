@@ -12,6 +12,7 @@ from lsvi_jax.agents.fields import FRACTION, POSITIVE, Range, traced
 from lsvi_jax.agents.plan import Plan
 from lsvi_jax.agents.protocol import Algorithm
 from lsvi_jax.agents.regression import Regression
+from lsvi_jax.kernels.sampling import normals
 from lsvi_jax.task import Task, Trajectory
 
 _FLOOR = Range("a number or −infinity", lambda x: x < float("inf"))
@@ -53,7 +54,7 @@ class LMCLSVI(Algorithm):
 
         def fit(h: Array, next_values: Array) -> Array:
             b, start = data.sums(h, next_values), state.weights[h]
-            noise = jax.random.normal(jax.random.fold_in(key, h), shape, jnp.float32)
+            noise = normals(jax.random.fold_in(key, h), shape)
             if task.tabular:  # Σ is diagonal already
                 return self._walk(data.gram_product(h, jnp.ones_like(start)), b, start, noise)
             gram = jax.lax.map(functools.partial(data.gram_product, h), jnp.eye(task.dim))

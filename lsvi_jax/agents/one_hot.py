@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
 from lsvi_jax.agents.points import Points
 from lsvi_jax.agents.regression import Options, Regression, require_gram
 from lsvi_jax.agents.tables import Pairs, evaluate_table
+from lsvi_jax.kernels.sampling import normals
 from lsvi_jax.primitives.indexing import add_each, take, take_each
 from lsvi_jax.primitives.products import expected
 from lsvi_jax.primitives.pytrees import pytree, static
@@ -68,7 +69,7 @@ class OneHotRegression(Regression, form="one-hot"):
         return vector * self._diagonal(h)
 
     def draw(self, h: Any, key: PRNGKeyArray) -> Array:
-        noise = jax.random.normal(key, self.weight_shape, jnp.float32)
+        noise = normals(key, self.weight_shape)
         return jnp.sqrt(1 / self._diagonal(h)) * noise
 
     def _variance(self, inverse: Array, read: Callable[[Array], Array]) -> Array:
@@ -112,19 +113,20 @@ class OneHotRegression(Regression, form="one-hot"):
 
     def _tally(self, samples: Any) -> tuple[Self, Array]:
         (s, a, r, s_next), c = samples
-        slot, successors = s_next, None
+        slot, successors, count = s_next, None, c.astype(self.visits.dtype)
+        moves = count
         if self.successors is not None:
             listed = take_each(self.successors, None, a, s)
             slot, change, room = _slot(listed, take_each(self.counts, None, a, s) > 0, s_next)
             successors = add_each(self.successors, change, slot, a, s)
-            r = jnp.where(room, r, jnp.nan)  # more next states than the model has: not its data
-        count = c.astype(self.visits.dtype)
+            # More next states than the model has: these are not its data.
+            r, moves = jnp.where(room, r, jnp.nan), jnp.where(room, count, 0)
         visits = add_each(self.visits, count, a, s)
         new = dataclasses.replace(
             self,
             visits=visits,
             reward_sums=add_each(self.reward_sums, c * r, a, s),
-            counts=add_each(self.counts, count, slot, a, s),
+            counts=add_each(self.counts, moves, slot, a, s),
             successors=successors,
             squares=None if self.squares is None else add_each(self.squares, c, a, s),
         )

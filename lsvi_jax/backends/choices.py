@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -126,9 +127,27 @@ def _threefry(key: Array, counters: Array) -> tuple[Array, Array]:
     return x, y
 
 
-def uniforms(key: PRNGKeyArray, count: int, whole: int = 1) -> tuple[Array, Array]:
+def random_words(key: PRNGKeyArray, count: int, whole: int = 1) -> tuple[Array, Array]:
     # Whole vectors hash faster than a remainder, and padding does not change the first draws.
     counters = jnp.arange(-(-count // whole) * whole, dtype=jnp.uint32)
-    halves = _threefry(stored(jax.random.key_data(key)), counters)
-    high, low = (stored(sampling.unit_interval(stored(bits)))[:count] for bits in halves)
+    high, low = _threefry(stored(jax.random.key_data(key)), counters)
+    return stored(high)[:count], stored(low)[:count]
+
+
+def uniforms(key: PRNGKeyArray, count: int, whole: int = 1) -> tuple[Array, Array]:
+    halves = random_words(key, -(-count // whole) * whole)
+    high, low = (stored(sampling.unit_interval(bits))[:count] for bits in halves)
     return high, low
+
+
+def normals(key: PRNGKeyArray, shape: tuple[int, ...], whole: int = 1) -> Array:
+    """The numbers of `jax.random.normal`, from the hash above."""
+    if jax.random.key_data(key).shape != (2,):  # an algorithm's own key, of another generator
+        return as_written(sampling.normals)(key, shape)
+    count = math.prod(shape)
+    counters = jnp.arange(-(-count // whole) * whole, dtype=jnp.uint32)
+    bits = stored(jnp.bitwise_xor(*_threefry(stored(jax.random.key_data(key)), counters)))
+    fraction = lax.bitcast_convert_type(bits >> 9 | np.float32(1).view(np.uint32), jnp.float32) - 1
+    low = np.nextafter(np.float32(-1), np.float32(0))
+    inside = jnp.maximum(low, fraction * (1 - low) + low)
+    return stored(np.float32(2**0.5) * lax.erf_inv(inside))[:count].reshape(shape)

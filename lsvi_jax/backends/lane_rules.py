@@ -11,7 +11,7 @@ from jax import lax
 
 from lsvi_jax.backends.products import FOLD, add_up
 from lsvi_jax.backends.programs import ELEMENTWISE
-from lsvi_jax.primitives.indexing import add, take
+from lsvi_jax.primitives.indexing import add, gather, take
 
 _SELECTS = 16  # choosing among this many by comparing is quicker than gathering
 
@@ -85,6 +85,11 @@ def _dynamic_slice(lanes: Lanes, line: Any, x: Any, *corner: Any) -> Any:
     shape, flat = line.invars[0].aval.shape, jnp.int32(0)
     if x.size >= 2**31:
         return None
+    if lanes.written_out and math.prod(sizes) == sizes[-1] == shape[-1] > 1:
+        for i, length in zip(corner[:-1], shape, strict=False):
+            flat = flat * length + jnp.clip(i, 0, length - 1).astype(jnp.int32)
+        table = x.reshape(-1, *x.shape[len(shape) - 1 :])
+        return _rows(lanes, table, jnp.broadcast_to(flat, lanes.runs)).reshape(*sizes, lanes.runs)
     for axis, (i, size, length) in enumerate(zip(corner, sizes, shape, strict=True)):
         flat = flat * length + jnp.clip(i, 0, length - size).astype(jnp.int32)
         if size > 1:
@@ -92,7 +97,20 @@ def _dynamic_slice(lanes: Lanes, line: Any, x: Any, *corner: Any) -> Any:
     flat = jnp.broadcast_to(flat, (*sizes, lanes.runs))
     if x.ndim > len(shape):
         flat = flat * lanes.runs + jnp.arange(lanes.runs, dtype=jnp.int32)
-    return x.reshape(-1).at[flat].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return gather(x.reshape(-1), flat)
+
+
+def _rows(lanes: Lanes, table: Any, rows: Any) -> Any:
+    """Return table[rows] for each run, as [*rows, width, runs]."""
+    width = table.shape[1]
+    if table.ndim == 2 and 4 <= width <= _SELECTS:
+        # Copying a shared row whole and then transposing beats reading number by number.
+        whole = lanes.barrier(gather(table, lanes.barrier(rows.astype(jnp.uint32))))
+        return lanes.barrier(jnp.stack(_along(whole, whole.ndim - 1), axis=-2))
+    flat = rows[..., None, :] * width + jnp.arange(width, dtype=jnp.int32)[:, None]
+    if table.ndim > 2:
+        flat = flat * lanes.runs + jnp.arange(lanes.runs, dtype=jnp.int32)
+    return lanes.barrier(gather(table.reshape(-1), flat))
 
 
 def _dynamic_update(lanes: Lanes, line: Any, x: Any, block: Any, *corner: Any) -> Any:
@@ -106,16 +124,20 @@ def _gather(lanes: Lanes, line: Any, x: Any, indices: Any) -> Any:
     """Only `x[indices]`, with the indices in range."""
     numbers, table, (result,) = line.params["dimension_numbers"], line.invars[0].aval, line.outvars
     if (
-        table.ndim != 1
-        or numbers.collapsed_slice_dims != (0,)
+        table.ndim > 1 + lanes.written_out
+        or (numbers.collapsed_slice_dims, numbers.start_index_map) != ((0,), (0,))
+        or line.params["slice_sizes"][1:] != table.shape[1:]
+        or numbers.offset_dims not in ((), (result.aval.ndim - 1,))
         or line.params["mode"] != lax.GatherScatterMode.PROMISE_IN_BOUNDS
         or x.size >= 2**31
     ):
         return None
-    options: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+    shape = line.invars[1].aval.shape[:-1]
     if indices.ndim == line.invars[1].aval.ndim:
-        return x.at[indices.reshape(result.aval.shape)].get(**options)
-    flat = indices.reshape(*result.aval.shape, lanes.runs).astype(jnp.int32)
+        return gather(x, indices.reshape(shape))
+    flat = indices.reshape(*shape, lanes.runs).astype(jnp.int32)
+    if table.ndim == 2:
+        return _rows(lanes, x, flat) if numbers.offset_dims else None
     if len(x) <= _SELECTS:
         first, *others = (jnp.broadcast_to(row, flat.shape) for row in _along(x, 0))
         return functools.reduce(
@@ -123,7 +145,7 @@ def _gather(lanes: Lanes, line: Any, x: Any, indices: Any) -> Any:
         )
     if x.ndim > 1:
         flat = flat * lanes.runs + jnp.arange(lanes.runs, dtype=flat.dtype)
-    return x.reshape(-1).at[flat].get(**options)
+    return gather(x.reshape(-1), flat)
 
 
 def add_rows(lanes: Lanes, line: Any, *inputs: Any) -> Any:

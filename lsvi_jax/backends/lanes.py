@@ -6,16 +6,19 @@ operation without a rule here goes through vmap, so any code works.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import Literal
 
 from lsvi_jax.backends.lane_rules import RULES, Lanes, add_rows
 from lsvi_jax.backends.programs import traced
+from lsvi_jax.primitives.indexing import put, take
 
 _UNROLLED_TURNS, _SMALL = 5, 2048
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
@@ -129,13 +132,47 @@ def _scan(lanes: Lanes, line: Any, inputs: list[Any]) -> list[Any]:
         results = _call(lanes, body, inputs[:start] + carry + rows)
         return _spread(lanes, results, line.outvars, varying), results[carried:]
 
-    options = {name: line.params[name] for name in ("length", "reverse", "unroll")}
-    # On a GPU a small turn costs mostly launches, for its counter and its copies.
-    if not lanes.written_out and max(x.aval.size for x in (*line.invars, *line.outvars)) <= _SMALL:
-        options["unroll"] = max(options["unroll"], _UNROLLED_TURNS)
     first = _spread(lanes, inputs[start:end], line.outvars, varying)
+    options = {name: line.params[name] for name in ("length", "reverse", "unroll")}
+    if lanes.written_out and options["length"]:
+        flags = _may_vary(body.jaxpr, flags[:start] + varying + flags[end:])[carried:]
+        stacks = [
+            _blank(lanes, atom.aval, flag)
+            for atom, flag in zip(line.outvars[carried:], flags, strict=True)
+        ]
+        return _filled(step, first, inputs[end:], stacks, **options)
+    # On a GPU a small turn costs mostly launches, for its counter and its copies.
+    if max(x.aval.size for x in (*line.invars, *line.outvars)) <= _SMALL:
+        options["unroll"] = max(options["unroll"], _UNROLLED_TURNS)
     carry, stacked = lax.scan(step, first, inputs[end:], **options)
     return carry + stacked
+
+
+def _blank(lanes: Lanes, like: Any, varying: bool) -> Any:
+    """Zeros, made flat: LLVM would fill a short last axis number by number."""
+    shape = (*like.shape, *[lanes.runs] * varying)
+    return lanes.barrier(jnp.zeros(math.prod(shape), like.dtype)).reshape(shape)
+
+
+def _filled(
+    step: Any, first: Any, rows: Any, stacks: Any, length: int, reverse: bool, unroll: int
+) -> list[Any]:
+    """Do as `lax.scan` does, but put the results into `stacks`."""
+
+    def turn(i: Any, both: Any) -> Any:
+        i = length - 1 - i if reverse else i
+        carry, results = step(both[0], [take(x, i) for x in rows])
+        # A result may be shared after all, where `_may_vary` could not rule the other out.
+        results = [
+            lax.broadcast_in_dim(x, stack.shape[1:], range(x.ndim))
+            for x, stack in zip(results, both[1], strict=True)
+        ]
+        return carry, [put(stack, x, i) for stack, x in zip(both[1], results, strict=True)]
+
+    carry, stacks = lax.fori_loop(
+        np.int32(0), np.int32(length), turn, (first, stacks), unroll=unroll
+    )
+    return carry + stacks
 
 
 def _while(lanes: Lanes, line: Any, inputs: list[Any]) -> list[Any]:

@@ -41,6 +41,13 @@ def take_each(table: Array, *index: Array | None) -> Array:
     return stored(indexing.gather(table.reshape(-1), _positions(table, index)))
 
 
+def take_rows(table: Array, *index: Array | None) -> Array:
+    """Whole rows are read a vector at a time."""
+    if table.ndim != len(index) + 2 or any(i is None for i in index):
+        return take_each(table, *index)
+    return indexing.gather(table.reshape(-1, table.shape[-1]), _positions(table[..., 0], index))
+
+
 def add_by_mask(table: Array, values: Array, *index: Array) -> Array:
     sizes, rest = table.shape[1 : 1 + len(index)], table.shape[1 + len(index) :]
     flat = index[0].astype(jnp.int32)
@@ -102,8 +109,7 @@ def update_roots(roots: Array, phi: Array) -> RootUpdate:
 
 
 def shrink_variances(table: Array, gains: Array, features: FeatureTable) -> Array:
-    steps, _, dim, _ = features.blocks.shape
-    columns = features.blocks.transpose(2, 0, 1, 3).reshape(dim, steps, -1)
+    columns = stored(features.exact_columns()).swapaxes(0, 1)
     terms = [
         gain[:, None] * row for gain, row in zip(rows_of(gains.T), rows_of(columns), strict=True)
     ]
@@ -113,8 +119,7 @@ def shrink_variances(table: Array, gains: Array, features: FeatureTable) -> Arra
 
 def shrink_by_step(table: Array, gains: Array, features: FeatureTable) -> Array:
     """Across runs, each step is one matrix product."""
-    steps, _, dim, _ = features.blocks.shape
-    columns = features.blocks.swapaxes(1, 2).reshape(steps, dim, -1)
+    columns = stored(features.exact_columns())
 
     def one_step(h: Array, table: Array) -> Array:
         return add(table, -(project(take(gains, h), columns, h) ** 2), h)

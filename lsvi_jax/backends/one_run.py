@@ -1,17 +1,20 @@
 """Forms for a CPU that works on one run at a time: step by step, in place, with data in cache."""
 
+import dataclasses
 import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from lsvi_jax.backends.products import combine, inner, matvec
+from lsvi_jax.backends.products import FOLD, UNROLL, add_up, combine, inner, matvec, rows_of, total
 from lsvi_jax.backends.xla import stored
 from lsvi_jax.kernels.policy import WORD, GreedyPolicy, Policy
 from lsvi_jax.kernels.ridge import RootUpdate
+from lsvi_jax.primitives import products
 from lsvi_jax.primitives.feature_table import FeatureTable
 from lsvi_jax.primitives.indexing import add, gather, put, take
 from lsvi_jax.primitives.replaceable import as_written
@@ -27,7 +30,8 @@ def _steps(count: int) -> Array:
 
 def take_each(table: Array, *index: Array | None) -> Array:
     count = next(len(i) for i in index if i is not None)
-    return jax.vmap(lambda h, index: take(table, h, *index))(_steps(count), index)
+    # Stored, or a late reader makes XLA copy the table before it is updated.
+    return stored(jax.vmap(lambda h, index: take(table, h, *index))(_steps(count), index))
 
 
 def add_each(table: Array, values: Array, *index: Array | None) -> Array:
@@ -35,6 +39,17 @@ def add_each(table: Array, values: Array, *index: Array | None) -> Array:
         return add(table, take(values, h), h, *(i if i is None else take(i, h) for i in index))
 
     return lax.fori_loop(jnp.int32(0), jnp.int32(len(values)), one, table)
+
+
+def expected(weights: Array, successors: Array | None, step: Array, values: Array) -> Array:
+    """Among few states, comparing whole vectors is quicker than looking each successor up."""
+    if successors is None or len(values) > UNROLL:
+        return as_written(products.expected)(weights, successors, step, values)
+    listed, (reached, *others) = take(successors, step).ravel(), rows_of(stored(values))
+    for state, value in enumerate(others, 1):
+        reached = jnp.where(listed == state, value, reached)
+    terms = stored(take(weights, step).ravel().astype(values.dtype) * reached)
+    return total(terms.reshape(weights.shape[1:]))
 
 
 def _vectorised(x: Array) -> Array:
@@ -47,17 +62,13 @@ def add_outer(matrices: Array, left: Array, right: Array) -> Array:
 
 
 def update_roots(roots: Array, phi: Array) -> RootUpdate:
-    def one(roots: Array, h: Array) -> tuple[Array, tuple[Array, Array]]:
-        whitened = matvec(roots, take(phi, h), h)
-        leverage = inner(whitened, whitened)
-        length = jnp.sqrt(1 + leverage)
-        shrink, step = stored((1 / length, 1 / (1 + length)))
-        gain = combine(whitened * shrink, roots, h)
-        root = stored(_vectorised(take(roots, h) - jnp.outer(whitened * step, gain)))
-        return put(roots, _vectorised(root), h), (gain, leverage)
-
-    roots, (gains, leverages) = lax.scan(one, roots, _steps(len(phi)))
-    return RootUpdate(roots, gains, leverages)
+    """All steps at once, so that their square roots and divisions share vectors."""
+    whitened = jax.vmap(matvec)(roots, phi)
+    leverages = jax.vmap(inner)(whitened, whitened)
+    length = stored(jnp.sqrt(1 + leverages))
+    shrink, step = (stored(x)[:, None] for x in (1 / length, -1 / (1 + length)))
+    gains = jax.vmap(combine)(whitened * shrink, roots)
+    return RootUpdate(add_outer(roots, stored(whitened * step), gains), gains, leverages)
 
 
 def inverse_roots(grams: Array) -> Array:
@@ -75,16 +86,25 @@ def inverse_roots(grams: Array) -> Array:
 
 def shrink_variances(table: Array, gains: Array, features: FeatureTable) -> Array:
     """Each block of features serves every step while it is in cache."""
-    blocks = features.blocks
+    gains, size = stored(gains), features.block
 
     def one_block(b: Array, table: Array) -> Array:
-        def one_step(h: Array, table: Array) -> Array:
-            return add(table, -(combine(take(gains, h), blocks, h, b) ** 2), h, b)
+        def block(x: Array) -> Array:
+            return lax.dynamic_slice_in_dim(x, b * size, size, -1, allow_negative_indices=False)
 
-        return lax.fori_loop(0, len(gains), one_step, table)
+        parts = {"columns": block(features.columns), "remainders": block(features.remainders)}
+        columns = stored(dataclasses.replace(features, **parts).exact_columns())
+        if gains.shape[1] <= FOLD:
+            drops = add_up([gains[:, i, None] * columns[:, i] for i in range(gains.shape[1])]) ** 2
+        else:
+            drops = lax.map(lambda h: combine(take(gains, h), columns, h), _steps(len(gains))) ** 2
+        if len(table) < len(gains):
+            drops = total(stored(drops))
+        return lax.dynamic_update_slice_in_dim(
+            table, block(table) - drops, b * size, 1, allow_negative_indices=False
+        )
 
-    by_block = table.reshape(len(table), blocks.shape[1], -1)
-    return lax.fori_loop(0, blocks.shape[1], one_block, by_block).reshape(table.shape)
+    return lax.fori_loop(jnp.int32(0), jnp.int32(table.shape[1] // size), one_block, table)
 
 
 def table_variances(root: Array, columns: Array) -> Array:
@@ -117,7 +137,9 @@ def episode_regret(world: FiniteWorld, policy: Policy) -> Array:
         and features.rows.size // len(features.rows) >= 4096
     ):
         return as_written(regret.episode_regret)(world, policy)
-    states, rows = _steps(len(world.initial)), features.rows.reshape(-1, task.dim)
+    # Unsigned indices need one test of their range and not two.
+    states = jnp.arange(len(world.initial), dtype=jnp.uint32)
+    rows = features.rows.reshape(-1, task.dim)
     size = task.actions * len(states)
 
     def step(h: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -127,20 +149,21 @@ def episode_regret(world: FiniteWorld, policy: Policy) -> Array:
 
         def one_action(carry: Any) -> Any:
             """Take one of each state's best actions. Without ties, once is enough."""
-            left, mean_feature, loss = carry
-            actions = stored(31 - lax.clz(left | 1))
-            weights, pairs = (
-                jnp.where(left != 0, share, 0),
-                actions.astype(jnp.int32) * len(states) + states,
-            )
-            chosen = gather(rows, pairs if len(rows) == size else h * size + pairs)
-            mean_feature += combine(weights.astype(rows.dtype), chosen)
-            gaps = gather(world.gaps.ravel(), h * size + pairs)
-            return left & ~(jnp.uint32(1) << actions), mean_feature, loss + weights * gaps
+            left, mean_feature = carry
+            actions, weights = stored(31 - lax.clz(left | 1)), jnp.where(left != 0, share, 0)
+            pairs = actions * len(states) + states
+            pairs += 0 if len(rows) == size else h.astype(pairs.dtype) * size
+            mean_feature += combine(weights.astype(rows.dtype), gather(rows, stored(pairs)))
+            return left & ~(jnp.uint32(1) << actions), mean_feature
 
-        first = best, jnp.zeros_like(rows[0]), loss
-        _, mean_feature, loss = lax.while_loop(lambda c: c[0].any(), one_action, first)
-        return combine(mean_feature.astype(jnp.float32), dynamics.by_feature, h), loss
+        first = best, jnp.zeros_like(rows[0])
+        _, mean_feature = lax.while_loop(lambda c: c[0].any(), one_action, first)
+        gaps = [
+            jnp.where(best & np.uint32(1 << a) != 0, take(world.gaps, h, a), 0)
+            for a in range(task.actions)
+        ]
+        occupancy = combine(mean_feature.astype(jnp.float32), dynamics.by_feature, h)
+        return occupancy, loss + share * add_up(gaps)
 
     first = world.initial, jnp.zeros_like(world.initial)
     return lax.fori_loop(jnp.int32(0), jnp.int32(task.horizon), step, first)[1].sum()

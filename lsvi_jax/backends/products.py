@@ -64,6 +64,16 @@ def project(weights: Array, rows: Array, *index: Any) -> Array:
     return combine(weights.astype(rows.dtype), rows, *index)
 
 
+def project_once(weights: Array, rows: Array, *index: Any) -> Array:
+    """Left to fuse with its reader, whose square roots then overlap the wait for the rows."""
+    return _contract(stored(weights.astype(rows.dtype)), rows, index, 0)
+
+
+def narrow(x: Array) -> Array:
+    # LLVM fills only half of each vector in a float32 loop that reads one float64.
+    return stored(x.astype(jnp.float32))
+
+
 def matvec(matrices: Array, vector: Array, *index: Any) -> Array:
     return _product(vector.astype(matrices.dtype), matrices, index, 1)
 

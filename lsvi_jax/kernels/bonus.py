@@ -42,5 +42,5 @@ def shrink_variances(
     table: Float[Array, "steps pairs"], gains: Float[Array, "updates dim"], features: FeatureTable
 ) -> Float[Array, "steps pairs"]:
     """Subtract (φ·gains[h])² from table[h], or all of them from the only step."""
-    drops = dot(gains[:, None, None], features.blocks).reshape(len(gains), -1) ** 2
+    drops = dot(gains[:, None], features.exact_columns())[:, 0] ** 2
     return table - (drops if len(drops) == len(table) else drops.sum(axis=0))

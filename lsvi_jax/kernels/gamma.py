@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from lsvi_jax.kernels.sampling import random_words
+
 
 def log_gamma(key: PRNGKeyArray, shape: Float[Array, "*entries"]) -> Float[Array, "*entries"]:
     """Return the logarithms of draws from Gamma(shape, 1), by Marsaglia and Tsang (2000).
@@ -17,10 +19,11 @@ def log_gamma(key: PRNGKeyArray, shape: Float[Array, "*entries"]) -> Float[Array
     flat = shape.ravel()  # short last axes would leave the vector units idle
     d = flat + 2 / 3
 
-    def uniforms(key: PRNGKeyArray) -> Array:
-        # Hashing is most of the cost, and `uniform` would use only one of each hash's two words.
-        words = jax.random.key_data(jax.random.split(key, len(d))).T[:2]
-        return ((words >> 9).astype(d.dtype) + 0.5) * 2.0**-23
+    def uniforms(key: PRNGKeyArray) -> list[Array]:
+        # Hashing is much of the cost, and `uniform` would use only one of each hash's two words.
+        return [
+            ((word >> 9).astype(d.dtype) + 0.5) * 2.0**-23 for word in random_words(key, len(d))
+        ]
 
     def propose(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         key, now = jax.random.split(carry[0])

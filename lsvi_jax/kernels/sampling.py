@@ -13,9 +13,21 @@ from lsvi_jax.primitives.replaceable import replaceable
 @replaceable
 def open_uniforms(key: PRNGKeyArray, count: int) -> tuple[Array, Array]:
     """Return two vectors of float64 draws strictly inside (0, 1), from 32 random bits each."""
-    # The halves of random.bits(key, dtype=uint64), which a caller without float64 cannot compile.
-    high, low = jax.random.key_data(jax.random.split(key, count)).T
+    high, low = random_words(key, count)
     return unit_interval(high), unit_interval(low)
+
+
+@replaceable
+def random_words(key: PRNGKeyArray, count: int) -> tuple[Array, Array]:
+    """Return two vectors of 32 random bits each."""
+    # The halves of random.bits(key, dtype=uint64), which a caller without float64 cannot compile.
+    high, low = jax.random.key_data(jax.random.split(key, count)).T[:2]
+    return high, low
+
+
+@replaceable
+def normals(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
+    return jax.random.normal(key, shape, jnp.float32)
 
 
 def unit_interval(bits: Array) -> Array:

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import Array, Float
 
-from lsvi_jax.primitives.pytrees import pytree
+from lsvi_jax.primitives.pytrees import pytree, static
 
 _BLOCK_BYTES = 20_000
 
@@ -18,7 +18,8 @@ class FeatureTable:
     rows: Float[Array, "steps actions states dim"]
     # In these two, action a in state s is pair a·S + s, and zeros pad the pairs to whole vectors.
     columns: Float[Array, "steps dim pairs"]  # float32
-    blocks: Float[Array, "steps blocks dim block"]  # each fits the first-level cache
+    remainders: Float[Array, "steps dim pairs"]  # float32: what `columns` lost in rounding
+    block: int = static()  # this many pairs fit the first-level cache, and divide the padded ones
 
     @classmethod
     def of(cls, features: Float[np.ndarray, "*steps states actions dim"]) -> Self:
@@ -28,8 +29,12 @@ class FeatureTable:
         block = 16 * math.ceil(pairs / math.ceil(rows[0].nbytes / _BLOCK_BYTES) / 16)
         padded = np.pad(rows.reshape(steps, pairs, dim), ((0, 0), (0, -pairs % block), (0, 0)))
         columns: Any = padded.swapaxes(1, 2).copy()
-        blocks = columns.reshape(steps, dim, -1, block).swapaxes(1, 2).copy()
-        return cls(rows, columns.astype(np.float32), blocks)
+        rounded = columns.astype(np.float32)
+        return cls(rows, rounded, (columns - rounded).astype(np.float32), block)
+
+    def exact_columns(self) -> Float[Array, "steps dim pairs"]:
+        """Return the columns in float64, right to 48 bits. A third copy would crowd the cache."""
+        return self.columns.astype(np.float64) + self.remainders.astype(np.float64)
 
     def table(self, pairs: Float[Array, " pairs"]) -> Float[Array, "actions states"]:
         _, actions, states, _ = self.rows.shape

@@ -29,6 +29,17 @@ def project(weights: Array, rows: Array, *index: Any) -> Array:
 
 
 @replaceable
+def project_once(weights: Array, rows: Array, *index: Any) -> Array:
+    """Return the same as `project`, for a result that one elementwise formula reads."""
+    return project(weights, rows, *index)
+
+
+@replaceable
+def narrow(x: Array) -> Array:
+    return x.astype(jnp.float32)
+
+
+@replaceable
 def matvec(matrices: Array, vector: Array, *index: Any) -> Array:
     """Return matrices[index]·vector."""
     return dot(take(matrices, *index), vector.astype(matrices.dtype))

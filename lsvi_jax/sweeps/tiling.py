@@ -56,12 +56,12 @@ def _cpu_layout(task: Task, lane: int, runs: int, each: int, hands: int, observe
     """
     if task.states is None:
         return "serial"
-    # A vector of runs costs as much as 8 serial ones in a tiny model, and 16 in one that fills
-    # the cache. An observer's own products would keep a serial run out of its native loop.
-    worth = 2 if observed else 10 if lane * 2 * _LANES <= _CACHE_BYTES else _LANES
-    if lane * _LANES <= 1.6 * _CACHE_BYTES and runs >= max(
-        worth * hands, 4 if observed else _LANES
-    ):
+    # A vector of runs costs as much as 8 to 10 serial ones in a tiny model, and 16 in one that
+    # fills the cache. An observer's own products would keep a serial run out of its native loop.
+    tiny = lane * 2 * _LANES <= _CACHE_BYTES
+    worth = 2 if observed else _LANES if not tiny else 8 if task.tabular else 10
+    least = max(worth * hands, 4 if observed else _LANES)
+    if lane * _LANES <= 1.6 * _CACHE_BYTES and runs >= least:
         return "lanes"
     large = task.features is not None and 2 * task.features.columns[0].nbytes > _CACHE_BYTES
     return "tiled" if large and each >= 8 else "serial"

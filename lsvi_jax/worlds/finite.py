@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from lsvi_jax.kernels.sampling import draw, draw_mixed, open_uniforms
+from lsvi_jax.kernels.sampling import draw, draw_mixed, normals, open_uniforms
 from lsvi_jax.primitives.feature_table import FeatureTable
 from lsvi_jax.primitives.indexing import take, take_each
 from lsvi_jax.primitives.products import expected, project
@@ -94,5 +94,5 @@ class FiniteWorld:
         key = jax.random.fold_in(key, 2**32 - 1)
         if self.noise is None:
             return (open_uniforms(key, len(means))[0] < means).astype(means.dtype)
-        noise = jax.random.normal(key, means.shape, jnp.float32)
+        noise = normals(key, means.shape)
         return means + self.noise * noise.astype(jnp.float64)
