@@ -12,14 +12,16 @@ from jax import lax
 from support import DENSE, RIVER, finish, python, sweep
 
 import lsvi_jax as lj
-from lsvi_jax.backends import layouts, xla
+from lsvi_jax.backends import choices, layouts, xla
 from lsvi_jax.backends.lane_rules import Lanes
 from lsvi_jax.backends.lanes import in_lanes
+from lsvi_jax.primitives.indexing import gather
 from lsvi_jax.primitives.precision import float64_scope
 from lsvi_jax.sweeps import engine, machine, request, tiling
 
 slow = pytest.mark.slow
 FAMILY = [lj.envs.random_linear(20, 3, 4, 3, seed=i, reward_noise=0.1) for i in range(3)]
+WIDE = lj.envs.random_linear(30, 3, 36, 1)
 CASES = {
     "dense": (DENSE, lj.LSVIUCB(0.3, 0.01)),
     "one-hot": (RIVER, lj.LSVIUCB()),
@@ -29,6 +31,11 @@ CASES = {
         lj.EpsilonGreedy(pooled=True, restart_every=15),
     ),
     "17 actions, a discount": (lj.envs.random_linear(4, 17, 5, 2), lj.LSVIUCB(1, 1, discount=0.9)),
+    "several blocks of pairs": (lj.envs.random_linear(90, 5, 12, 3), lj.LSVIUCB(0.3, 0.01)),
+    "36 features, pooled": (
+        lj.LinearMDP(WIDE.features, WIDE.transition_factors[0], WIDE.reward_weights[0], horizon=2),
+        lj.LSVIUCB(0.3, 0.01, pooled=True),
+    ),
 }
 
 
@@ -39,7 +46,8 @@ CASES = {
         ("one-hot", ["serial", "lanes"]),
         pytest.param("dense", ["tiled", "wide"], marks=slow),
         pytest.param("one-hot", ["tiled", "wide"], marks=slow),
-        *(pytest.param(name, ["serial", "lanes", "wide"], marks=slow) for name in list(CASES)[2:]),
+        *(pytest.param(name, ["serial", "lanes", "wide"], marks=slow) for name in list(CASES)[2:5]),
+        *(pytest.param(name, ["serial", "tiled"], marks=slow) for name in list(CASES)[5:]),
     ],
     ids=str,
 )
@@ -61,6 +69,7 @@ def zoo(x, table, i):
         "loops": (grown, chosen, carried, rows),
         "products": (table @ x, jnp.einsum("i,j,kj->ki", x, x, table), jnp.outer(x, x) @ x),
         "indexing": (table[i], x[i], x[jnp.array([2, 0])], x.at[i].add(1), table[:, i], x[::-2]),
+        "rows": (gather(table, jnp.stack([i, 0])), gather(jnp.outer(x, x), i), (table * x)[i]),
         "windows": (lax.dynamic_slice(jnp.outer(x, x), (i, 1), (2, 2)), jnp.pad(x, 1)),
         "shapes": (jnp.stack([x, table[0]], 1).T.reshape(-1), jnp.concatenate([x, table[1]])),
         "reductions": (x.max(), (x > 0).any(), jnp.argmax(table * x, 0), jnp.cumsum(x), x.prod()),
@@ -104,6 +113,22 @@ def test_every_operation_that_a_native_loop_admits_compiles_there():
     native = jax.jit(xla.natively(loop)).lower(*arguments).compile(xla.CPU_OPTIONS)
     assert "xla_cpu_small_call" in native.as_text()
     np.testing.assert_allclose(native(*arguments), jax.jit(loop)(*arguments), atol=1e-5)
+
+
+@pytest.mark.parametrize("generator", ["threefry2x32", "rbg"])
+def test_the_fast_normal_draws_are_jax_s_own(generator):
+    key = jax.random.key(3, impl=generator)
+    with float64_scope():
+        found = jax.jit(lambda key: choices.normals(key, (7, 1001), whole=16))(key)
+        np.testing.assert_array_equal(found, jax.random.normal(key, (7, 1001), jnp.float32))
+
+
+def test_serial_chunks_let_the_threads_finish_together():
+    chosen = tiling.Tiling("serial", "cpu", True, 15, 1, 1, 2, 15, 2**30, 1e-4)
+    chunks = chosen.cut(np.arange(256))
+    assert len(chunks) == 18
+    assert set(map(len, chunks)) == {14, 15}
+    np.testing.assert_array_equal(np.concatenate(chunks), np.arange(256))
 
 
 def compiled_text(mdp, name):

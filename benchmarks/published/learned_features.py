@@ -129,29 +129,24 @@ def draw(ax, curves):
     ax.legend(loc="lower right")
 
 
-def on_the_short_lock(controls):
-    """Return the rows and the curves of the learned features at H = 6 and, if asked, the others."""
-    lock = lj.envs.rotated_lock(6)
-    curves = {"learned": rewards_in_tests(lock, lj.DecoderUCB(), 7_200, 4)}
-    rows = rows_of("H = 6, learned", curves["learned"], PUBLISHED[6], most=7_200)
-    others = [
+def run(short, ax):
+    rewards = rewards_in_tests(lj.envs.rotated_lock(6), lj.DecoderUCB(), 7_200, 4)
+    rows = rows_of("H = 6, learned", rewards, PUBLISHED[6], most=7_200)
+    if short:
+        draw(ax, {"learned": rewards})
+        return rows
+    lock = lj.envs.rotated_lock(12)
+    curves = {"learned": rewards_in_tests(lock, lj.DecoderUCB(), PUBLISHED[12], 16)}
+    rows += rows_of("H = 12, learned", curves["learned"], PUBLISHED[12], least_share=0.9)
+    for name, model, agent in [
         ("true features", revealed(lock), Given()),
         ("clustering", lock, Clustering()),
         ("random Fourier", lock, Fourier()),
-    ]
-    for name, model, agent in others if controls else []:
-        curves[name] = rewards_in_tests(model, agent, 4_800, 4)
-        rows += rows_of(f"H = 6, {name}", curves[name])
-    return rows, curves
-
-
-def run(short, ax):
-    rows, curves = on_the_short_lock(controls=not short)
+    ]:
+        curves[name] = rewards_in_tests(model, agent, 9_000, 4)
+        rows += rows_of(f"H = 12, {name}", curves[name])
     draw(ax, curves)
-    if short:
-        return rows
-    learned = rewards_in_tests(lj.envs.rotated_lock(12), lj.DecoderUCB(), PUBLISHED[12], 16)
-    return rows + rows_of("H = 12, learned", learned, PUBLISHED[12], least_share=0.9)
+    return rows
 
 
 if __name__ == "__main__":

@@ -31,12 +31,12 @@ def main():
     for name in options.only:
         script, figure = importlib.import_module(name), Figure((6.4, 3.4), layout="constrained")
         print(f"\n{script.__doc__.splitlines()[0]}", flush=True)
-        wall, cpu = time.monotonic(), time.process_time()
+        began = time.monotonic()
         rows = script.run(options.short, figure.subplots())
-        wall, cpu = time.monotonic() - wall, time.process_time() - cpu
+        seconds = time.monotonic() - began
         table = pd.DataFrame(rows).drop(columns="accepted").astype({"published": float})
         print(table.to_string(index=False, na_rep="-", float_format="{:,.6g}".format))
-        print(f"{wall:.0f} s, and {cpu:.0f} s of CPU", flush=True)
+        print(f"It took {seconds:.0f} s", flush=True)
         table.to_csv(options.out / f"{name}.csv", index=False)
         figure.savefig(options.out / f"{name}.png", dpi=100)
         wrong += [f"{name}: {row.what} is {row.ours:g}" for row in rows if not row.is_accepted()]

@@ -139,7 +139,7 @@ def episode_regret(world: FiniteWorld, policy: Policy) -> Array:
         return as_written(regret.episode_regret)(world, policy)
     # Unsigned indices need one test of their range and not two.
     states = jnp.arange(len(world.initial), dtype=jnp.uint32)
-    rows = features.rows.reshape(-1, task.dim)
+    rows = features.rounded_rows.reshape(-1, task.dim)
     size = task.actions * len(states)
 
     def step(h: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -153,7 +153,7 @@ def episode_regret(world: FiniteWorld, policy: Policy) -> Array:
             actions, weights = stored(31 - lax.clz(left | 1)), jnp.where(left != 0, share, 0)
             pairs = actions * len(states) + states
             pairs += 0 if len(rows) == size else h.astype(pairs.dtype) * size
-            mean_feature += combine(weights.astype(rows.dtype), gather(rows, stored(pairs)))
+            mean_feature += combine(weights, gather(rows, stored(pairs)))
             return left & ~(jnp.uint32(1) << actions), mean_feature
 
         first = best, jnp.zeros_like(rows[0])
@@ -162,7 +162,7 @@ def episode_regret(world: FiniteWorld, policy: Policy) -> Array:
             jnp.where(best & np.uint32(1 << a) != 0, take(world.gaps, h, a), 0)
             for a in range(task.actions)
         ]
-        occupancy = combine(mean_feature.astype(jnp.float32), dynamics.by_feature, h)
+        occupancy = combine(mean_feature, dynamics.by_feature, h)
         return occupancy, loss + share * add_up(gaps)
 
     first = world.initial, jnp.zeros_like(world.initial)

@@ -16,6 +16,7 @@ class FeatureTable:
     """Features that are the same at every step have one step."""
 
     rows: Float[Array, "steps actions states dim"]
+    rounded_rows: Float[Array, "steps actions states dim"]  # float32
     # In these two, action a in state s is pair a·S + s, and zeros pad the pairs to whole vectors.
     columns: Float[Array, "steps dim pairs"]  # float32
     remainders: Float[Array, "steps dim pairs"]  # float32: what `columns` lost in rounding
@@ -30,10 +31,11 @@ class FeatureTable:
         padded = np.pad(rows.reshape(steps, pairs, dim), ((0, 0), (0, -pairs % block), (0, 0)))
         columns: Any = padded.swapaxes(1, 2).copy()
         rounded = columns.astype(np.float32)
-        return cls(rows, rounded, (columns - rounded).astype(np.float32), block)
+        remainders = (columns - rounded).astype(np.float32)
+        return cls(rows, rows.astype(np.float32), rounded, remainders, block)
 
     def exact_columns(self) -> Float[Array, "steps dim pairs"]:
-        """Return the columns in float64, right to 48 bits. A third copy would crowd the cache."""
+        """Return the columns in float64, right to 48 bits. A float64 copy would crowd the cache."""
         return self.columns.astype(np.float64) + self.remainders.astype(np.float64)
 
     def table(self, pairs: Float[Array, " pairs"]) -> Float[Array, "actions states"]:

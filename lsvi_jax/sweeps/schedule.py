@@ -58,8 +58,8 @@ def _chunks(
             rows = rows[np.argsort(pairs[rows], kind="stable")]
             breaks = np.flatnonzero(np.diff(pairs[rows])) + 1 if tiling.shared else []
             for part in np.split(rows, breaks):
-                for at in range(0, len(part), tiling.chunk):
-                    yield tiling, piece.rows(part[at : at + tiling.chunk])
+                for chunk in tiling.cut(part):
+                    yield tiling, piece.rows(chunk)
 
 
 def run_to_end(

@@ -39,6 +39,14 @@ class Tiling:
     def width(self) -> int:
         return self.tile * self.devices
 
+    def cut(self, runs: np.ndarray) -> list[np.ndarray]:
+        """Return `runs` in chunks."""
+        count = -(-len(runs) // self.chunk)
+        if self.layout == "serial" and count > self.threads:
+            # A serial tile's padding is skipped, so equal chunks let all threads finish together.
+            return np.array_split(runs, min(len(runs), count + -count % self.threads))
+        return [runs[at : at + self.chunk] for at in range(0, len(runs), self.chunk)]
+
 
 def balanced(runs: int, most: int) -> int:
     """Return the size of the fewest equal tiles of at most `most` that hold `runs`."""
