@@ -5,6 +5,7 @@ It needs JAX's CUDA plugin and NVIDIA's compiler: the `compile-gpu` extra.
 
 import dataclasses
 import math
+import os
 import re
 from collections import Counter
 from typing import NamedTuple
@@ -18,6 +19,8 @@ from lsvi_jax.sweeps.machine import Machine
 from lsvi_jax.sweeps.request import make_request
 from lsvi_jax.sweeps.tiling import choose_tiling
 
+# Tuning would run kernels. XLA reads its flags once, so import this before using JAX.
+os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0"
 MEMORY = 84_942_979_072
 _CARD = f"""
 gpu_device_info {{
@@ -40,9 +43,6 @@ _READS_ALL = {"reduce", "reduce-window", "dot", "fusion"}
 
 def compiled(env, agent, episodes, runs):
     """Return the real program of `sweep(env, agent, ...)` on an H100, and its tiling."""
-    from lsvi_jax.backends import tuned
-
-    tuned.GPU_OPTIONS["xla_gpu_autotune_level"] = 0  # tuning would run kernels
     devices = topologies.get_topology_desc(platform="cuda", target_config=_CARD, topology="1x1x1")
     request = make_request(env, agent, episodes, runs, None, None, ())
     machine = Machine.accelerator("gpu", 1, MEMORY * 3 // 4)  # JAX takes three quarters of a card

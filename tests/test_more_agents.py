@@ -225,6 +225,14 @@ def test_the_contract_and_that_the_defaults_learn(agent, mdp):
     assert regret.diff("episode").mean(skipna=False) / 100 < 0.2 * uniform
 
 
+def test_lmc_lsvi_lowers_its_floor_for_negative_rewards():
+    data = allowed_history(TABULAR, 30)
+    costs, played = data._replace(rewards=-np.ones_like(data.rewards)), data.actions[0, -1]
+    for floor, expected in (None, -1), (0.0, 0):
+        _, q = replayed(lj.LMCLSVI(1e6, floor=floor), TABULAR.task, costs)
+        assert q[-1][-1, data.states[0, -1], played] == pytest.approx(expected, abs=0.01)
+
+
 @pytest.mark.parametrize("agent", [lj.UCBVI(), lj.PSRL()], ids=["UCBVI", "PSRL"])
 def test_tabular_agents_refuse_other_models(agent):
     for model, cause in (DENSE, "has other features"), (as_simulator(DENSE), "is a simulator"):

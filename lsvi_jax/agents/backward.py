@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from lsvi_jax.agents import dense, one_hot  # noqa: F401  (the forms that Regression.empty makes)
 from lsvi_jax.agents.closures import Closure
 from lsvi_jax.agents.history import HistoryRegression
 from lsvi_jax.agents.plan import Plan

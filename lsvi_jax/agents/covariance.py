@@ -10,7 +10,6 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from lsvi_jax.agents.points import Points
 from lsvi_jax.agents.regression import Options, Regression, require_gram
 from lsvi_jax.kernels.ridge import add_outer, inverse_roots, solve, unwhiten, update_roots
-from lsvi_jax.kernels.sampling import normals
 from lsvi_jax.primitives.indexing import take
 from lsvi_jax.primitives.products import combine, dot
 from lsvi_jax.primitives.pytrees import pytree, static
@@ -80,7 +79,7 @@ class FeatureRegression(Regression):
         return combine(vector.astype(jnp.float64), self.grams, h)
 
     def draw(self, h: Any, key: PRNGKeyArray) -> Array:
-        return unwhiten(normals(key, self.weight_shape), *self._roots_at(h))
+        return unwhiten(self.noise(key), *self._roots_at(h))
 
     def _with_rewards(self, h: Any, later: Array, rewards: bool) -> Array:
         return take(self.reward_sums, h) + later if rewards else later

@@ -25,7 +25,7 @@ def _features(task: Task) -> FeatureTable:
 
 
 @pytree
-class DenseRegression(FeatureRegression, form="dense"):
+class DenseRegression(FeatureRegression):
     next_sums: Float[Array, "steps states dim"]  # Σ c·onehot(s')·φᵀ
     # ‖φ‖² in the Σ⁻¹ norm, kept current; None where it is cheaper to rebuild it for each plan.
     variances: Float[Array, "steps pairs"] | None

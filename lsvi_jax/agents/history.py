@@ -24,7 +24,7 @@ from lsvi_jax.task import Task, Trajectory
 
 
 @pytree
-class HistoryRegression(FeatureRegression, form="history"):
+class HistoryRegression(FeatureRegression):
     """Index h holds the moves that led to step h. Nothing leads to step 0, which is never read.
 
     Pooled, the only index holds the moves of all steps, one after another.

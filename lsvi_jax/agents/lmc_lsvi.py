@@ -12,7 +12,6 @@ from lsvi_jax.agents.fields import FRACTION, POSITIVE, Range, traced
 from lsvi_jax.agents.plan import Plan
 from lsvi_jax.agents.protocol import Algorithm
 from lsvi_jax.agents.regression import Regression
-from lsvi_jax.kernels.sampling import normals
 from lsvi_jax.task import Task, Trajectory
 
 _FLOOR = Range("a number or −infinity", lambda x: x < float("inf"))
@@ -21,6 +20,7 @@ _FLOOR = Range("a number or −infinity", lambda x: x < float("inf"))
 class Chain(NamedTuple):
     data: Regression
     weights: Array  # where each step's chain stands
+    worst: Array  # the least reward so far, or 0
 
 
 class LMCLSVI(Algorithm):
@@ -33,7 +33,8 @@ class LMCLSVI(Algorithm):
         inverse_temperature: β. A long chain draws from about N(Σ⁻¹b, Σ⁻¹/2β).
         updates: J. A value between whole numbers interpolates.
         step_size: 2η times the largest eigenvalue of Σ.
-        floor: the lower limit of Q, by default 0. Lower it where values can be negative.
+        floor: the lower limit of Q. By default it is 0 until a negative reward is seen, and then
+            the least reward times the steps left.
     """
 
     inverse_temperature: Any = traced(default=50.0, valid=POSITIVE)
@@ -46,15 +47,14 @@ class LMCLSVI(Algorithm):
         self.check(task)
         data = Regression.empty(task, self.ridge, episodes=episodes, keep=["gram"], weighted=False)
         kind = jnp.float32 if task.tabular else jnp.float64
-        return Chain(data, jnp.zeros((task.horizon, *data.weight_shape), kind))
+        return Chain(data, jnp.zeros((task.horizon, *data.weight_shape), kind), jnp.float32(0))
 
     def plan(self, task: Task, state: Chain, key: PRNGKeyArray) -> Plan:
-        data, shape = state.data, state.data.weight_shape
-        floor = jnp.float32(0 if self.floor is None else self.floor)
+        data = state.data
 
         def fit(h: Array, next_values: Array) -> Array:
             b, start = data.sums(h, next_values), state.weights[h]
-            noise = normals(jax.random.fold_in(key, h), shape)
+            noise = data.noise(jax.random.fold_in(key, h))
             if task.tabular:  # Σ is diagonal already
                 return self._walk(data.gram_product(h, jnp.ones_like(start)), b, start, noise)
             gram = jax.lax.map(functools.partial(data.gram_product, h), jnp.eye(task.dim))
@@ -63,8 +63,11 @@ class LMCLSVI(Algorithm):
             return basis @ self._walk(spectrum, b @ basis, start @ basis, noise @ basis)
 
         def q(h: Array, weights: Array, phi: Any) -> Array:
-            cap = jnp.float32((task.horizon - h) * task.max_reward)
-            return jnp.clip(phi.predict(weights), floor, cap)
+            left = task.horizon - h
+            floor = left * state.worst if self.floor is None else self.floor
+            return jnp.clip(
+                phi.predict(weights), jnp.float32(floor), jnp.float32(left * task.max_reward)
+            )
 
         return backward_pass(task, data, fit, q)
 
@@ -78,4 +81,5 @@ class LMCLSVI(Algorithm):
         return start + gone * (b / spectrum - start) + jnp.sqrt(variance) * noise
 
     def update(self, task: Task, state: Chain, trajectory: Trajectory, plan: Plan) -> Chain:
-        return Chain(state.data.add(task, trajectory), plan.extra)
+        worst = jnp.minimum(state.worst, jnp.float32(trajectory.rewards.min()))
+        return Chain(state.data.add(task, trajectory), plan.extra, worst)

@@ -12,7 +12,6 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
 from lsvi_jax.agents.points import Points
 from lsvi_jax.agents.regression import Options, Regression, require_gram
 from lsvi_jax.agents.tables import Pairs, evaluate_table
-from lsvi_jax.kernels.sampling import normals
 from lsvi_jax.primitives.indexing import add_each, take, take_each
 from lsvi_jax.primitives.products import expected
 from lsvi_jax.primitives.pytrees import pytree, static
@@ -20,7 +19,7 @@ from lsvi_jax.task import Task, Trajectory
 
 
 @pytree
-class OneHotRegression(Regression, form="one-hot"):
+class OneHotRegression(Regression):
     """Each action lists only the next states that it has seen, in slots."""
 
     visits: Shaped[Array, "steps actions states"]  # whole numbers unless weighted
@@ -69,8 +68,7 @@ class OneHotRegression(Regression, form="one-hot"):
         return vector * self._diagonal(h)
 
     def draw(self, h: Any, key: PRNGKeyArray) -> Array:
-        noise = normals(key, self.weight_shape)
-        return jnp.sqrt(1 / self._diagonal(h)) * noise
+        return jnp.sqrt(1 / self._diagonal(h)) * self.noise(key)
 
     def _variance(self, inverse: Array, read: Callable[[Array], Array]) -> Array:
         if self.squares is None:

@@ -11,7 +11,6 @@ from lsvi_jax.agents.plan import Plan
 from lsvi_jax.agents.protocol import Algorithm
 from lsvi_jax.agents.ucbvi import require_tabular
 from lsvi_jax.kernels.gamma import dirichlet, log_gamma
-from lsvi_jax.kernels.sampling import normals
 from lsvi_jax.task import Task, Trajectory
 
 MAX_COUNTS = 2**24
@@ -77,7 +76,7 @@ class PSRL(Algorithm):
             rate = (self.noise_count * noise**2 + jnp.maximum(spread, 0)) / 2
             gamma = log_gamma(for_noise, jnp.float32((self.noise_count + n) / 2))
             noise = jnp.sqrt(rate) * jnp.exp(-gamma / 2)
-        rewards = mean + noise / jnp.sqrt(count) * normals(for_mean, n.shape)
+        rewards = mean + noise / jnp.sqrt(count) * jax.random.normal(for_mean, n.shape, jnp.float32)
         counts = jnp.float32(state.moves) + jnp.float32(self.concentration / len(state.moves))
         return dirichlet(for_moves, counts), jnp.float32(rewards)
 

@@ -6,13 +6,14 @@ questions. Sums and anything that can cancel are float64. Tables made afresh for
 
 import dataclasses
 from collections.abc import Callable, Collection
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from lsvi_jax.agents.points import Points
+from lsvi_jax.kernels.sampling import normals
 from lsvi_jax.primitives.pytrees import pytree, static
 from lsvi_jax.task import Task, Trajectory
 
@@ -42,11 +43,6 @@ class Regression:
     discount: Float[Array, ""] | None
     log_det: Float[Array, " steps"] | None  # log det(Σ_h / ridge), if kept
     weighted: bool = static()
-    _forms: ClassVar[dict[str, type["Regression"]]] = {}
-
-    def __init_subclass__(cls, form: str | None = None) -> None:
-        if form is not None:
-            cls._forms[form] = cls
 
     @staticmethod
     def empty(
@@ -96,8 +92,11 @@ class Regression:
             weighted or discounted,
         )
         options = Options(steps, episodes, wanted, shared.weighted, discounted, plan_every)
-        form = "history" if task.states is None else "one-hot" if task.tabular else "dense"
-        return Regression._forms[form]._empty(task, shared, options)
+        from lsvi_jax.agents import dense, history, one_hot  # they subclass this class
+
+        finite = one_hot.OneHotRegression if task.tabular else dense.DenseRegression
+        form = history.HistoryRegression if task.states is None else finite
+        return form._empty(task, shared, options)
 
     def add(self, task: Task, trajectory: Trajectory, weights: ArrayLike | None = None) -> Self:
         """Return the regression with one more episode, whose steps have these weights, [H]."""
@@ -153,6 +152,10 @@ class Regression:
     def draw(self, h: ArrayLike, key: PRNGKeyArray) -> Array:
         """Return weights drawn from N(0, Σ_h⁻¹)."""
         raise NotImplementedError
+
+    def noise(self, key: PRNGKeyArray) -> Array:
+        """Return weights drawn from N(0, I): `jax.random.normal`'s, but sooner in a sweep."""
+        return normals(key, self.weight_shape)
 
     def points(self, task: Task, h: ArrayLike) -> Points:
         """Return all the pairs of a finite model at step h, with results of shape [S,A]."""

@@ -20,7 +20,6 @@ from lsvi_jax.primitives.replaceable import Forms, as_written, replaced
 from lsvi_jax.rollout import Run
 from lsvi_jax.worlds import regret
 
-GPU_OPTIONS: dict[str, Any] = {}
 _SHARED: Forms = {
     backup.capped: choices.capped,
     policy.greedy: choices.greedy,
@@ -99,7 +98,7 @@ FORMS: dict[str, Forms] = {
 
 
 def options(platform: str) -> dict[str, Any]:
-    return xla.CPU_OPTIONS if platform == "cpu" else GPU_OPTIONS
+    return xla.CPU_OPTIONS if platform == "cpu" else {}
 
 
 def over_runs(function: Function, layout: str, shared: bool, platform: str) -> Function:

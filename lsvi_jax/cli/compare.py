@@ -4,7 +4,6 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from lsvi_jax.backends.layouts import LAYOUTS
 from lsvi_jax.cli import run
 from lsvi_jax.cli.report import write_study
 from lsvi_jax.cli.study_file import read_study
@@ -19,11 +18,8 @@ def add_command(commands: Any) -> None:
     add = parser.add_argument
     add("file", type=Path, metavar="STUDY.toml", help="the problems, agents, episodes and seeds")
     add("--out", type=Path, required=True, metavar="DIR", help="gets the runs, tables and figures")
-    add("--max-memory", type=run._size, metavar="SIZE", help="for runs in progress, such as 500MB")
-    add("--scheduler", metavar="ADDRESS", help="send the work to this Dask scheduler's workers")
     add("--shard", metavar="I/N", help="do every Nth pair of a problem and an agent")
-    add("--layout", choices=LAYOUTS, help="override the choice made for the backend")
-    add("--same-code", action="store_true", help="edits to your own code changed no result")
+    run.add_resources(parser)
     add("--no-progress", action="store_true", help="show no progress bar")
 
 
@@ -38,6 +34,7 @@ def _compare(arguments: argparse.Namespace) -> None:
             client=client,
             shard=arguments.shard,
             layout=arguments.layout,
+            device=arguments.device,
             same_code=arguments.same_code,
         )
     if study.incomplete:

@@ -38,6 +38,7 @@ def compare(
     shard: tuple[int, int] | str | None = None,
     layout: str | None = None,
     same_code: bool = False,
+    device: str | None = None,
 ) -> Study:
     """Tune every agent on every problem, and judge the choices on fresh runs.
 
@@ -58,7 +59,7 @@ def compare(
         progress: whether to show a progress bar.
         shard: (I, N) or "I/N" to do every Nth pair of a problem and an agent into `out`. Until
             the last shard is done the Study is empty, and its `incomplete` says what is missing.
-        max_memory, client, layout, same_code: as in `sweep`.
+        max_memory, client, layout, same_code, device: as in `sweep`.
     """
     episodes, level = whole_number("episodes", episodes), probability_level("level", level)
     solved_within = probability_level("solved_within", solved_within)
@@ -69,7 +70,8 @@ def compare(
         raise ValueError("shard= needs a directory: pass out=")
     index, count = (0, 1) if shard is None else shard_of(shard)
     folder = None if out is None else StudyDirectory(out)
-    options = {"max_memory": max_memory, "client": client, "layout": layout, "same_code": same_code}
+    options = {"max_memory": max_memory, "client": client, "layout": layout, "device": device}
+    options["same_code"] = same_code
     # Stored work comes first, so that a changed problem is refused before anything new runs.
     mine = sorted(
         range(index, len(jobs), count), key=lambda i: not (folder and folder.knows(jobs[i].key))

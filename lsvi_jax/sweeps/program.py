@@ -73,14 +73,14 @@ class Program:
         common = self.place((np.int32(len(edges) - 1), padded.astype(np.int32)), self.whole)
         return self.advancing()(runs, state, common)
 
-    def advancing(self, **options: Any) -> Any:
+    def advancing(self) -> Any:
         def advance(run: Run, arrays: Named, common: tuple[Any, Any]) -> tuple[Named, Records]:
             state, (stops, edges) = restored(arrays, run, self.episodes), common
             state, recorded = records.advance(run, state, edges, stops, self.settings.keep)
             return named(state), recorded
 
         common = np.int32(0), np.zeros(self.settings.stops + 1, np.int32)
-        return self._function("advance", advance, common, self.settings.layout, **options)
+        return self._function("advance", advance, common, self.settings.layout)
 
     def finish(self, runs: Run, state: Named, done: int) -> Records:
         def finish(run: Run, arrays: Named, done: jax.Array) -> tuple[Named, Records]:
@@ -99,7 +99,7 @@ class Program:
         return arrays - found.alias_size_in_bytes + found.temp_size_in_bytes
 
     def _function(
-        self, name: Any, one: Function, common: Any, layout: str, consumes: bool = True, **more: Any
+        self, name: Any, one: Function, common: Any, layout: str, consumes: bool = True
     ) -> Any:
         shared, platform = self.settings.shared, self.settings.devices[0].platform
         if self.settings.layout == EAGER:
@@ -116,7 +116,7 @@ class Program:
                 keep_unused=True,
             )
             arguments = self._runs, self.state, self._placed_like(common, self.whole)
-            return jitted.lower(*arguments).compile(options | more)
+            return jitted.lower(*arguments).compile(options)
 
         with _compiling:
             if name not in self._compiled:
