@@ -211,6 +211,7 @@ def test_the_progress_bar_shows_rate_and_time_left(capsys):
         ({"grid": {"ridge": []}}, "non-empty"),
         ({"grid": {"ridge": [1, 1]}}, "repeats 1"),
         ({"grid": {"replan_every": [1, 2]}}, "named agents"),
+        ({"agent": {"a": AGENT, "b": lj.RLSVI()}, "grid": {"noise_scale": [1]}}, "lj.compare"),
         ({"episodes": 0}, "episodes must be between"),
         ({"episodes": 2.5}, "whole number"),
         ({"seeds": [-1]}, "seeds must be whole numbers"),

@@ -131,6 +131,10 @@ def test_an_interrupted_tuning_resumes(tmp_path, played, monkeypatch):
     for change in ({"seed": 1}, {"optimizer": optax.sgd(1.0)}, {"agent": Aim(odds=(1, 1, 2))}):
         with pytest.raises(ValueError, match="holds a different tuning"):
             tune(**{"env": CHOICE, "agent": Aim(), "out": tmp_path, **STORED} | change)
+    with pytest.raises(ValueError, match=r"budget\D+40\D+80"):
+        tune(CHOICE, Aim(), out=tmp_path, **STORED | {"budget": 80})
+    with pytest.raises(FileNotFoundError, match=r"call lj\.tune again"):
+        lj.load(tmp_path)
     (tmp_path / "descent.npz").write_bytes(b"PK")
     with pytest.raises(ValueError, match="is damaged"):
         tune(CHOICE, Aim(), out=tmp_path, **STORED)

@@ -46,7 +46,7 @@ _HYPERPARAMETERS = {
     "bonus_scale": "the multiplier of the bonus",
     "ridge": "the regression's ridge",
     "epsilon": "epsilon-greedy's chance of a random action",
-    "noise_scale": "the scale of rlsvi's and lsvi-phe's perturbations",
+    "noise_scale": "the noise that rlsvi, lsvi-phe and psrl assume",
     "cap": "the upper limit of Q; may be inf",
 }
 _WORDS = {"true": True, "false": False, "none": None, "null": None}

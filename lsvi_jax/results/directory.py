@@ -24,6 +24,7 @@ from lsvi_jax.results.config import Config
 from lsvi_jax.results.dataset import RESULTS, open_netcdf, write_netcdf
 from lsvi_jax.results.pieces import DamagedPieceError, Piece
 
+DESCENT = "descent.npz"  # a tuning's own file
 _OUTPUTS = (RESULTS, "summary.csv", "regret.png", "pieces")
 # A file system without locks (524 is the kernel's own ENOTSUPP), or one that may only be read.
 _NO_LOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524, errno.EROFS, errno.EACCES)
@@ -247,7 +248,10 @@ def load(directory: str | os.PathLike[str]) -> xr.Dataset:
         return open_netcdf(folder.path)
     requested = folder.requested()
     if requested is None and not folder.results.exists():
-        raise FileNotFoundError(f"{folder.path} holds no sweep: it has no sweep.json or {RESULTS}")
+        cause = f"it has no sweep.json or {RESULTS}"
+        if (folder.path / DESCENT).exists():
+            cause = "it holds a tuning. To open that, call lj.tune again with the same arguments"
+        raise FileNotFoundError(f"{folder.path} holds no sweep: {cause}")
     if requested is not None:
         finished = folder.finished()
         outdated = finished is None or not all(

@@ -158,6 +158,8 @@ def _grid_of(grid: Any, agents: dict[str, Algorithm], models: list[Model]) -> di
             )
             if name not in fields:
                 hint = ". Pass named agents to compare its values" if name in vars(agent) else ""
+                if any(name in traced_fields(other) for other in agents.values()):
+                    hint = ". Every agent needs each field; lj.compare gives each its own grid"
                 hint = hint or ". For a parameter of the problem, let env be a function of it"
                 raise ValueError(
                     f"the grid cannot vary {name!r}: the traced fields of {who} are "

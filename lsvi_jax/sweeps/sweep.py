@@ -65,7 +65,7 @@ def sweep(
         progress: whether to show a progress bar, or a tqdm bar of episodes to add to.
         max_memory: the bytes that runs in progress may take, on each worker of a cluster.
         client: a `dask.distributed.Client` whose workers do the runs.
-        shard: (I, N) or "I/N" to do one of N shares into `out`. I counts from 0, and N means 0.
+        shard: (I, N) or "I/N" to do one of N parts into `out`. I may count from 0 or from 1.
             The result is empty until the last share is done.
         layout: "plain", "serial", "lanes", "tiled" or "wide", to override how runs are laid on
             the hardware.

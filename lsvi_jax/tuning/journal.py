@@ -15,10 +15,9 @@ from lsvi_jax.results.config import (
     require_known_format,
     strict_json,
 )
-from lsvi_jax.results.directory import atomic
+from lsvi_jax.results.directory import DESCENT, atomic
 from lsvi_jax.tuning.estimator import Values
 
-FILE = "descent.npz"
 _SAVE_SECONDS = 2.0
 _CODE = "env_code"
 
@@ -32,7 +31,7 @@ class Journal:
         self.directory = Path(out).expanduser()
         if self.directory.exists() and not self.directory.is_dir():
             raise ValueError(f"{self.directory} is a file; the output must be a directory")
-        self._path, self._same_code = self.directory / FILE, same_code
+        self._path, self._same_code = self.directory / DESCENT, same_code
         self._config, self._settings = config, settings
         self._points, self._losses = self._stored()
         self._unsaved, self._saved_at = True, 0.0
@@ -61,9 +60,8 @@ class Journal:
         require_known_format(version, self._path)
         config = Config.from_json(str(arrays["config"]), self._path)
         settings, blank = json.loads(str(arrays["settings"])), {_CODE: None}
-        self._refuse(
-            self._config.differences(config) + differences(settings | blank, self._settings | blank)
-        )
+        before, now = (_as_given(x) | blank for x in (settings, self._settings))
+        self._refuse(self._config.differences(config) + differences(before, now))
         if not self._same_code:
             edited = settings[_CODE] != self._settings[_CODE]
             self._refuse(
@@ -105,3 +103,9 @@ class Journal:
 
 def _flat(point: Values) -> np.ndarray:
     return np.concatenate([np.ravel(value) for value in point.values()])
+
+
+def _as_given(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings under the names of `tune`'s arguments, for a message."""
+    others = {name: x for name, x in settings.items() if name != "iterations"}
+    return {"budget": settings["iterations"] * settings["batch"]} | others
