@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from lsvi_jax.backends import choices
 from lsvi_jax.backends.products import UNROLL, add_up, rows_of
-from lsvi_jax.backends.xla import stored
+from lsvi_jax.backends.xla import after, stored
 from lsvi_jax.kernels import sampling
 from lsvi_jax.kernels.ridge import RootUpdate, add_outer
 from lsvi_jax.primitives import indexing, products
@@ -105,7 +105,8 @@ def update_roots(roots: Array, phi: Array) -> RootUpdate:
     length = stored(jnp.sqrt(1 + leverages))
     shrink, step = (stored(x)[:, None] for x in (1 / length, -1 / (1 + length)))
     gains = jax.vmap(dot)(whitened * shrink, roots)
-    return RootUpdate(add_outer(roots, stored(whitened * step), gains), gains, leverages)
+    roots = add_outer(roots, stored(whitened * step), gains)
+    return RootUpdate(roots, after(roots, gains), leverages)
 
 
 def shrink_variances(table: Array, gains: Array, features: FeatureTable) -> Array:

@@ -33,6 +33,11 @@ def stored(values: Any) -> Any:
     return values
 
 
+def after(first: jax.Array, value: jax.Array) -> jax.Array:
+    """Return `value`, so that its readers wait for `first`, as `natively` asks of large arrays."""
+    return stored(value + 0 * first[(0,) * first.ndim])
+
+
 _opaque = jax.jit(jax.lax.optimization_barrier)
 
 
@@ -67,7 +72,7 @@ def natively(function: Callable[..., Any]) -> Callable[..., Any]:
     Otherwise each operation is dispatched on its own, which costs more than a small model's
     arithmetic. A loop with an operation that is not known to be safe is left as it is. The result
     must not be put under vmap or grad. From JAX 0.12.2, XLA also leaves a loop as it is if two of
-    its operations on arrays of 256 KiB or more could run at the same time.
+    its operations that each read and write 256 KiB or more could run at the same time.
     """
 
     def call(*arguments: Any) -> Any:
