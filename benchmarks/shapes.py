@@ -42,10 +42,13 @@ def _call(process, name, layout):
 
 
 def main():
-    arguments = harness.parser(__doc__).parse_args()
+    parser = harness.parser(__doc__)
+    parser.add_argument("--only", nargs="+", choices=SHAPES, default=list(SHAPES))
+    arguments = parser.parse_args()
     report, default = harness.Report("shapes", arguments.out), {}
     with harness.fresh_process() as ours, harness.release_process() as release:
-        for name, shape in SHAPES.items():
+        for name in arguments.only:
+            shape = SHAPES[name]
             calls = {x: functools.partial(_call, ours, name, x) for x in (None, *shape[4])}
             calls["release"] = functools.partial(_call, release, name, None)
             seconds, _ = harness.interleaved(calls, arguments.repeats)
@@ -54,8 +57,9 @@ def main():
             report.require(f"{name}: time against the best layout", seconds[None] / best, most=1.25)
             ratio = seconds[None] / seconds["release"]
             report.require(f"{name}: time against {harness.RELEASE}", ratio, most=1.1)
-    ratio = default["100, 17, 16, 10"] / default["100, 16, 16, 10"]
-    report.require("time of 17 actions against 16", ratio, most=1.25)
+    if {"100, 16, 16, 10", "100, 17, 16, 10"} <= default.keys():
+        ratio = default["100, 17, 16, 10"] / default["100, 16, 16, 10"]
+        report.require("time of 17 actions against 16", ratio, most=1.25)
     return report.finish()
 
 

@@ -139,9 +139,10 @@ def compiled_text(mdp, name):
 
 
 @pytest.mark.parametrize("name", ["serial", "lanes"])
-@pytest.mark.parametrize("mdp", [DENSE, RIVER], ids=repr)
+@pytest.mark.parametrize("mdp", [DENSE, RIVER, lj.envs.deep_sea(12)], ids=repr)
 def test_xla_still_keeps_the_whole_loop_in_one_native_call(mdp, name):
     text = compiled_text(mdp, name)
+    assert "jit(kernel)" in text  # we asked for it; XLA marks some small loops by itself
     computations = dict(re.findall(r"^(?:ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", text, re.S | re.M))
     calls = re.findall(r"to_apply=%([\w.-]+).*xla_cpu_small_call", text)
 

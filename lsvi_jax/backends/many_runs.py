@@ -15,7 +15,7 @@ from lsvi_jax.kernels import sampling
 from lsvi_jax.kernels.ridge import RootUpdate, add_outer
 from lsvi_jax.primitives import indexing, products
 from lsvi_jax.primitives.feature_table import FeatureTable
-from lsvi_jax.primitives.indexing import add, take
+from lsvi_jax.primitives.indexing import take
 from lsvi_jax.primitives.products import dot, project
 from lsvi_jax.primitives.replaceable import as_written
 
@@ -116,16 +116,6 @@ def shrink_variances(table: Array, gains: Array, features: FeatureTable) -> Arra
     ]
     drops = add_up(terms) ** 2
     return table - (drops if len(drops) == len(table) else stored(drops).sum(axis=0))
-
-
-def shrink_by_step(table: Array, gains: Array, features: FeatureTable) -> Array:
-    """Across runs, each step is one matrix product."""
-    columns = stored(features.exact_columns())
-
-    def one_step(h: Array, table: Array) -> Array:
-        return add(table, -(project(take(gains, h), columns, h) ** 2), h)
-
-    return lax.fori_loop(jnp.int32(0), jnp.int32(len(gains)), one_step, table)
 
 
 def table_variances(root: Array, columns: Array) -> Array:

@@ -124,19 +124,26 @@ def table_variances(root: Array, columns: Array) -> Array:
     return lax.scan(add_rows, zeros, groups)[0]
 
 
-def episode_regret(world: FiniteWorld, policy: Policy) -> Array:
-    """Follow the distribution of states forward, which reads only the best actions' features."""
-    dynamics, features, task = world.dynamics, world.task.features, world.task
-    # It takes a turn for each action that ties, which pays only in a large table.
-    if not (
-        isinstance(dynamics, FactoredDynamics)
+def goes_forward(world: FiniteWorld, policy: Policy) -> bool:
+    """Going forward takes a turn for each action that ties, which pays only in a large table."""
+    features = world.task.features
+    return (
+        isinstance(world.dynamics, FactoredDynamics)
         and isinstance(policy, GreedyPolicy)
         and policy.epsilon is None
         and features is not None
-        and 3 < task.actions <= WORD
+        and 3 < world.task.actions <= WORD
         and features.rows.size // len(features.rows) >= 4096
-    ):
+    )
+
+
+def episode_regret(world: FiniteWorld, policy: Any) -> Array:
+    """Follow the distribution of states forward, which reads only the best actions' features."""
+    if not goes_forward(world, policy):
         return as_written(regret.episode_regret)(world, policy)
+    dynamics, features, task = world.dynamics, world.task.features, world.task
+    assert isinstance(dynamics, FactoredDynamics)
+    assert features is not None
     # Unsigned indices need one test of their range and not two.
     states = jnp.arange(len(world.initial), dtype=jnp.uint32)
     rows = features.rounded_rows.reshape(-1, task.dim)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from lsvi_jax.agents import tables
-from lsvi_jax.backends import choices, many_runs, one_run, products, xla
+from lsvi_jax.backends import choices, many_runs, one_run, products, tiles, xla
 from lsvi_jax.backends.lane_rules import Lanes
 from lsvi_jax.backends.lanes import in_lanes
 from lsvi_jax.backends.plain import PADDING, Function, vmapped
@@ -70,7 +70,8 @@ FORMS: dict[str, Forms] = {
         **_CPU,
         ridge.add_outer: one_run.add_outer,
         ridge.update_roots: one_run.update_roots,
-        bonus.shrink_variances: many_runs.shrink_by_step,
+        bonus.shrink_variances: tiles.shrink_variances,
+        regret.episode_regret: tiles.episode_regret,
         bonus.table_variances: many_runs.table_variances,
     },
     "lanes": {

@@ -22,8 +22,8 @@ CPU_OPTIONS = {
 _OTHERS = """argmax argmin bitcast_convert_type broadcast_in_dim closed_call concatenate cond cumsum
     custom_jvp_call custom_vmap_call dynamic_slice dynamic_update_slice gather iota jit
     optimization_barrier pad random_bits random_fold_in random_split random_unwrap random_wrap
-    reduce_and reduce_max reduce_min reduce_or reduce_sum reshape rev scan slice split squeeze stack
-    tile transpose unstack while xla_metadata_value"""
+    reduce_and reduce_max reduce_min reduce_or reduce_sum reshape reshard rev scan slice split
+    squeeze stack tile transpose unstack while xla_metadata_value"""
 _NATIVE = frozenset((*ELEMENTWISE, *_OTHERS.split()))
 
 

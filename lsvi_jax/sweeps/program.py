@@ -92,6 +92,10 @@ class Program:
 
     def memory(self) -> int:
         """Return the bytes that a call of `advance` takes on each device."""
+        return self._memory
+
+    @functools.cached_property
+    def _memory(self) -> int:  # asking takes as long as a small sweep
         found = None if self.settings.layout == EAGER else self.advancing().memory_analysis()
         if found is None:
             return 0

@@ -63,7 +63,8 @@ class Batch(Request):
         return int(np.argmax(self.runs.instances == model))
 
     def _own(self, runs: np.ndarray) -> tuple[Values, Any]:
-        return {name: x[runs] for name, x in self.runs.fields.items()}, self.runs.streams[runs]
+        own = self.runs.fields, self.runs.streams
+        return jax.tree.map(lambda x: np.asarray(x)[runs], own)
 
     def inputs(self, runs: np.ndarray, *, shared: bool, solved: bool = True) -> Run:
         run: Any = super().inputs(runs, shared=shared, solved=solved)
