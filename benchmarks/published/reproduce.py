@@ -34,15 +34,17 @@ def main():
         began = time.monotonic()
         rows = script.run(options.short, figure.subplots())
         seconds = time.monotonic() - began
-        table = pd.DataFrame(rows).drop(columns="accepted").astype({"published": float})
+        table = pd.DataFrame(rows).astype({"published": float})
+        table["accepted"] = ["{:g} to {:g}".format(*row.limits()) for row in rows]
         print(table.to_string(index=False, na_rep="-", float_format="{:,.6g}".format))
         print(f"It took {seconds:.0f} s", flush=True)
         table.to_csv(options.out / f"{name}.csv", index=False)
         figure.savefig(options.out / f"{name}.png", dpi=100)
         wrong += [f"{name}: {row.what} is {row.ours:g}" for row in rows if not row.is_accepted()]
-    print(f"\nTables and plots are in {options.out}")
+    print(f"\nTables and plots are in {options.out}. low and high are our 95% interval")
     if wrong:
         sys.exit("Outside the accepted range:\n" + "\n".join(wrong))
+    print("Every figure is in its accepted range")
 
 
 if __name__ == "__main__":

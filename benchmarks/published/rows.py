@@ -17,9 +17,12 @@ class Row(NamedTuple):
     # A loose range that only a fault should leave; by default a factor of 2 around `published`.
     accepted: tuple[float, float] | None = None
 
-    def is_accepted(self):
+    def limits(self):
         usual = (self.published / 2, self.published * 2) if self.published else (0, math.inf)
-        low, high = self.accepted or usual
+        return self.accepted or usual
+
+    def is_accepted(self):
+        low, high = self.limits()
         return low <= self.ours <= high
 
 
