@@ -32,6 +32,8 @@ CASES = {
     ),
     "17 actions, a discount": (lj.envs.random_linear(4, 17, 5, 2), lj.LSVIUCB(1, 1, discount=0.9)),
     "several blocks of pairs": (lj.envs.random_linear(90, 5, 12, 3), lj.LSVIUCB(0.3, 0.01)),
+    "regret scored forward": (lj.envs.random_linear(20, 8, 32, 3), lj.LSVIUCB(0.3, 0.01)),
+    "features of each run's own": (FAMILY, lj.LSVIUCB(0.3, 0.01)),
     "36 features, pooled": (
         lj.LinearMDP(WIDE.features, WIDE.transition_factors[0], WIDE.reward_weights[0], horizon=2),
         lj.LSVIUCB(0.3, 0.01, pooled=True),

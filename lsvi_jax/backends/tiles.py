@@ -47,8 +47,8 @@ def _by_block(size: int) -> Any:
         if list(batched) != [True, True, False]:
             return jax.vmap(shrink, [0 if x else None for x in batched])(*arrays), True
         # More runs are only more rows. vmap itself would turn the update into a scatter.
-        rows = (x.reshape(-1, x.shape[2]) for x in (table, gains))
-        return shrink(*rows, columns).reshape(table.shape), True
+        rows, gains = (x.reshape(-1, x.shape[2]) for x in (table, gains))
+        return shrink(rows, gains, columns).reshape(table.shape), True
 
     function = jax.custom_batching.custom_vmap(shrink)
     function.def_vmap(over_runs)
