@@ -110,7 +110,7 @@ def judge(report, name, figures):
 
 
 def utilisation(name, rate, limits):
-    operations = cost.operations(WORKLOADS[name], forward=name == "medium")
+    operations = cost.operations(WORKLOADS[name], forward=name != "small")
     traffic = cost.own_bytes(WORKLOADS[name])
     return {
         "operations": operations,
