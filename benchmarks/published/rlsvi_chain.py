@@ -45,7 +45,7 @@ def largest_error(chain, episodes):
 
 
 def run(short, ax):
-    rows, notes, counts = [], [], {25: 48} if short else {25: 100, 50: 100, 100: 32}
+    rows, notes, counts = [], [], {25: 48} if short else dict.fromkeys(PUBLISHED, 100)
     for size, count in counts.items():
         episodes, family = 40 * size, list(chains(size, count))
         every = np.arange(1, episodes + 1)
