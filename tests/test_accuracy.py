@@ -16,6 +16,7 @@ MODELS = {
     "dense": DENSE,
     "rank-deficient": rank_deficient(DENSE),
     "larger": LARGER,
+    "many states": lj.envs.random_linear(260, 2, 3, 3),  # whose sums are kept in order of arrival
     "many actions and features": lj.envs.random_linear(9, 18, 44, 2, reward_noise=0.3),
     "one-hot": RIVER,
     "one-hot, every next state": lj.from_tables(
@@ -55,7 +56,7 @@ def test_q_and_regret_at_every_episode(name):
 
 
 @pytest.mark.parametrize("layout", ["tiled", "wide"])
-@pytest.mark.parametrize("name", ["larger", "one-hot"])
+@pytest.mark.parametrize("name", ["larger", "many states", "one-hot"])
 @pytest.mark.slow
 def test_the_layouts_of_large_models_and_of_a_gpu(name, layout):
     replay(MODELS[name], layout, episodes=25)

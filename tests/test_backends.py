@@ -21,6 +21,7 @@ from lsvi_jax.sweeps import engine, machine, request, tiling
 
 slow = pytest.mark.slow
 FAMILY = [lj.envs.random_linear(20, 3, 4, 3, seed=i, reward_noise=0.1) for i in range(3)]
+MANY_STATES = lj.envs.random_linear(260, 2, 3, 3)
 WIDE = lj.envs.random_linear(30, 3, 36, 1)
 CASES = {
     "dense": (DENSE, lj.LSVIUCB(0.3, 0.01)),
@@ -33,6 +34,7 @@ CASES = {
     "17 actions, a discount": (lj.envs.random_linear(4, 17, 5, 2), lj.LSVIUCB(1, 1, discount=0.9)),
     "several blocks of pairs": (lj.envs.random_linear(90, 5, 12, 3), lj.LSVIUCB(0.3, 0.01)),
     "regret scored forward": (lj.envs.random_linear(20, 8, 32, 3), lj.LSVIUCB(0.3, 0.01)),
+    "many states, a discount": (MANY_STATES, lj.LSVIUCB(0.3, 0.01, discount=0.95)),
     "features of each run's own": (FAMILY, lj.LSVIUCB(0.3, 0.01)),
     "36 features, pooled": (
         lj.LinearMDP(WIDE.features, WIDE.transition_factors[0], WIDE.reward_weights[0], horizon=2),

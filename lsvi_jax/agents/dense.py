@@ -5,18 +5,21 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from lsvi_jax.agents.covariance import FeatureRegression
 from lsvi_jax.agents.points import Points
 from lsvi_jax.agents.regression import Options, Regression
 from lsvi_jax.agents.tables import Pairs, evaluate_table
+from lsvi_jax.kernels.arrivals import FREE, arrive, arrived_sums
 from lsvi_jax.kernels.bonus import shrink_variances, table_variances
 from lsvi_jax.primitives.feature_table import FeatureTable
 from lsvi_jax.primitives.indexing import add_each, take, take_each
 from lsvi_jax.primitives.products import combine, narrow, project_once
 from lsvi_jax.primitives.pytrees import pytree
 from lsvi_jax.task import Task, Trajectory
+
+_MANY_STATES = 256  # with fewer, reading every row costs less than finding those in use
 
 
 def _features(task: Task) -> FeatureTable:
@@ -27,6 +30,8 @@ def _features(task: Task) -> FeatureTable:
 @pytree
 class DenseRegression(FeatureRegression):
     next_sums: Float[Array, "steps states dim"]  # Σ c·onehot(s')·φᵀ
+    # Among many states, the order of those rows; otherwise None, and row s belongs to state s.
+    arrivals: Int[Array, "steps states"] | None
     # ‖φ‖² in the Σ⁻¹ norm, kept current; None where it is cheaper to rebuild it for each plan.
     variances: Float[Array, "steps pairs"] | None
 
@@ -37,9 +42,11 @@ class DenseRegression(FeatureRegression):
         prior = jnp.sum(jnp.square(columns), axis=1) / shared.ridge
         variances = jnp.broadcast_to(prior, (steps, prior.shape[1]))
         needs_roots = options.discounted or "log_det" in options.keep or steps < task.horizon
+        many = task.states >= _MANY_STATES and steps == task.horizon
         return cls(
             **cls._prior(task, shared, options, options.plan_every > task.dim and not needs_roots),
             next_sums=jnp.zeros((steps, task.states, task.dim), jnp.float64),
+            arrivals=jnp.full((steps, task.states), FREE, jnp.int32) if many else None,
             variances=variances if cls._tracks_variances(task, options) else None,
         )
 
@@ -47,7 +54,10 @@ class DenseRegression(FeatureRegression):
         return jnp.zeros(self.next_sums.shape[1], jnp.float32)
 
     def _sums(self, h: Any, next_values: Array, rewards: bool) -> Array:
-        later = combine(next_values.astype(jnp.float64), self.next_sums, h)
+        if self.arrivals is None:
+            later = combine(next_values.astype(jnp.float64), self.next_sums, h)
+        else:
+            later = arrived_sums(next_values, self.next_sums, self.arrivals, h)
         return self._with_rewards(h, later, rewards)
 
     def points(self, task: Task, h: Any) -> Points:
@@ -76,8 +86,12 @@ class DenseRegression(FeatureRegression):
         phi = take_each(_features(task).rows, seen.actions, seen.states)
         new, gains, leverages = self._observe(phi, seen.rewards, weights)
         moved = phi if weights is None else weights[:, None] * phi
-        next_sums = add_each(self._decayed(self.next_sums), moved, seen.next_states)
+        arrivals, rows = self.arrivals, seen.next_states
+        if arrivals is not None:
+            arrivals, rows = arrive(arrivals, rows)
+        next_sums = add_each(self._decayed(self.next_sums), moved, rows)
         variances = self.variances
         if variances is not None:
             variances = shrink_variances(variances, gains, _features(task))
-        return dataclasses.replace(new, next_sums=next_sums, variances=variances), leverages
+        new = dataclasses.replace(new, next_sums=next_sums, arrivals=arrivals, variances=variances)
+        return new, leverages

@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from lsvi_jax.backends.products import FOLD, UNROLL, add_up, combine, inner, matvec, rows_of, total
 from lsvi_jax.backends.xla import stored
+from lsvi_jax.kernels.arrivals import FREE, values_at
 from lsvi_jax.kernels.policy import WORD, GreedyPolicy, Policy
 from lsvi_jax.kernels.ridge import RootUpdate
 from lsvi_jax.primitives import products
@@ -50,6 +51,24 @@ def expected(weights: Array, successors: Array | None, step: Array, values: Arra
         reached = jnp.where(listed == state, value, reached)
     terms = stored(take(weights, step).ravel().astype(values.dtype) * reached)
     return total(terms.reshape(weights.shape[1:]))
+
+
+def arrived_sums(values: Array, sums: Array, arrivals: Array, h: Array) -> Array:
+    """Read only the blocks of rows that are in use."""
+    values, last = stored(values), arrivals.shape[1] - UNROLL
+
+    def one_block(b: Array, sofar: Array) -> Array:
+        start = jnp.minimum(b * UNROLL, last)  # so the last block may overlap the one before
+        states = lax.dynamic_slice_in_dim(
+            take(arrivals, h), start, UNROLL, allow_negative_indices=False
+        )
+        unread = start + _steps(UNROLL) >= b * UNROLL
+        weights = stored(jnp.where(unread, values_at(states, values), 0))
+        return sofar + add_up([weights[i] * take(sums, h, start + i) for i in range(UNROLL)])
+
+    blocks = (take(arrivals, h)[::UNROLL] != FREE).sum(dtype=jnp.int32)
+    zeros = jnp.zeros(sums.shape[2], sums.dtype)
+    return lax.fori_loop(jnp.int32(0), products.most_of_any_run(blocks), one_block, zeros)
 
 
 def _vectorised(x: Array) -> Array:

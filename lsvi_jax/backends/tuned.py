@@ -12,7 +12,7 @@ from lsvi_jax.backends import choices, many_runs, one_run, products, tiles, xla
 from lsvi_jax.backends.lane_rules import Lanes
 from lsvi_jax.backends.lanes import in_lanes
 from lsvi_jax.backends.plain import PADDING, Function, vmapped
-from lsvi_jax.kernels import backup, bonus, policy, ridge, sampling
+from lsvi_jax.kernels import arrivals, backup, bonus, policy, ridge, sampling
 from lsvi_jax.primitives import indexing
 from lsvi_jax.primitives import products as plain
 from lsvi_jax.primitives.indexing import put, take
@@ -58,6 +58,7 @@ FORMS: dict[str, Forms] = {
         plain.project_once: products.project_once,
         plain.narrow: products.narrow,
         plain.expected: one_run.expected,
+        arrivals.arrived_sums: one_run.arrived_sums,
         indexing.take_each: one_run.take_each,
         indexing.add_each: one_run.add_each,
         ridge.add_outer: one_run.add_outer,
@@ -70,6 +71,7 @@ FORMS: dict[str, Forms] = {
         **_CPU,
         ridge.add_outer: one_run.add_outer,
         ridge.update_roots: one_run.update_roots,
+        arrivals.arrived_sums: one_run.arrived_sums,
         bonus.shrink_variances: tiles.shrink_variances,
         regret.episode_regret: tiles.episode_regret,
         bonus.table_variances: many_runs.table_variances,

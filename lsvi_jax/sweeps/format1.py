@@ -7,8 +7,9 @@ Its arrays have the runs on their first axis, and these names after `state/`:
   `standing.plan.NAME`: `weights` [H,draws,…], `scales`, `caps`, `policy.tolerance`,
   `policy.epsilon`, and either `table` [H,A,S] and `values`, or a simulator's `roots`.
 
-A finite model's `variances` list the pairs a·S + s, padded with zeros. A simulator's history is cut
-into blocks of episodes, and its index h holds the moves that led to step h.
+A finite model's `variances` list the pairs a·S + s, padded with zeros, and row s of its `next_sums`
+belongs to state s. A simulator's history is cut into blocks of episodes, and its index h holds the
+moves that led to step h.
 """
 
 from typing import Any
@@ -49,6 +50,8 @@ def migrated(request: Request, piece: Piece, wanted: Named) -> Named:
             return vars(inputs.agent)["ridge"]
         if name == "log_det":
             return old["agent.log_det"]
+        if name == "arrivals":
+            return np.broadcast_to(np.arange(like.shape[2]), (count, *like.shape[1:]))
         stored = old[f"agent.statistics.{name}"]
         if task.states is None and name in _WITHIN_BLOCK:
             return _reblocked(stored, _WITHIN_BLOCK[name], like.shape[_WITHIN_BLOCK[name]])

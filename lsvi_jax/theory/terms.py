@@ -115,7 +115,7 @@ def _dense_fit(
     assert truth.features is not None
     assert truth.projection is not None
     root, visits, phi = take(sums.width_roots(), h), take(data.visits, h), take(truth.features, h)
-    targets = take(sums.reward_sums, h) + _dot("sd,s->d", take(sums.next_sums, h), values)
+    targets = sums.sums(h, values)
     ideal = _dot("dsa,as->d", take(truth.projection, h), backup)
     misfit = backup - _dot("asd,d->as", phi, ideal)
     noise = targets - _dot("asd,as->d", phi, visits * backup)

@@ -56,6 +56,7 @@ def _features(x, h):
 
 # 335 pairs: three blocks of features, and one pair of padding.
 _BLOCKS = lj.LinearMDP(_rows(0, 67, 5, 16), _rows(1, 16, 67), _rows(2, 16, 2)[:, 0], horizon=3)
+_CROWD = lj.LinearMDP(_rows(5, 260, 2, 3), _rows(6, 3, 260), _rows(7, 3, 2)[:, 0], horizon=3)
 _TABLE = lj.from_tables(_rows(3, 10, 3, 10), _rows(4, 10, 3), horizon=4)
 _WALK = lj.Simulator(_reset, _step, _features, horizon=3)
 _FINITE = {"seeds": 2, "keep": ["state", "q_values", "switches"]}
@@ -78,6 +79,7 @@ LARGE = {
         100,
         160,
     ),
+    "many_states": (_FINITE | {"env": _CROWD, "agent": {"tracked": lj.LSVIUCB()}}, 100, 160),
     "slots": (
         _FINITE
         | {
