@@ -168,6 +168,14 @@ def test_the_analysis_holds_with_a_large_bonus_and_fails_without():
 
 
 @pytest.mark.slow
+def test_the_analysis_holds_where_only_reached_next_states_are_read():
+    many = lj.envs.random_linear(260, 2, 3, 3)
+    terms = theory.decompose(many, lj.LSVIUCB(0.3, 1), episodes=[2, 50], seeds=3)
+    assert np.abs(terms["difference"] - sum(terms[name] for name in TERMS)).max() < 1e-4
+    assert not failing(many, lj.LSVIUCB(16, 1))
+
+
+@pytest.mark.slow
 def test_the_potential_bound_needs_short_features():
     # With ‖φ‖ = 1000 every new direction adds 1, whatever the ridge.
     long = lj.LinearMDP(
