@@ -15,6 +15,7 @@ from lsvi_jax import reference
 sweep = functools.partial(lj.sweep, progress=False)
 RIVER = lj.envs.river_swim()
 DENSE = lj.envs.random_linear(5, 3, 4, 4)
+MANY_STATES = lj.envs.random_linear(260, 2, 3, 3)  # whose sums are kept in order of arrival
 
 
 def rank_deficient(mdp):

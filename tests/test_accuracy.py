@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from support import DENSE, RIVER, final, history, rank_deficient, sweep, table_of
+from support import DENSE, MANY_STATES, RIVER, final, history, rank_deficient, sweep, table_of
 
 import lsvi_jax as lj
 from lsvi_jax import reference
@@ -16,7 +16,7 @@ MODELS = {
     "dense": DENSE,
     "rank-deficient": rank_deficient(DENSE),
     "larger": LARGER,
-    "many states": lj.envs.random_linear(260, 2, 3, 3),  # whose sums are kept in order of arrival
+    "many states": MANY_STATES,
     "many actions and features": lj.envs.random_linear(9, 18, 44, 2, reward_noise=0.3),
     "one-hot": RIVER,
     "one-hot, every next state": lj.from_tables(

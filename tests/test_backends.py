@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import xarray as xr
 from jax import lax
-from support import DENSE, RIVER, finish, python, sweep
+from support import DENSE, MANY_STATES, RIVER, finish, python, sweep
 
 import lsvi_jax as lj
 from lsvi_jax.backends import choices, layouts, xla
@@ -21,7 +21,6 @@ from lsvi_jax.sweeps import engine, machine, request, tiling
 
 slow = pytest.mark.slow
 FAMILY = [lj.envs.random_linear(20, 3, 4, 3, seed=i, reward_noise=0.1) for i in range(3)]
-MANY_STATES = lj.envs.random_linear(260, 2, 3, 3)
 WIDE = lj.envs.random_linear(30, 3, 36, 1)
 CASES = {
     "dense": (DENSE, lj.LSVIUCB(0.3, 0.01)),

@@ -5,7 +5,7 @@ import io
 import numpy as np
 import pytest
 from scipy.linalg import hadamard
-from support import DENSE, final, history, sweep, table_of
+from support import DENSE, MANY_STATES, final, history, sweep, table_of
 
 import lsvi_jax as lj
 from lsvi_jax import reference, theory
@@ -169,10 +169,9 @@ def test_the_analysis_holds_with_a_large_bonus_and_fails_without():
 
 @pytest.mark.slow
 def test_the_analysis_holds_where_only_reached_next_states_are_read():
-    many = lj.envs.random_linear(260, 2, 3, 3)
-    terms = theory.decompose(many, lj.LSVIUCB(0.3, 1), episodes=[2, 50], seeds=3)
+    terms = theory.decompose(MANY_STATES, lj.LSVIUCB(0.3, 1), episodes=[2, 50], seeds=3)
     assert np.abs(terms["difference"] - sum(terms[name] for name in TERMS)).max() < 1e-4
-    assert not failing(many, lj.LSVIUCB(16, 1))
+    assert not failing(MANY_STATES, lj.LSVIUCB(16, 1))
 
 
 @pytest.mark.slow
