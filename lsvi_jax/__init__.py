@@ -3,20 +3,20 @@
 import importlib.metadata
 
 from lsvi_jax import envs, features, reference, theory
-from lsvi_jax.agents.backward import backward_pass
-from lsvi_jax.agents.base import Agent
 from lsvi_jax.agents.decoder_ucb import DecoderUCB
 from lsvi_jax.agents.epsilon_greedy import EpsilonGreedy
 from lsvi_jax.agents.lin_ucb import LinUCB
 from lsvi_jax.agents.lmc_lsvi import LMCLSVI
 from lsvi_jax.agents.lsvi_ucb import LSVIUCB
 from lsvi_jax.agents.lsvi_ucb_plus_plus import LSVIUCBPlusPlus
-from lsvi_jax.agents.plan import Plan
-from lsvi_jax.agents.protocol import Algorithm
 from lsvi_jax.agents.psrl import PSRL
 from lsvi_jax.agents.randomised import LSVIPHE, RLSVI
-from lsvi_jax.agents.regression import Regression
 from lsvi_jax.agents.ucbvi import UCBVI
+from lsvi_jax.blocks.backward import backward_pass
+from lsvi_jax.blocks.base import Agent
+from lsvi_jax.blocks.plan import Plan
+from lsvi_jax.blocks.protocol import Algorithm
+from lsvi_jax.blocks.regression import Regression
 from lsvi_jax.envs.gym import from_gymnasium
 from lsvi_jax.envs.gymnax import from_gymnax
 from lsvi_jax.kernels import (

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from lsvi_jax import rollout
-from lsvi_jax.agents.plan import Plan
-from lsvi_jax.agents.protocol import Algorithm, overrides
+from lsvi_jax.blocks.plan import Plan
+from lsvi_jax.blocks.protocol import Algorithm, overrides
 from lsvi_jax.observers import Observer
 from lsvi_jax.primitives.pytrees import by_path
 from lsvi_jax.task import Task, View

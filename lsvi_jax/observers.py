@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, dataclass_transform
 
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from lsvi_jax.agents.plan import Plan
-from lsvi_jax.agents.protocol import Algorithm
+from lsvi_jax.blocks.plan import Plan
+from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.primitives.pytrees import pytree, static
 from lsvi_jax.task import Task, Trajectory
 

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from lsvi_jax.agents.covariance import FeatureRegression
-from lsvi_jax.agents.fit import Fit
-from lsvi_jax.agents.plan import Plan
-from lsvi_jax.agents.regression import Regression
+from lsvi_jax.blocks.covariance import FeatureRegression
+from lsvi_jax.blocks.fit import Fit
+from lsvi_jax.blocks.plan import Plan
+from lsvi_jax.blocks.regression import Regression
 from lsvi_jax.observers import Episode
 from lsvi_jax.primitives.indexing import put, take
 from lsvi_jax.primitives.pytrees import by_path, is_key

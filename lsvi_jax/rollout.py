@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, UInt32
 
-from lsvi_jax.agents.base import Agent
-from lsvi_jax.agents.plan import Plan
-from lsvi_jax.agents.protocol import Algorithm, overrides
+from lsvi_jax.blocks.base import Agent
+from lsvi_jax.blocks.plan import Plan
+from lsvi_jax.blocks.protocol import Algorithm, overrides
 from lsvi_jax.observers import Episode, Observer
 from lsvi_jax.task import Task, Trajectory, View
 from lsvi_jax.worlds.build import World

@@ -1,1 +1,1 @@
-"""The protocol that an algorithm follows, its building blocks, and the built-in algorithms."""
+"""One file for each algorithm."""

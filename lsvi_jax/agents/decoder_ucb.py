@@ -13,8 +13,8 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from lsvi_jax.agents.decoders import Decoder, Samples, trained
 from lsvi_jax.agents.fields import NON_NEGATIVE, POSITIVE, Range, traced
-from lsvi_jax.agents.plan import Plan
-from lsvi_jax.agents.protocol import Algorithm
+from lsvi_jax.blocks.plan import Plan
+from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import whole_number
 from lsvi_jax.kernels import RidgeFit, elliptical_bonus, ridge_regression
 from lsvi_jax.kernels.backup import backward

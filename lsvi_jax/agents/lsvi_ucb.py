@@ -6,13 +6,13 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from lsvi_jax.agents.backward import backward_pass
-from lsvi_jax.agents.base import Agent
 from lsvi_jax.agents.fields import NON_NEGATIVE, POSITIVE, traced
-from lsvi_jax.agents.fit import Fit
-from lsvi_jax.agents.plan import Plan
-from lsvi_jax.agents.points import Points
-from lsvi_jax.agents.regression import Regression
+from lsvi_jax.blocks.backward import backward_pass
+from lsvi_jax.blocks.base import Agent
+from lsvi_jax.blocks.fit import Fit
+from lsvi_jax.blocks.plan import Plan
+from lsvi_jax.blocks.points import Points
+from lsvi_jax.blocks.regression import Regression
 from lsvi_jax.checks import probability_level, real_number, whole_number
 from lsvi_jax.kernels.backup import capped
 from lsvi_jax.task import Task

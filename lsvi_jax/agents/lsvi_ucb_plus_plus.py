@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from lsvi_jax.agents.backward import backward_pass
 from lsvi_jax.agents.envelopes import Pair, RecentEnvelope, TableEnvelope, tightened
 from lsvi_jax.agents.fields import NON_NEGATIVE, POSITIVE, traced
-from lsvi_jax.agents.plan import Plan
-from lsvi_jax.agents.protocol import Algorithm
-from lsvi_jax.agents.regression import Regression
+from lsvi_jax.blocks.backward import backward_pass
+from lsvi_jax.blocks.plan import Plan
+from lsvi_jax.blocks.protocol import Algorithm
+from lsvi_jax.blocks.regression import Regression
 from lsvi_jax.checks import whole_number
 from lsvi_jax.primitives.pytrees import static
 from lsvi_jax.task import Task, Trajectory

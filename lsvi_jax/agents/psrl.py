@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from lsvi_jax.agents.fields import POSITIVE, Range, traced
-from lsvi_jax.agents.plan import Plan
-from lsvi_jax.agents.protocol import Algorithm
 from lsvi_jax.agents.ucbvi import require_tabular
+from lsvi_jax.blocks.plan import Plan
+from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.kernels.gamma import dirichlet, log_gamma
 from lsvi_jax.task import Task, Trajectory
 

@@ -12,12 +12,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
-from lsvi_jax.agents import tables
-from lsvi_jax.agents.points import Points
-from lsvi_jax.agents.tables import Pairs
 from lsvi_jax.backends.products import rows_of
 from lsvi_jax.backends.programs import ELEMENTWISE, equations, traced
 from lsvi_jax.backends.xla import stored
+from lsvi_jax.blocks import tables
+from lsvi_jax.blocks.points import Points
+from lsvi_jax.blocks.tables import Pairs
 from lsvi_jax.kernels import policy, sampling
 from lsvi_jax.kernels.policy import WORD, Greedy
 from lsvi_jax.kernels.ties import least_tying

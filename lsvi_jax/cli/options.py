@@ -20,10 +20,10 @@ from lsvi_jax.agents.lin_ucb import LinUCB
 from lsvi_jax.agents.lmc_lsvi import LMCLSVI
 from lsvi_jax.agents.lsvi_ucb import LSVIUCB
 from lsvi_jax.agents.lsvi_ucb_plus_plus import LSVIUCBPlusPlus
-from lsvi_jax.agents.protocol import Algorithm
 from lsvi_jax.agents.psrl import PSRL
 from lsvi_jax.agents.randomised import LSVIPHE, RLSVI
 from lsvi_jax.agents.ucbvi import UCBVI
+from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import whole_number
 from lsvi_jax.envs.files import from_npz
 from lsvi_jax.envs.gym import from_gymnasium, make_gymnasium

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from lsvi_jax.agents.protocol import Algorithm
+from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.envs import continuous_linear, random_linear, river_swim
 from lsvi_jax.sweeps.request import models_of
 from lsvi_jax.sweeps.sweep import sweep

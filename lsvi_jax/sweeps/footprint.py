@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from lsvi_jax import records, rollout
-from lsvi_jax.agents.base import Agent
-from lsvi_jax.agents.protocol import overrides
+from lsvi_jax.blocks.base import Agent
+from lsvi_jax.blocks.protocol import overrides
 from lsvi_jax.mistakes import explain_mistakes
 from lsvi_jax.primitives.precision import float64_scope
 from lsvi_jax.primitives.pytrees import nbytes, signature

@@ -17,8 +17,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from lsvi_jax.agents.base import Agent
-from lsvi_jax.agents.protocol import Algorithm, overrides
+from lsvi_jax.blocks.base import Agent
+from lsvi_jax.blocks.protocol import Algorithm, overrides
 from lsvi_jax.kernels.policy import greedy
 from lsvi_jax.models.finite import LinearMDP
 from lsvi_jax.results.pieces import Piece

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lsvi_jax.agents.protocol import Algorithm
+from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import real_array
 from lsvi_jax.models.parametric import Make, made_at, names_taken, require_callable_with
 from lsvi_jax.results.config import vars_of

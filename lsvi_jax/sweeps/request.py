@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from lsvi_jax.agents.fields import checked, traced_fields
-from lsvi_jax.agents.protocol import Algorithm
+from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import real_array, require_distinct, whole_number, whole_numbers
 from lsvi_jax.mistakes import require_methods
 from lsvi_jax.models.parametric import is_family

@@ -9,7 +9,7 @@ import xarray as xr
 from jaxtyping import Array
 from numpy.typing import ArrayLike
 
-from lsvi_jax.agents.protocol import Algorithm
+from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.models.finite import LinearMDP
 from lsvi_jax.models.transitions import ROW_TOLERANCE
 from lsvi_jax.models.values import require_finite

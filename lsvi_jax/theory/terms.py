@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from lsvi_jax.agents.dense import DenseRegression
-from lsvi_jax.agents.fit import Fit
-from lsvi_jax.agents.one_hot import OneHotRegression
-from lsvi_jax.agents.plan import Plan
+from lsvi_jax.blocks.dense import DenseRegression
+from lsvi_jax.blocks.fit import Fit
+from lsvi_jax.blocks.one_hot import OneHotRegression
+from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.kernels.backup import backward
 from lsvi_jax.models.finite import LinearMDP
 from lsvi_jax.models.transitions import Factors, Successors

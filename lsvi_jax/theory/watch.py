@@ -10,8 +10,8 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Array, Float
 
-from lsvi_jax.agents.protocol import Algorithm
-from lsvi_jax.agents.regression import Regression
+from lsvi_jax.blocks.protocol import Algorithm
+from lsvi_jax.blocks.regression import Regression
 from lsvi_jax.checks import whole_number, whole_numbers
 from lsvi_jax.models.finite import LinearMDP
 from lsvi_jax.models.values import require_finite

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from lsvi_jax.agents.protocol import Algorithm
+from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.models.recipes import Code
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.primitives.precision import float64_scope

@@ -13,9 +13,9 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from lsvi_jax.agents.base import Agent
 from lsvi_jax.agents.fields import ANY, traced_fields
-from lsvi_jax.agents.protocol import Algorithm
+from lsvi_jax.blocks.base import Agent
+from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import whole_number
 from lsvi_jax.models.parametric import require_callable_with
 from lsvi_jax.models.simulator import Simulator

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lsvi_jax.agents.protocol import Algorithm
+from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import whole_number
 from lsvi_jax.models.parametric import require_callable_with
 from lsvi_jax.models.simulator import Simulator

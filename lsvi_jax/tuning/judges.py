@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import xarray as xr
 
-from lsvi_jax.agents.protocol import Algorithm
+from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.results.config import vars_of
 from lsvi_jax.sweeps.driver import Resources
 from lsvi_jax.sweeps.sweep import sweep

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lsvi_jax.agents.base import Agent
 from lsvi_jax.agents.fields import Range, traced_fields
-from lsvi_jax.agents.protocol import Algorithm
+from lsvi_jax.blocks.base import Agent
+from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import real_array
 from lsvi_jax.tuning import variables
 from lsvi_jax.tuning.estimator import Spread, Values

@@ -18,8 +18,8 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from lsvi_jax import rollout
-from lsvi_jax.agents.protocol import Algorithm
 from lsvi_jax.backends import layouts, plain
+from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.primitives.precision import packed, unpacked
 from lsvi_jax.primitives.pytrees import pytree, signature, static

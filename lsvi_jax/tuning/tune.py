@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lsvi_jax.agents.protocol import Algorithm
+from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import probability_level, seeded, whole_number
 from lsvi_jax.primitives.precision import is_traced
 from lsvi_jax.progress import progress_bar

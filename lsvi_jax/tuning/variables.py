@@ -7,7 +7,7 @@ import numpy as np
 
 from lsvi_jax.agents import fields
 from lsvi_jax.agents.fields import Range, traced_fields
-from lsvi_jax.agents.protocol import Algorithm
+from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import real_array, real_number
 from lsvi_jax.primitives.precision import is_traced
 from lsvi_jax.results.config import vars_of

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from lsvi_jax.agents.backward import backward_pass
-from lsvi_jax.agents.fit import Fit
-from lsvi_jax.agents.plan import Plan
-from lsvi_jax.agents.points import Points
-from lsvi_jax.agents.regression import Regression
+from lsvi_jax.blocks.backward import backward_pass
+from lsvi_jax.blocks.fit import Fit
+from lsvi_jax.blocks.plan import Plan
+from lsvi_jax.blocks.points import Points
+from lsvi_jax.blocks.regression import Regression
 from lsvi_jax.kernels.backup import capped
 from lsvi_jax.task import Task
 

@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from lsvi_jax.agents.backward import narrowed
-from lsvi_jax.agents.plan import Plan
-from lsvi_jax.agents.protocol import Algorithm
+from lsvi_jax.blocks.backward import narrowed
+from lsvi_jax.blocks.plan import Plan
+from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.primitives.precision import in_float64, in_scope, packed, unpacked, unshared
 from lsvi_jax.task import Task, Trajectory
 

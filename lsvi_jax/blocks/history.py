@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from lsvi_jax.agents.covariance import FeatureRegression
-from lsvi_jax.agents.points import Points
-from lsvi_jax.agents.regression import Options, Regression
-from lsvi_jax.agents.tables import checked_q
+from lsvi_jax.blocks.covariance import FeatureRegression
+from lsvi_jax.blocks.points import Points
+from lsvi_jax.blocks.regression import Options, Regression
+from lsvi_jax.blocks.tables import checked_q
 from lsvi_jax.primitives.feature_table import history_block
 from lsvi_jax.primitives.indexing import add, put, take
 from lsvi_jax.primitives.products import combine, dot, largest, most_of_any_run

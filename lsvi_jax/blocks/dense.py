@@ -7,10 +7,10 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from lsvi_jax.agents.covariance import FeatureRegression
-from lsvi_jax.agents.points import Points
-from lsvi_jax.agents.regression import Options, Regression
-from lsvi_jax.agents.tables import Pairs, evaluate_table
+from lsvi_jax.blocks.covariance import FeatureRegression
+from lsvi_jax.blocks.points import Points
+from lsvi_jax.blocks.regression import Options, Regression
+from lsvi_jax.blocks.tables import Pairs, evaluate_table
 from lsvi_jax.kernels.arrivals import FREE, arrive, arrived_sums
 from lsvi_jax.kernels.bonus import shrink_variances, table_variances
 from lsvi_jax.primitives.feature_table import FeatureTable

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from lsvi_jax.agents.points import Points
+from lsvi_jax.blocks.points import Points
 from lsvi_jax.kernels.sampling import normals
 from lsvi_jax.primitives.pytrees import pytree, static
 from lsvi_jax.task import Task, Trajectory

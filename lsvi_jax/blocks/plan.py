@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from lsvi_jax.agents.closures import Closure
+from lsvi_jax.blocks.closures import Closure
 from lsvi_jax.kernels.policy import Greedy, GreedyPolicy, Policy, TablePolicy, choose, greedy
 from lsvi_jax.kernels.ties import RELATIVE
 from lsvi_jax.primitives.indexing import take

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from lsvi_jax.agents.points import Points
+from lsvi_jax.blocks.points import Points
 from lsvi_jax.kernels.policy import Greedy, greedy
 from lsvi_jax.primitives.indexing import take
 from lsvi_jax.primitives.replaceable import replaceable

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from lsvi_jax.agents.closures import Closure
-from lsvi_jax.agents.history import HistoryRegression
-from lsvi_jax.agents.plan import Plan
-from lsvi_jax.agents.points import Points
-from lsvi_jax.agents.regression import Regression
+from lsvi_jax.blocks.closures import Closure
+from lsvi_jax.blocks.history import HistoryRegression
+from lsvi_jax.blocks.plan import Plan
+from lsvi_jax.blocks.points import Points
+from lsvi_jax.blocks.regression import Regression
 from lsvi_jax.kernels.backup import backward
 from lsvi_jax.primitives.indexing import take
 from lsvi_jax.primitives.pytrees import pytree

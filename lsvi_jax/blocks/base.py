@@ -10,12 +10,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from lsvi_jax.agents import stepwise
 from lsvi_jax.agents.fields import ABOVE_ONE, ANY, FRACTION, traced
-from lsvi_jax.agents.hooks import Hooks, has_bonus, hooked_plan, uses_hooks
-from lsvi_jax.agents.plan import Plan
-from lsvi_jax.agents.protocol import Algorithm, overrides
-from lsvi_jax.agents.regression import Regression
+from lsvi_jax.blocks import stepwise
+from lsvi_jax.blocks.hooks import Hooks, has_bonus, hooked_plan, uses_hooks
+from lsvi_jax.blocks.plan import Plan
+from lsvi_jax.blocks.protocol import Algorithm, overrides
+from lsvi_jax.blocks.regression import Regression
 from lsvi_jax.checks import real_number, whole_number
 from lsvi_jax.kernels.ties import tolerance_under
 from lsvi_jax.primitives.pytrees import static

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from lsvi_jax.agents.fields import checked, make_pytree, traced, traced_fields
-from lsvi_jax.agents.plan import Plan
+from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.primitives.pytrees import static
 from lsvi_jax.task import Task, Trajectory
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from lsvi_jax.agents.points import Points
-from lsvi_jax.agents.regression import Options, Regression, require_gram
+from lsvi_jax.blocks.points import Points
+from lsvi_jax.blocks.regression import Options, Regression, require_gram
 from lsvi_jax.kernels.ridge import add_outer, inverse_roots, solve, unwhiten, update_roots
 from lsvi_jax.primitives.indexing import take
 from lsvi_jax.primitives.products import combine, dot

@@ -1,0 +1,1 @@
+"""What algorithms are made of: `Algorithm`, `Plan`, `Regression` and `backward_pass`."""
