@@ -92,7 +92,7 @@ class Regression:
             weighted or discounted,
         )
         options = Options(steps, episodes, wanted, shared.weighted, discounted, plan_every)
-        from lsvi_jax.agents import dense, history, one_hot  # they subclass this class
+        from lsvi_jax.blocks import dense, history, one_hot  # they subclass this class
 
         finite = one_hot.OneHotRegression if task.tabular else dense.DenseRegression
         form = history.HistoryRegression if task.states is None else finite
