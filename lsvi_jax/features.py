@@ -10,12 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 from numpy.typing import ArrayLike
 
+from lsvi_jax.backends.internals import is_tracer
 from lsvi_jax.checks import real_array, real_number, seeded, whole_number
 from lsvi_jax.models.arguments import as_vector
 
@@ -44,7 +44,7 @@ class FeatureMap:
 
 
 def _is_traced(value: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    return any(is_tracer(leaf) for leaf in jax.tree.leaves(value))
 
 
 def _positive(name: str, value: Any) -> Any:

@@ -9,7 +9,7 @@ from lsvi_jax.backends.tuned import FORMS
 from lsvi_jax.kernels import policy, sampling
 from lsvi_jax.kernels.bonus import table_variances
 from lsvi_jax.primitives.precision import float64_scope
-from lsvi_jax.primitives.products import combine, inner, matvec
+from lsvi_jax.primitives.products import inner, matvec, vecmat
 from lsvi_jax.primitives.replaceable import replaced
 
 EXTREMES = np.array([0, 1, 2**31, 2**32 - 2, 2**32 - 1], np.uint32)
@@ -33,11 +33,11 @@ def test_products_match_numpy(count):
     @jax.jit
     def products(x, stacks, steps):
         return (
-            combine(x[0], stacks[0], steps[0]),
+            vecmat(x[0], stacks[0], steps[0]),
             matvec(stacks[0].swapaxes(1, 2), x[0], steps[0]),
             inner(x[0], x[1]),
-            jax.vmap(combine, (0, None, None))(x, stacks[0], steps[0]),
-            jax.vmap(combine)(x, stacks, steps),
+            jax.vmap(vecmat, (0, None, None))(x, stacks[0], steps[0]),
+            jax.vmap(vecmat)(x, stacks, steps),
         )
 
     one = x[0] @ stacks[0, 2]

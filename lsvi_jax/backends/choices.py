@@ -12,9 +12,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
+from lsvi_jax.backends.internals import ELEMENTWISE, equations, traced
 from lsvi_jax.backends.products import rows_of
-from lsvi_jax.backends.programs import ELEMENTWISE, equations, traced
-from lsvi_jax.backends.xla import stored
+from lsvi_jax.backends.xla import fusion_barrier
 from lsvi_jax.blocks import tables
 from lsvi_jax.blocks.points import Points
 from lsvi_jax.blocks.tables import Pairs
@@ -32,8 +32,10 @@ def capped(q: Array, cap: Array) -> Array:
 def tabulate(q: Callable[[Points], Any], pairs: Pairs) -> Any:
     """An elementwise Q is one long loop over the pairs, however short the table's rows are."""
     if not _is_elementwise(q, pairs.length):
-        return stored(as_written(tables.tabulate)(q, pairs))
-    return jax.tree.map(lambda row: pairs.table(stored(row.astype(jnp.float32))), q(pairs.points))
+        return fusion_barrier(as_written(tables.tabulate)(q, pairs))
+    return jax.tree.map(
+        lambda row: pairs.table(fusion_barrier(row.astype(jnp.float32))), q(pairs.points)
+    )
 
 
 def _is_elementwise(q: Callable[[Points], Any], length: int) -> bool:
@@ -42,16 +44,15 @@ def _is_elementwise(q: Callable[[Points], Any], length: int) -> bool:
         program = traced(lambda x: q(Points(lambda _: x, lambda: x)), [row]).jaxpr
     except (TypeError, ValueError, IndexError):  # it has a table of its own
         return False
-    return all(atom.aval.shape == row.shape for atom in program.outvars) and all(
-        line.primitive.name in (*ELEMENTWISE, "jit", "custom_jvp_call")
+    return all(var.aval.shape == row.shape for var in program.outvars) and all(
+        eqn.primitive.name in (*ELEMENTWISE, "jit", "custom_jvp_call")
         or (
             not any(
-                atom.aval.shape
-                for atom in line.outvars[line.primitive.name == "broadcast_in_dim" :]
+                var.aval.shape for var in eqn.outvars[eqn.primitive.name == "broadcast_in_dim" :]
             )
-            and all(atom.aval.shape != row.shape for atom in line.invars)
+            and all(var.aval.shape != row.shape for var in eqn.invars)
         )
-        for line in equations(program)
+        for eqn in equations(program)
     )
 
 
@@ -64,7 +65,7 @@ def _best_bits(rows: list[Array], values: Array, tolerance: Array) -> Array:
 def greedy(q: Array, tolerance: Array) -> Greedy:
     if len(q) > WORD:
         return as_written(policy.greedy)(q, tolerance)
-    values = stored(functools.reduce(jnp.maximum, rows := rows_of(q)))
+    values = fusion_barrier(functools.reduce(jnp.maximum, rows := rows_of(q)))
     return Greedy(q, values, _best_bits(rows, values, tolerance))
 
 
@@ -75,7 +76,7 @@ def greedy_in_one_pass(q: Array, tolerance: Array) -> Greedy:
     values = functools.reduce(jnp.maximum, rows := rows_of(q))
     halves = lax.bitcast_convert_type(values, jnp.uint32), _best_bits(rows, values, tolerance)
     high, low = (half.astype(jnp.uint64) for half in halves)
-    word = stored(high << np.uint64(WORD) | low)
+    word = fusion_barrier(high << np.uint64(WORD) | low)
     values = lax.bitcast_convert_type((word >> np.uint64(WORD)).astype(jnp.uint32), values.dtype)
     return Greedy(q, values, word.astype(jnp.uint32))
 
@@ -130,13 +131,13 @@ def _threefry(key: Array, counters: Array) -> tuple[Array, Array]:
 def random_words(key: PRNGKeyArray, count: int, whole: int = 1) -> tuple[Array, Array]:
     # Whole vectors hash faster than a remainder, and padding does not change the first draws.
     counters = jnp.arange(-(-count // whole) * whole, dtype=jnp.uint32)
-    high, low = _threefry(stored(jax.random.key_data(key)), counters)
-    return stored(high)[:count], stored(low)[:count]
+    high, low = _threefry(fusion_barrier(jax.random.key_data(key)), counters)
+    return fusion_barrier(high)[:count], fusion_barrier(low)[:count]
 
 
 def uniforms(key: PRNGKeyArray, count: int, whole: int = 1) -> tuple[Array, Array]:
     halves = random_words(key, -(-count // whole) * whole)
-    high, low = (stored(sampling.unit_interval(bits))[:count] for bits in halves)
+    high, low = (fusion_barrier(sampling.unit_interval(bits))[:count] for bits in halves)
     return high, low
 
 
@@ -146,8 +147,10 @@ def normals(key: PRNGKeyArray, shape: tuple[int, ...], whole: int = 1) -> Array:
         return as_written(sampling.normals)(key, shape)
     count = math.prod(shape)
     counters = jnp.arange(-(-count // whole) * whole, dtype=jnp.uint32)
-    bits = stored(jnp.bitwise_xor(*_threefry(stored(jax.random.key_data(key)), counters)))
+    bits = fusion_barrier(
+        jnp.bitwise_xor(*_threefry(fusion_barrier(jax.random.key_data(key)), counters))
+    )
     fraction = lax.bitcast_convert_type(bits >> 9 | np.float32(1).view(np.uint32), jnp.float32) - 1
     low = np.nextafter(np.float32(-1), np.float32(0))
     inside = jnp.maximum(low, fraction * (1 - low) + low)
-    return stored(np.float32(2**0.5) * lax.erf_inv(inside))[:count].reshape(shape)
+    return fusion_barrier(np.float32(2**0.5) * lax.erf_inv(inside))[:count].reshape(shape)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from lsvi_jax.backends.internals import ELEMENTWISE
 from lsvi_jax.backends.products import FOLD, add_up
-from lsvi_jax.backends.programs import ELEMENTWISE
 from lsvi_jax.primitives.indexing import add, gather, take
 
 _SELECTS = 16  # choosing among this many by comparing is quicker than gathering
@@ -22,67 +22,65 @@ class Lanes(NamedTuple):
     # On a CPU a short sum written out fuses with its neighbours, and a true reduction does not.
     written_out: bool
 
-    def spread(self, x: Any, atom: Any) -> Any:
+    def spread(self, x: Any, var: Any) -> Any:
         """Return `x` with the axis of runs, which a value that all runs share lacks."""
-        return self.broadcast(x, atom, atom.aval.shape)
+        return self.broadcast(x, var, var.aval.shape)
 
-    def broadcast(self, x: Any, atom: Any, shape: tuple[int, ...]) -> Any:
-        rank = atom.aval.ndim
+    def broadcast(self, x: Any, var: Any, shape: tuple[int, ...]) -> Any:
+        rank = var.aval.ndim
         axes = [*range(rank), *[len(shape)] * (x.ndim - rank)]
         return lax.broadcast_in_dim(x, (*shape, self.runs), axes)
 
 
-def _elementwise(lanes: Lanes, line: Any, *inputs: Any) -> Any:
-    shape = line.outvars[0].aval.shape
-    operands = (
-        lanes.broadcast(x, atom, shape) for x, atom in zip(inputs, line.invars, strict=True)
-    )
-    return line.primitive.bind(*operands, **line.params)
+def _elementwise(lanes: Lanes, eqn: Any, *inputs: Any) -> Any:
+    shape = eqn.outvars[0].aval.shape
+    operands = (lanes.broadcast(x, var, shape) for x, var in zip(inputs, eqn.invars, strict=True))
+    return eqn.primitive.bind(*operands, **eqn.params)
 
 
-def _convert(lanes: Lanes, line: Any, x: Any) -> Any:
+def _convert(lanes: Lanes, eqn: Any, x: Any) -> Any:
     # LLVM fills only half of each vector in a float32 loop that reads one float64.
-    result = _elementwise(lanes, line, x)
+    result = _elementwise(lanes, eqn, x)
     narrows = lanes.written_out and result.dtype.itemsize == 4 < x.dtype.itemsize
     return lanes.barrier(result) if narrows else result
 
 
-def _unchanged(lanes: Lanes, line: Any, *inputs: Any) -> Any:
+def _unchanged(lanes: Lanes, eqn: Any, *inputs: Any) -> Any:
     """For operations that name their axes from the front."""
-    return line.primitive.bind(*map(lanes.spread, inputs, line.invars), **line.params)
+    return eqn.primitive.bind(*map(lanes.spread, inputs, eqn.invars), **eqn.params)
 
 
-def _broadcast(lanes: Lanes, line: Any, x: Any) -> Any:
-    shape, axes = line.params["shape"], line.params["broadcast_dimensions"]
+def _broadcast(lanes: Lanes, eqn: Any, x: Any) -> Any:
+    shape, axes = eqn.params["shape"], eqn.params["broadcast_dimensions"]
     return lax.broadcast_in_dim(x, (*shape, lanes.runs), (*axes, len(shape)))
 
 
-def _reshape(lanes: Lanes, line: Any, x: Any) -> Any:
-    if line.params.get("dimensions") is None:
-        return lax.reshape(x, (*line.outvars[0].aval.shape, lanes.runs))
+def _reshape(lanes: Lanes, eqn: Any, x: Any) -> Any:
+    if eqn.params.get("dimensions") is None:
+        return lax.reshape(x, (*eqn.outvars[0].aval.shape, lanes.runs))
 
 
-def _transpose(lanes: Lanes, line: Any, x: Any) -> Any:
-    return lax.transpose(x, (*line.params["permutation"], x.ndim - 1))
+def _transpose(lanes: Lanes, eqn: Any, x: Any) -> Any:
+    return lax.transpose(x, (*eqn.params["permutation"], x.ndim - 1))
 
 
-def _slice(lanes: Lanes, line: Any, x: Any) -> Any:
-    first, last, strides = (line.params[k] for k in ("start_indices", "limit_indices", "strides"))
+def _slice(lanes: Lanes, eqn: Any, x: Any) -> Any:
+    first, last, strides = (eqn.params[k] for k in ("start_indices", "limit_indices", "strides"))
     return lax.slice(x, (*first, 0), (*last, lanes.runs), strides and (*strides, 1))
 
 
-def _pad(lanes: Lanes, line: Any, x: Any, filling: Any) -> Any:
+def _pad(lanes: Lanes, eqn: Any, x: Any, filling: Any) -> Any:
     if not filling.ndim:
-        return lax.pad(x, filling, (*line.params["padding_config"], (0, 0, 0)))
+        return lax.pad(x, filling, (*eqn.params["padding_config"], (0, 0, 0)))
 
 
-def _dynamic_slice(lanes: Lanes, line: Any, x: Any, *corner: Any) -> Any:
-    sizes = line.params["slice_sizes"]
+def _dynamic_slice(lanes: Lanes, eqn: Any, x: Any, *corner: Any) -> Any:
+    sizes = eqn.params["slice_sizes"]
     if not any(i.ndim for i in corner):
         corner = (*corner, np.zeros((), corner[0].dtype) if corner else 0)
         return lax.dynamic_slice(x, corner, (*sizes, lanes.runs), allow_negative_indices=False)
     # One number at a time from the flat array: XLA would transpose the whole of any other.
-    shape, flat = line.invars[0].aval.shape, jnp.int32(0)
+    shape, flat = eqn.invars[0].aval.shape, jnp.int32(0)
     if x.size >= 2**31:
         return None
     if lanes.written_out and math.prod(sizes) == sizes[-1] == shape[-1] > 1:
@@ -113,27 +111,27 @@ def _rows(lanes: Lanes, table: Any, rows: Any) -> Any:
     return lanes.barrier(gather(table.reshape(-1), flat))
 
 
-def _dynamic_update(lanes: Lanes, line: Any, x: Any, block: Any, *corner: Any) -> Any:
+def _dynamic_update(lanes: Lanes, eqn: Any, x: Any, block: Any, *corner: Any) -> Any:
     if not any(i.ndim for i in corner):
-        x, block = map(lanes.spread, (x, block), line.invars)
+        x, block = map(lanes.spread, (x, block), eqn.invars)
         corner = (*corner, np.zeros((), corner[0].dtype) if corner else 0)
         return lax.dynamic_update_slice(x, block, corner, allow_negative_indices=False)
 
 
-def _gather(lanes: Lanes, line: Any, x: Any, indices: Any) -> Any:
+def _gather(lanes: Lanes, eqn: Any, x: Any, indices: Any) -> Any:
     """Only `x[indices]`, with the indices in range."""
-    numbers, table, (result,) = line.params["dimension_numbers"], line.invars[0].aval, line.outvars
+    numbers, table, (result,) = eqn.params["dimension_numbers"], eqn.invars[0].aval, eqn.outvars
     if (
         table.ndim > 1 + lanes.written_out
         or (numbers.collapsed_slice_dims, numbers.start_index_map) != ((0,), (0,))
-        or line.params["slice_sizes"][1:] != table.shape[1:]
+        or eqn.params["slice_sizes"][1:] != table.shape[1:]
         or numbers.offset_dims not in ((), (result.aval.ndim - 1,))
-        or line.params["mode"] != lax.GatherScatterMode.PROMISE_IN_BOUNDS
+        or eqn.params["mode"] != lax.GatherScatterMode.PROMISE_IN_BOUNDS
         or x.size >= 2**31
     ):
         return None
-    shape = line.invars[1].aval.shape[:-1]
-    if indices.ndim == line.invars[1].aval.ndim:
+    shape = eqn.invars[1].aval.shape[:-1]
+    if indices.ndim == eqn.invars[1].aval.ndim:
         return gather(x, indices.reshape(shape))
     flat = indices.reshape(*shape, lanes.runs).astype(jnp.int32)
     if table.ndim == 2:
@@ -148,9 +146,9 @@ def _gather(lanes: Lanes, line: Any, x: Any, indices: Any) -> Any:
     return gather(x.reshape(-1), flat)
 
 
-def add_rows(lanes: Lanes, line: Any, *inputs: Any) -> Any:
+def add_rows(lanes: Lanes, eqn: Any, *inputs: Any) -> Any:
     """One run after another, in place: a native loop cannot scatter."""
-    table, values, rows = map(lanes.spread, inputs, line.invars)
+    table, values, rows = map(lanes.spread, inputs, eqn.invars)
     values, rows = lanes.barrier((values, rows))
 
     def one_row(i: Any, table: Any) -> Any:
@@ -167,10 +165,10 @@ def _along(x: Any, axis: int) -> list[Any]:
 
 
 def _reduction(step: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    def rule(lanes: Lanes, line: Any, x: Any) -> Any:
-        axes = line.params["axes"]
+    def rule(lanes: Lanes, eqn: Any, x: Any) -> Any:
+        axes = eqn.params["axes"]
         if not lanes.written_out or not all(0 < x.shape[axis] <= FOLD for axis in axes):
-            return _unchanged(lanes, line, x)
+            return _unchanged(lanes, eqn, x)
         for axis in sorted(axes, reverse=True):
             x = lanes.barrier(functools.reduce(step, _along(x, axis)))
         return x
@@ -178,16 +176,16 @@ def _reduction(step: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return rule
 
 
-def _dot(lanes: Lanes, line: Any, left: Any, right: Any) -> Any:
-    (summed, paired), result = line.params["dimension_numbers"], line.outvars[0].aval
-    atoms, count = line.invars, math.prod(left.shape[axis] for axis in summed[0])
-    shared = any(x.ndim == atom.aval.ndim for x, atom in zip((left, right), atoms, strict=True))
+def _dot(lanes: Lanes, eqn: Any, left: Any, right: Any) -> Any:
+    (summed, paired), result = eqn.params["dimension_numbers"], eqn.outvars[0].aval
+    variables, count = eqn.invars, math.prod(left.shape[axis] for axis in summed[0])
+    shared = any(x.ndim == var.aval.ndim for x, var in zip((left, right), variables, strict=True))
     if not count or not jnp.issubdtype(result.dtype, jnp.number) or (shared and count > FOLD):
         return None  # a matrix product across the runs
     # Give each operand the axes (sum, *result, runs), and multiply.
     operands, offset = [], len(paired[0])
-    for x, atom, own, both in zip((left, right), atoms, summed, paired, strict=True):
-        rank = atom.aval.ndim
+    for x, var, own, both in zip((left, right), variables, summed, paired, strict=True):
+        rank = var.aval.ndim
         free = [axis for axis in range(rank) if axis not in (*own, *both)]
         x = lanes.barrier(x) if x.ndim > rank and lanes.written_out else x
         x = lax.transpose(x, (*own, *both, *free, *range(rank, x.ndim))).astype(result.dtype)
@@ -225,5 +223,5 @@ RULES: dict[str, Callable[..., Any]] = {
     "reduce_and": _reduction(lax.bitwise_and),
     "reduce_or": _reduction(lax.bitwise_or),
     "dot_general": _dot,
-    "optimization_barrier": lambda lanes, line, *values: lanes.barrier(values),
+    "optimization_barrier": lambda lanes, eqn, *values: lanes.barrier(values),
 }

@@ -14,10 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Literal
 
+from lsvi_jax.backends.internals import is_literal, traced
 from lsvi_jax.backends.lane_rules import RULES, Lanes, add_rows
-from lsvi_jax.backends.programs import traced
 from lsvi_jax.primitives.indexing import put, take
 
 _UNROLLED_TURNS, _SMALL = 5, 2048
@@ -47,55 +46,55 @@ def _evaluate(
 ) -> list[Any]:
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *arguments], strict=True))
 
-    def read(atom: Any) -> Any:
-        kind = atom.aval.dtype
-        return jnp.asarray(atom.val, kind) if isinstance(atom, Literal) else values[atom]
+    def read(var: Any) -> Any:
+        kind = var.aval.dtype
+        return jnp.asarray(var.val, kind) if is_literal(var) else values[var]
 
-    for line in jaxpr.eqns:
-        inputs, name = list(map(read, line.invars)), line.primitive.name
-        if line.params.get("name") == "add_rows" and [x.aval.ndim for x in line.invars] == [
+    for eqn in jaxpr.eqns:
+        inputs, name = list(map(read, eqn.invars)), eqn.primitive.name
+        if eqn.params.get("name") == "add_rows" and [x.aval.ndim for x in eqn.invars] == [
             2,
             2,
             1,
         ]:
-            results = add_rows(lanes, line, *inputs)
+            results = add_rows(lanes, eqn, *inputs)
         elif name in _CALLS:
-            results = _call(lanes, line.params[_CALLS[name]], inputs)
-        elif not any(_flags(inputs, line.invars)) and name not in _OWN:
-            results = _bind(line, *inputs)
-        elif name in _LOOPS and not line.params.get("branches_platforms"):
-            results = _LOOPS[name](lanes, line, inputs)
+            results = _call(lanes, eqn.params[_CALLS[name]], inputs)
+        elif not any(_flags(inputs, eqn.invars)) and name not in _OWN:
+            results = _bind(eqn, *inputs)
+        elif name in _LOOPS and not eqn.params.get("branches_platforms"):
+            results = _LOOPS[name](lanes, eqn, inputs)
         else:
-            results = RULES[name](lanes, line, *inputs) if name in RULES else None
+            results = RULES[name](lanes, eqn, *inputs) if name in RULES else None
             if results is None:
-                axes = [-1 if flag else None for flag in _flags(inputs, line.invars)]
-                results = jax.vmap(functools.partial(_bind, line), axes, -1)(*inputs)
-        values.update(zip(line.outvars, jax.tree.leaves(results), strict=True))
+                axes = [-1 if flag else None for flag in _flags(inputs, eqn.invars)]
+                results = jax.vmap(functools.partial(_bind, eqn), axes, -1)(*inputs)
+        values.update(zip(eqn.outvars, jax.tree.leaves(results), strict=True))
     return list(map(read, jaxpr.outvars))
 
 
-def _bind(line: Any, *inputs: Any) -> Any:
-    return line.primitive.bind(*inputs, **line.params)
+def _bind(eqn: Any, *inputs: Any) -> Any:
+    return eqn.primitive.bind(*inputs, **eqn.params)
 
 
 def _call(lanes: Lanes, closed: Any, inputs: Sequence[Any]) -> list[Any]:
     return _evaluate(lanes, getattr(closed, "jaxpr", closed), getattr(closed, "consts", ()), inputs)
 
 
-def _flags(values: Sequence[Any], atoms: Sequence[Any]) -> list[bool]:
-    return [x.ndim > atom.aval.ndim for x, atom in zip(values, atoms, strict=True)]
+def _flags(values: Sequence[Any], variables: Sequence[Any]) -> list[bool]:
+    return [x.ndim > var.aval.ndim for x, var in zip(values, variables, strict=True)]
 
 
 def _may_vary(jaxpr: Any, flags: Sequence[bool]) -> list[bool]:
     """Say which results may differ between runs, given which arguments do."""
-    varying = {atom for atom, flag in zip(jaxpr.invars, flags, strict=True) if flag}
+    varying = {var for var, flag in zip(jaxpr.invars, flags, strict=True) if flag}
 
-    def varies(atom: Any) -> bool:
-        return not isinstance(atom, Literal) and atom in varying
+    def varies(var: Any) -> bool:
+        return not is_literal(var) and var in varying
 
-    for line in jaxpr.eqns:
-        if any(map(varies, line.invars)):
-            varying.update(line.outvars)
+    for eqn in jaxpr.eqns:
+        if any(map(varies, eqn.invars)):
+            varying.update(eqn.outvars)
     return list(map(varies, jaxpr.outvars))
 
 
@@ -109,40 +108,40 @@ def _settled(body: Any, before: list[bool], carry: list[bool], after: list[bool]
 
 
 def _spread(
-    lanes: Lanes, values: Sequence[Any], atoms: Sequence[Any], flags: list[bool]
+    lanes: Lanes, values: Sequence[Any], variables: Sequence[Any], flags: list[bool]
 ) -> list[Any]:
-    triples = zip(values, atoms, flags, strict=False)
-    return [lanes.spread(x, atom) if flag else x for x, atom, flag in triples]
+    triples = zip(values, variables, flags, strict=False)
+    return [lanes.spread(x, var) if flag else x for x, var, flag in triples]
 
 
-def _scan(lanes: Lanes, line: Any, inputs: list[Any]) -> list[Any]:
-    body, flags = line.params["jaxpr"], _flags(inputs, line.invars)
+def _scan(lanes: Lanes, eqn: Any, inputs: list[Any]) -> list[Any]:
+    body, flags = eqn.params["jaxpr"], _flags(inputs, eqn.invars)
 
     def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
         return sum(x.aval.ndim == y.aval.ndim for x, y in zip(outer, inner, strict=True))
 
     end, carried = (
-        unstacked(line.invars, body.jaxpr.invars),
-        unstacked(line.outvars, body.jaxpr.outvars),
+        unstacked(eqn.invars, body.jaxpr.invars),
+        unstacked(eqn.outvars, body.jaxpr.outvars),
     )
     start = end - carried
     varying = _settled(body, flags[:start], flags[start:end], flags[end:])
 
     def step(carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
         results = _call(lanes, body, inputs[:start] + carry + rows)
-        return _spread(lanes, results, line.outvars, varying), results[carried:]
+        return _spread(lanes, results, eqn.outvars, varying), results[carried:]
 
-    first = _spread(lanes, inputs[start:end], line.outvars, varying)
-    options = {name: line.params[name] for name in ("length", "reverse", "unroll")}
+    first = _spread(lanes, inputs[start:end], eqn.outvars, varying)
+    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
     if lanes.written_out and options["length"]:
         flags = _may_vary(body.jaxpr, flags[:start] + varying + flags[end:])[carried:]
         stacks = [
-            _blank(lanes, atom.aval, flag)
-            for atom, flag in zip(line.outvars[carried:], flags, strict=True)
+            _blank(lanes, var.aval, flag)
+            for var, flag in zip(eqn.outvars[carried:], flags, strict=True)
         ]
         return _filled(step, first, inputs[end:], stacks, **options)
     # On a GPU a small turn costs mostly launches, for its counter and its copies.
-    if max(x.aval.size for x in (*line.invars, *line.outvars)) <= _SMALL:
+    if max(x.aval.size for x in (*eqn.invars, *eqn.outvars)) <= _SMALL:
         options["unroll"] = max(options["unroll"], _UNROLLED_TURNS)
     carry, stacked = lax.scan(step, first, inputs[end:], **options)
     return carry + stacked
@@ -175,14 +174,14 @@ def _filled(
     return carry + stacks
 
 
-def _while(lanes: Lanes, line: Any, inputs: list[Any]) -> list[Any]:
+def _while(lanes: Lanes, eqn: Any, inputs: list[Any]) -> list[Any]:
     test, body, flags = (
-        line.params["cond_jaxpr"],
-        line.params["body_jaxpr"],
-        _flags(inputs, line.invars),
+        eqn.params["cond_jaxpr"],
+        eqn.params["body_jaxpr"],
+        _flags(inputs, eqn.invars),
     )
-    middle = line.params["cond_nconsts"]
-    start = middle + line.params["body_nconsts"]
+    middle = eqn.params["cond_nconsts"]
+    start = middle + eqn.params["body_nconsts"]
     varying = _settled(body, flags[middle:start], flags[start:], [])
     (uneven,) = _may_vary(test.jaxpr, flags[:middle] + varying)
     varying = [True] * len(varying) if uneven else varying
@@ -191,12 +190,10 @@ def _while(lanes: Lanes, line: Any, inputs: list[Any]) -> list[Any]:
         return _call(lanes, test, inputs[:middle] + carry)[0]
 
     def step(carry: list[Any]) -> list[Any]:
-        new = _spread(
-            lanes, _call(lanes, body, inputs[middle:start] + carry), line.outvars, varying
-        )
+        new = _spread(lanes, _call(lanes, body, inputs[middle:start] + carry), eqn.outvars, varying)
         return list(map(functools.partial(_select, goes_on(carry)), new, carry)) if uneven else new
 
-    first = _spread(lanes, inputs[start:], line.outvars, varying)
+    first = _spread(lanes, inputs[start:], eqn.outvars, varying)
     return lax.while_loop(lambda carry: goes_on(carry).any(), step, first)
 
 
@@ -204,13 +201,13 @@ def _select(mask: Any, chosen: Any, other: Any) -> Any:
     return lax.select(jnp.broadcast_to(mask, chosen.shape), chosen, other)
 
 
-def _cond(lanes: Lanes, line: Any, inputs: list[Any]) -> list[Any]:
+def _cond(lanes: Lanes, eqn: Any, inputs: list[Any]) -> list[Any]:
     index, operands = inputs[0], inputs[1:]
 
     def branch(closed: Any) -> list[Any]:
-        return list(map(lanes.spread, _call(lanes, closed, operands), line.outvars))
+        return list(map(lanes.spread, _call(lanes, closed, operands), eqn.outvars))
 
-    branches = [functools.partial(branch, closed) for closed in line.params["branches"]]
+    branches = [functools.partial(branch, closed) for closed in eqn.params["branches"]]
     if not index.ndim:
         return lax.switch(index, branches)
     results = branches[0]()

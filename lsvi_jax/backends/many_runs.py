@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from lsvi_jax.backends import choices
 from lsvi_jax.backends.products import UNROLL, add_up, rows_of
-from lsvi_jax.backends.xla import after, stored
+from lsvi_jax.backends.xla import after, fusion_barrier
 from lsvi_jax.kernels import sampling
 from lsvi_jax.kernels.ridge import RootUpdate, add_outer
 from lsvi_jax.primitives import indexing, products
@@ -38,7 +38,7 @@ def _positions(table: Array, index: tuple[Array | None, ...]) -> Array:
 
 
 def take_each(table: Array, *index: Array | None) -> Array:
-    return stored(indexing.gather(table.reshape(-1), _positions(table, index)))
+    return fusion_barrier(indexing.gather(table.reshape(-1), _positions(table, index)))
 
 
 def take_rows(table: Array, *index: Array | None) -> Array:
@@ -53,7 +53,7 @@ def add_by_mask(table: Array, values: Array, *index: Array) -> Array:
     flat = index[0].astype(jnp.int32)
     for size, i in zip(sizes[1:], index[1:], strict=True):
         flat = flat * size + i.astype(jnp.int32)
-    flat, values = stored((flat, values))
+    flat, values = fusion_barrier((flat, values))
     hit = flat[:, None] == jnp.arange(math.prod(sizes), dtype=jnp.int32)
     change = jnp.where(hit.reshape(*hit.shape, *(1,) * len(rest)), values[:, None], 0)
     if len(table) < len(values):
@@ -90,7 +90,7 @@ def add_rows(table: Array, values: Array, rows: Array) -> Array:
 def expected(weights: Array, successors: Array | None, step: Array, values: Array) -> Array:
     if successors is None or weights.shape[1] > _FEW:
         return as_written(products.expected)(weights, successors, step, values)
-    values = stored(values)
+    values = fusion_barrier(values)
     terms = [
         take(weights, step, b).astype(values.dtype)
         * indexing.gather(values, take(successors, step, b))
@@ -102,20 +102,20 @@ def expected(weights: Array, successors: Array | None, step: Array, values: Arra
 def update_roots(roots: Array, phi: Array) -> RootUpdate:
     whitened = jax.vmap(dot)(roots, phi)
     leverages = jax.vmap(dot)(whitened, whitened)
-    length = stored(jnp.sqrt(1 + leverages))
-    shrink, step = (stored(x)[:, None] for x in (1 / length, -1 / (1 + length)))
+    length = fusion_barrier(jnp.sqrt(1 + leverages))
+    shrink, step = (fusion_barrier(x)[:, None] for x in (1 / length, -1 / (1 + length)))
     gains = jax.vmap(dot)(whitened * shrink, roots)
-    roots = add_outer(roots, stored(whitened * step), gains)
+    roots = add_outer(roots, fusion_barrier(whitened * step), gains)
     return RootUpdate(roots, after(roots, gains), leverages)
 
 
 def shrink_variances(table: Array, gains: Array, features: FeatureTable) -> Array:
-    columns = stored(features.exact_columns()).swapaxes(0, 1)
+    columns = fusion_barrier(features.exact_columns()).swapaxes(0, 1)
     terms = [
         gain[:, None] * row for gain, row in zip(rows_of(gains.T), rows_of(columns), strict=True)
     ]
     drops = add_up(terms) ** 2
-    return table - (drops if len(drops) == len(table) else stored(drops).sum(axis=0))
+    return table - (drops if len(drops) == len(table) else fusion_barrier(drops).sum(axis=0))
 
 
 def table_variances(root: Array, columns: Array) -> Array:
@@ -134,7 +134,7 @@ def project_written_out(weights: Array, rows: Array, *index: Array) -> Array:
     """A short sum fuses into its reader, where a matrix product would be stored and read again."""
     if len(weights) > UNROLL or rows.shape[-1] <= 2 * UNROLL:
         return as_written(project)(weights, rows, *index)
-    weights = stored(weights.astype(rows.dtype))
+    weights = fusion_barrier(weights.astype(rows.dtype))
     if len(weights) <= _FEW:
         return add_up([weight * take(rows, *index, i) for i, weight in enumerate(rows_of(weights))])
     # Of more weights, each slice would be a kernel of its own, so the product is sliced instead.

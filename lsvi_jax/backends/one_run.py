@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from lsvi_jax.backends.products import FOLD, UNROLL, add_up, combine, inner, matvec, rows_of, total
-from lsvi_jax.backends.xla import stored
+from lsvi_jax.backends.products import FOLD, UNROLL, add_up, inner, matvec, rows_of, total, vecmat
+from lsvi_jax.backends.xla import fusion_barrier
 from lsvi_jax.kernels.arrivals import FREE, values_at
 from lsvi_jax.kernels.policy import WORD, GreedyPolicy, Policy
 from lsvi_jax.kernels.ridge import RootUpdate
@@ -32,7 +32,7 @@ def _steps(count: int) -> Array:
 def take_each(table: Array, *index: Array | None) -> Array:
     count = next(len(i) for i in index if i is not None)
     # Stored, or a late reader makes XLA copy the table before it is updated.
-    return stored(jax.vmap(lambda h, index: take(table, h, *index))(_steps(count), index))
+    return fusion_barrier(jax.vmap(lambda h, index: take(table, h, *index))(_steps(count), index))
 
 
 def add_each(table: Array, values: Array, *index: Array | None) -> Array:
@@ -46,16 +46,16 @@ def expected(weights: Array, successors: Array | None, step: Array, values: Arra
     """Among few states, comparing whole vectors is quicker than looking each successor up."""
     if successors is None or len(values) > UNROLL:
         return as_written(products.expected)(weights, successors, step, values)
-    listed, (reached, *others) = take(successors, step).ravel(), rows_of(stored(values))
+    listed, (reached, *others) = take(successors, step).ravel(), rows_of(fusion_barrier(values))
     for state, value in enumerate(others, 1):
         reached = jnp.where(listed == state, value, reached)
-    terms = stored(take(weights, step).ravel().astype(values.dtype) * reached)
+    terms = fusion_barrier(take(weights, step).ravel().astype(values.dtype) * reached)
     return total(terms.reshape(weights.shape[1:]))
 
 
 def arrived_sums(values: Array, sums: Array, arrivals: Array, h: Array) -> Array:
     """Read only the blocks of rows that are in use."""
-    values, last = stored(values), arrivals.shape[1] - UNROLL
+    values, last = fusion_barrier(values), arrivals.shape[1] - UNROLL
 
     def one_block(b: Array, sofar: Array) -> Array:
         start = jnp.minimum(b * UNROLL, last)  # so the last block may overlap the one before
@@ -63,7 +63,7 @@ def arrived_sums(values: Array, sums: Array, arrivals: Array, h: Array) -> Array
             take(arrivals, h), start, UNROLL, allow_negative_indices=False
         )
         unread = start + _steps(UNROLL) >= b * UNROLL
-        weights = stored(jnp.where(unread, values_at(states, values), 0))
+        weights = fusion_barrier(jnp.where(unread, values_at(states, values), 0))
         return sofar + add_up([weights[i] * take(sums, h, start + i) for i in range(UNROLL)])
 
     blocks = (take(arrivals, h)[::UNROLL] != FREE).sum(dtype=jnp.int32)
@@ -77,17 +77,17 @@ def _vectorised(x: Array) -> Array:
 
 
 def add_outer(matrices: Array, left: Array, right: Array) -> Array:
-    return stored(_vectorised(matrices + left[:, :, None] * right[:, None]))
+    return fusion_barrier(_vectorised(matrices + left[:, :, None] * right[:, None]))
 
 
 def update_roots(roots: Array, phi: Array) -> RootUpdate:
     """All steps at once, so that their square roots and divisions share vectors."""
     whitened = jax.vmap(matvec)(roots, phi)
     leverages = jax.vmap(inner)(whitened, whitened)
-    length = stored(jnp.sqrt(1 + leverages))
-    shrink, step = (stored(x)[:, None] for x in (1 / length, -1 / (1 + length)))
-    gains = jax.vmap(combine)(whitened * shrink, roots)
-    return RootUpdate(add_outer(roots, stored(whitened * step), gains), gains, leverages)
+    length = fusion_barrier(jnp.sqrt(1 + leverages))
+    shrink, step = (fusion_barrier(x)[:, None] for x in (1 / length, -1 / (1 + length)))
+    gains = jax.vmap(vecmat)(whitened * shrink, roots)
+    return RootUpdate(add_outer(roots, fusion_barrier(whitened * step), gains), gains, leverages)
 
 
 def inverse_roots(grams: Array) -> Array:
@@ -95,8 +95,8 @@ def inverse_roots(grams: Array) -> Array:
     dim = grams.shape[1]
 
     def eliminate(j: Array, rows: Array) -> Array:
-        pivot = stored(take(rows, None, j) * lax.rsqrt(take(rows, None, j, j))[:, None])
-        below = stored(jnp.where(jnp.arange(dim) > j, -pivot[:, :dim], 0))
+        pivot = fusion_barrier(take(rows, None, j) * lax.rsqrt(take(rows, None, j, j))[:, None])
+        below = fusion_barrier(jnp.where(jnp.arange(dim) > j, -pivot[:, :dim], 0))
         return put(add_outer(rows, below, pivot), pivot, None, j)
 
     identity = jnp.broadcast_to(jnp.eye(dim, dtype=grams.dtype), grams.shape)
@@ -105,20 +105,20 @@ def inverse_roots(grams: Array) -> Array:
 
 def shrink_variances(table: Array, gains: Array, features: FeatureTable) -> Array:
     """Each block of features serves every step while it is in cache."""
-    gains, size = stored(gains), features.block
+    gains, size = fusion_barrier(gains), features.block
 
     def one_block(b: Array, table: Array) -> Array:
         def block(x: Array) -> Array:
             return lax.dynamic_slice_in_dim(x, b * size, size, -1, allow_negative_indices=False)
 
         parts = {"columns": block(features.columns), "remainders": block(features.remainders)}
-        columns = stored(dataclasses.replace(features, **parts).exact_columns())
+        columns = fusion_barrier(dataclasses.replace(features, **parts).exact_columns())
         if gains.shape[1] <= FOLD:
             drops = add_up([gains[:, i, None] * columns[:, i] for i in range(gains.shape[1])]) ** 2
         else:
-            drops = lax.map(lambda h: combine(take(gains, h), columns, h), _steps(len(gains))) ** 2
+            drops = lax.map(lambda h: vecmat(take(gains, h), columns, h), _steps(len(gains))) ** 2
         if len(table) < len(gains):
-            drops = total(stored(drops))
+            drops = total(fusion_barrier(drops))
         return lax.dynamic_update_slice_in_dim(
             table, block(table) - drops, b * size, 1, allow_negative_indices=False
         )
@@ -130,7 +130,7 @@ def table_variances(root: Array, columns: Array) -> Array:
     dim, root, zeros = len(root), root.astype(columns.dtype), jnp.zeros_like(columns[0])
     together = min(dim, _UNROLLED_TERMS // dim)  # rows that share one reading of the features
     if together < 2:
-        return lax.scan(lambda sofar, row: (sofar + combine(row, columns) ** 2, None), zeros, root)[
+        return lax.scan(lambda sofar, row: (sofar + vecmat(row, columns) ** 2, None), zeros, root)[
             0
         ]
 
@@ -139,7 +139,9 @@ def table_variances(root: Array, columns: Array) -> Array:
             sofar += functools.reduce(lax.add, map(lax.mul, row, columns)) ** 2
         return sofar, None
 
-    groups = stored(jnp.pad(root, ((0, -dim % together), (0, 0))).reshape(-1, together, dim))
+    groups = fusion_barrier(
+        jnp.pad(root, ((0, -dim % together), (0, 0))).reshape(-1, together, dim)
+    )
     return lax.scan(add_rows, zeros, groups)[0]
 
 
@@ -176,10 +178,13 @@ def episode_regret(world: FiniteWorld, policy: Any) -> Array:
         def one_action(carry: Any) -> Any:
             """Take one of each state's best actions. Without ties, once is enough."""
             left, mean_feature = carry
-            actions, weights = stored(31 - lax.clz(left | 1)), jnp.where(left != 0, share, 0)
+            actions, weights = (
+                fusion_barrier(31 - lax.clz(left | 1)),
+                jnp.where(left != 0, share, 0),
+            )
             pairs = actions * len(states) + states
             pairs += 0 if len(rows) == size else h.astype(pairs.dtype) * size
-            mean_feature += combine(weights, gather(rows, stored(pairs)))
+            mean_feature += vecmat(weights, gather(rows, fusion_barrier(pairs)))
             return left & ~(jnp.uint32(1) << actions), mean_feature
 
         first = best, jnp.zeros_like(rows[0])
@@ -188,7 +193,7 @@ def episode_regret(world: FiniteWorld, policy: Any) -> Array:
             jnp.where(best & np.uint32(1 << a) != 0, take(world.gaps, h, a), 0)
             for a in range(task.actions)
         ]
-        occupancy = combine(mean_feature, dynamics.by_feature, h)
+        occupancy = vecmat(mean_feature, dynamics.by_feature, h)
         return occupancy, loss + share * add_up(gaps)
 
     first = world.initial, jnp.zeros_like(world.initial)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from lsvi_jax.backends.xla import stored
+from lsvi_jax.backends.xla import fusion_barrier
 from lsvi_jax.primitives.indexing import take
 
 # Past these lengths, unrolling costs more in compile time than it saves.
@@ -45,33 +45,33 @@ def _contract(weights: Array | None, stack: Array, index: tuple[Array, ...], axi
         most = min(UNROLL, count // _LANES) if axis else UNROLL
         parts = min(range(most // 2 + 1, most + 1), key=lambda n: (count % n, -n))
         size = count // parts
-        partial = stored(add_up([part(i * size, size) for i in range(parts)]))
+        partial = fusion_barrier(add_up([part(i * size, size) for i in range(parts)]))
         terms, done = [_contract(None, partial, (), axis)], parts * size
     return add_up(terms + [lax.squeeze(part(i, 1), (axis,)) for i in range(done, count)])
 
 
 def _product(weights: Array, stack: Array, index: tuple[Array, ...], axis: int = 0) -> Array:
     # Unless they are stored, XLA computes the weights, and the result, again for each reader.
-    return stored(_contract(stored(weights), stack, index, axis))
+    return fusion_barrier(_contract(fusion_barrier(weights), stack, index, axis))
 
 
-def combine(weights: Array, rows: Array, *index: Any) -> Array:
+def vecmat(weights: Array, rows: Array, *index: Any) -> Array:
     flat = rows.reshape(*rows.shape[: len(index) + 1], -1)
     return _product(weights, flat, index).reshape(rows.shape[len(index) + 1 :])
 
 
 def project(weights: Array, rows: Array, *index: Any) -> Array:
-    return combine(weights.astype(rows.dtype), rows, *index)
+    return vecmat(weights.astype(rows.dtype), rows, *index)
 
 
 def project_once(weights: Array, rows: Array, *index: Any) -> Array:
     """Left to fuse with its reader, whose square roots then overlap the wait for the rows."""
-    return _contract(stored(weights.astype(rows.dtype)), rows, index, 0)
+    return _contract(fusion_barrier(weights.astype(rows.dtype)), rows, index, 0)
 
 
 def narrow(x: Array) -> Array:
     # LLVM fills only half of each vector in a float32 loop that reads one float64.
-    return stored(x.astype(jnp.float32))
+    return fusion_barrier(x.astype(jnp.float32))
 
 
 def matvec(matrices: Array, vector: Array, *index: Any) -> Array:
@@ -84,7 +84,7 @@ def inner(left: Array, right: Array) -> Array:
     terms = [a * b for a, b in zip(left, right, strict=True)]
     while len(terms) > 1:  # in pairs, as what follows has to wait for the result
         terms = [add_up(terms[i : i + 2]) for i in range(0, len(terms), 2)]
-    return stored(terms[0])
+    return fusion_barrier(terms[0])
 
 
 def rows_of(x: Array) -> list[Array]:

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array
 
 from lsvi_jax.backends import one_run
-from lsvi_jax.backends.xla import stored
+from lsvi_jax.backends.xla import fusion_barrier
 from lsvi_jax.kernels.policy import Policy
 from lsvi_jax.primitives.feature_table import FeatureTable
 from lsvi_jax.primitives.indexing import add, take
@@ -20,7 +20,7 @@ from lsvi_jax.worlds.finite import FiniteWorld
 
 
 def shrink_variances(table: Array, gains: Array, features: FeatureTable) -> Array:
-    columns = stored(features.exact_columns())
+    columns = fusion_barrier(features.exact_columns())
     if len(columns) == 1 and len(table) == len(gains):
         return _by_block(features.block)(table, gains, columns[0])
 

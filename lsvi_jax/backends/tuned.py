@@ -32,18 +32,18 @@ _SHARED: Forms = {
 }
 _CPU: Forms = {
     **_SHARED,
-    xla.stored: xla.cpu_barrier,
+    xla.fusion_barrier: xla.cpu_barrier,
     sampling.open_uniforms: functools.partial(choices.uniforms, whole=16),
     sampling.random_words: functools.partial(choices.random_words, whole=16),
     sampling.normals: functools.partial(choices.normals, whole=16),
-    plain.combine: products.combine,
+    plain.vecmat: products.vecmat,
     plain.matvec: products.matvec,
     plain.inner: products.inner,
     plain.largest: products.largest,
     plain.total: products.total,
 }
 _SIDE_BY_SIDE: Forms = {
-    xla.stored: lax.optimization_barrier,
+    xla.fusion_barrier: lax.optimization_barrier,
     sampling.draw: many_runs.draw,
     sampling.open_uniforms: choices.uniforms,
     sampling.random_words: choices.random_words,
@@ -111,7 +111,9 @@ def over_runs(function: Function, layout: str, shared: bool, platform: str) -> F
         finite = runs.world.task.states is not None
         # A simulator's runs each read their own long history, so they gain nothing from lanes.
         used = layout if finite or layout == "serial" else "tiled"
-        forms = FORMS[used] if on_cpu else {**FORMS[used], xla.stored: lax.optimization_barrier}
+        forms = (
+            FORMS[used] if on_cpu else {**FORMS[used], xla.fusion_barrier: lax.optimization_barrier}
+        )
         native = on_cpu and finite and used != "wide"
         with replaced(forms):
             if used == "tiled":

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.experimental.xla_metadata import set_xla_metadata
 
-from lsvi_jax.backends.programs import ELEMENTWISE, equations, traced
+from lsvi_jax.backends.internals import ELEMENTWISE, equations, traced, with_xla_metadata
 from lsvi_jax.primitives.pytrees import is_key
 from lsvi_jax.primitives.replaceable import replaceable
 
@@ -28,14 +27,14 @@ _NATIVE = frozenset((*ELEMENTWISE, *_OTHERS.split()))
 
 
 @replaceable
-def stored(values: Any) -> Any:
+def fusion_barrier(values: Any) -> Any:
     """Return `values`. A layout may have them computed once, not again inside each reader."""
     return values
 
 
 def after(first: jax.Array, value: jax.Array) -> jax.Array:
     """Return `value`, so that its readers wait for `first`, as `natively` asks of large arrays."""
-    return stored(value + 0 * first[(0,) * first.ndim])
+    return fusion_barrier(value + 0 * first[(0,) * first.ndim])
 
 
 _opaque = jax.jit(jax.lax.optimization_barrier)
@@ -44,7 +43,7 @@ _opaque = jax.jit(jax.lax.optimization_barrier)
 @jax.custom_batching.custom_vmap
 def _barrier(values: Any) -> Any:
     # JAX 0.10 drops a plain barrier before it fuses, but not one inside a call that stays a call.
-    return set_xla_metadata(_opaque(values), inlineable="false")
+    return with_xla_metadata(_opaque(values), inlineable="false")
 
 
 @_barrier.def_vmap
@@ -57,11 +56,11 @@ cpu_barrier = jax.custom_jvp(lambda values: _barrier(values))
 cpu_barrier.defjvp(lambda primals, tangents: (cpu_barrier(*primals), *tangents))
 
 
-def _fits(line: Any) -> bool:
-    name = line.primitive.name
+def _fits(eqn: Any) -> bool:
+    name = eqn.primitive.name
     if name.startswith("reduce_") and jax.__version_info__ < (0, 12):
         # These versions hand a large reduction to a library, which a native loop cannot call.
-        operand = line.invars[0].aval
+        operand = eqn.invars[0].aval
         return name in _NATIVE and (operand.size < 4096 or operand.dtype.kind != "f")
     return name in _NATIVE
 
@@ -91,6 +90,6 @@ def natively(function: Callable[..., Any]) -> Callable[..., Any]:
         if any(is_key(x) or not x.size for x in leaves):
             return program(*leaves)
         # The attributes land on the call that produced the tagged values.
-        return set_xla_metadata(kernel(*leaves), xla_cpu_small_call="true", inlineable="false")
+        return with_xla_metadata(kernel(*leaves), xla_cpu_small_call="true", inlineable="false")
 
     return call

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import jax
-import jax.core
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from lsvi_jax.backends.internals import eval_jaxpr
 from lsvi_jax.primitives.pytrees import pytree, static
 
 
@@ -42,6 +42,4 @@ class Closure:
         return cls([jnp.asarray(x) for x in traced.consts], _Program(traced.jaxpr))
 
     def __call__(self, *arguments: Any) -> Array:
-        return jax.core.eval_jaxpr(self.program.jaxpr, self.captured, *jax.tree.leaves(arguments))[
-            0
-        ]
+        return eval_jaxpr(self.program.jaxpr, self.captured, *jax.tree.leaves(arguments))[0]

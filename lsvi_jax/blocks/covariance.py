@@ -11,7 +11,7 @@ from lsvi_jax.blocks.points import Points
 from lsvi_jax.blocks.regression import Options, Regression, require_gram
 from lsvi_jax.kernels.ridge import add_outer, inverse_roots, solve, unwhiten, update_roots
 from lsvi_jax.primitives.indexing import take
-from lsvi_jax.primitives.products import combine, dot
+from lsvi_jax.primitives.products import dot, vecmat
 from lsvi_jax.primitives.pytrees import pytree, static
 from lsvi_jax.task import Task
 
@@ -76,7 +76,7 @@ class FeatureRegression(Regression):
     def gram_product(self, h: Any, vector: Array) -> Array:
         require_gram(self.has_gram)
         assert self.grams is not None
-        return combine(vector.astype(jnp.float64), self.grams, h)
+        return vecmat(vector.astype(jnp.float64), self.grams, h)
 
     def draw(self, h: Any, key: PRNGKeyArray) -> Array:
         return unwhiten(self.noise(key), *self._roots_at(h))

@@ -15,7 +15,7 @@ from lsvi_jax.kernels.arrivals import FREE, arrive, arrived_sums
 from lsvi_jax.kernels.bonus import shrink_variances, table_variances
 from lsvi_jax.primitives.feature_table import FeatureTable
 from lsvi_jax.primitives.indexing import add_each, take, take_each
-from lsvi_jax.primitives.products import combine, narrow, project_once
+from lsvi_jax.primitives.products import narrow, project_once, vecmat
 from lsvi_jax.primitives.pytrees import pytree
 from lsvi_jax.task import Task, Trajectory
 
@@ -55,7 +55,7 @@ class DenseRegression(FeatureRegression):
 
     def _sums(self, h: Any, next_values: Array, rewards: bool) -> Array:
         if self.arrivals is None:
-            later = combine(next_values.astype(jnp.float64), self.next_sums, h)
+            later = vecmat(next_values.astype(jnp.float64), self.next_sums, h)
         else:
             later = arrived_sums(next_values, self.next_sums, self.arrivals, h)
         return self._with_rewards(h, later, rewards)

@@ -18,7 +18,7 @@ from lsvi_jax.blocks.regression import Options, Regression
 from lsvi_jax.blocks.tables import checked_q
 from lsvi_jax.primitives.feature_table import history_block
 from lsvi_jax.primitives.indexing import add, put, take
-from lsvi_jax.primitives.products import combine, dot, largest, most_of_any_run
+from lsvi_jax.primitives.products import dot, largest, most_of_any_run, vecmat
 from lsvi_jax.primitives.pytrees import pytree, static
 from lsvi_jax.task import Task, Trajectory
 
@@ -76,7 +76,7 @@ class HistoryRegression(FeatureRegression):
             values = take(next_values, b).astype(jnp.float64)
             if self.weights is not None:
                 values *= take(self.weights, h + 1, b)
-            return sofar + combine(values, self.taken, h + 1, b)
+            return sofar + vecmat(values, self.taken, h + 1, b)
 
         later = self._over_blocks(h + 1, accumulate, jnp.zeros(self.weight_shape, jnp.float64))
         return self._with_rewards(h, later, rewards)
@@ -87,7 +87,7 @@ class HistoryRegression(FeatureRegression):
                 return Points.of(take(self.reached, h, b), self._width_root(h)).variance()
             return jnp.abs(take(self.variances, h, b).astype(jnp.float32)).T
 
-        return Points(lambda w: combine(w.astype(jnp.float32), self.reached, h, b).T, variance)
+        return Points(lambda w: vecmat(w.astype(jnp.float32), self.reached, h, b).T, variance)
 
     def along(self, task: Task, trajectory: Trajectory) -> Points:
         return self._along(_taken(trajectory).astype(jnp.float64))
@@ -152,7 +152,7 @@ class HistoryRegression(FeatureRegression):
     def _shrunk(self, gains: Array) -> Self:
         def one_step(h: Array, table: Array) -> Array:
             def one_block(b: Array, table: Array) -> Array:
-                return add(table, -(combine(take(gains, h), self.reached, h, b) ** 2), h, b)
+                return add(table, -(vecmat(take(gains, h), self.reached, h, b) ** 2), h, b)
 
             return self._over_blocks(h, one_block, table)
 

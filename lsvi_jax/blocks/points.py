@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from lsvi_jax.kernels.bonus import variances
-from lsvi_jax.primitives.products import combine
+from lsvi_jax.primitives.products import vecmat
 
 
 class Points(NamedTuple):
@@ -24,6 +24,6 @@ class Points(NamedTuple):
     def of(cls, columns: Float[Array, "dim *pairs"], root: Float[Array, "dim dim"]) -> Self:
         """The pairs' axes are reversed in the results, which puts the actions last."""
         return cls(
-            lambda weights: combine(weights.astype(columns.dtype), columns).T,
+            lambda weights: vecmat(weights.astype(columns.dtype), columns).T,
             lambda: variances(root.astype(columns.dtype), columns).T,
         )

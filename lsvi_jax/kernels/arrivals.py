@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from lsvi_jax.primitives.indexing import gather, take
-from lsvi_jax.primitives.products import combine
+from lsvi_jax.primitives.products import vecmat
 from lsvi_jax.primitives.replaceable import replaceable
 
 FREE = -1
@@ -35,4 +35,4 @@ def arrived_sums(
     h: Array,
 ) -> Float[Array, " dim"]:
     """Return Σ_i V(arrivals[h, i])·sums[h, i]."""
-    return combine(values_at(take(arrivals, h), values), sums, h)
+    return vecmat(values_at(take(arrivals, h), values), sums, h)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from lsvi_jax.primitives.precision import unshared
-from lsvi_jax.primitives.products import combine, dot, matvec
+from lsvi_jax.primitives.products import dot, matvec, vecmat
 from lsvi_jax.primitives.replaceable import replaceable
 
 
@@ -50,7 +50,7 @@ def _inverse_of_lower(factor: Float[Array, "*steps dim dim"]) -> Float[Array, "*
 
 def unwhiten(z: Float[Array, " dim"], roots: Array, *index: Array) -> Float[Array, " dim"]:
     """Return rootᵀ·z: the weights for z = root·Σ φ·y, or a draw from N(0, Σ⁻¹) for z ~ N(0, I)."""
-    return combine(z.astype(roots.dtype), roots, *index)
+    return vecmat(z.astype(roots.dtype), roots, *index)
 
 
 def solve(vector: Float[Array, " dim"], roots: Array, *index: Array) -> Float[Array, " dim"]:

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
+
+from lsvi_jax.backends.internals import is_tracer
 
 
 class ClosedOverTracerError(TypeError):
@@ -35,7 +36,7 @@ def digest_constants(*programs: Any) -> str:
     """Digest the numbers in the code: a distant goal's reward is one that no sample would meet."""
     found = set()
     for value in (value for program in programs for value in _constants(program)):
-        if isinstance(value, jax.core.Tracer):  # a parameter that the caller is varying
+        if is_tracer(value):  # a parameter that the caller is varying
             continue
         if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
             value = jax.random.key_data(value)
@@ -51,7 +52,7 @@ def digest_program(program: Any, owner: int) -> str:
     text = str(program)
     hasher = hashlib.sha256((f"{owner}" if "callback" in text else text).encode())
     for value in _constants(program):
-        if isinstance(value, jax.core.Tracer):
+        if is_tracer(value):
             raise ClosedOverTracerError(
                 "the simulator's functions close over a value traced by jit, vmap or grad. There "
                 "is no gradient with respect to such a value: make env a function of it, and give "

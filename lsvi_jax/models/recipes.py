@@ -7,9 +7,9 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
-import jax.core
 import numpy as np
 
+from lsvi_jax.backends.internals import eval_context
 from lsvi_jax.models.programs import digest_program, key_and_index
 from lsvi_jax.primitives.precision import float64_scope, is_traced
 
@@ -63,7 +63,7 @@ class Recipe:
             views = [f(state, h) for f in (model.features, model.available, model.observe) if f]
             return model.reset(key), model.step(key, state, action, h), views, [best] * varies
 
-        with jax.core.eval_context(), float64_scope(), jax.enable_x64(self.x64):
+        with eval_context(), float64_scope(), jax.enable_x64(self.x64):
             like = {k: x.copy() for k, x in self.like.items()}
             key, index = key_and_index()
             state = jax.eval_shape(start, like, key)

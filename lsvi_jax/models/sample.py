@@ -6,11 +6,11 @@ Stored sweeps are matched by these episodes, so their draws never change.
 from typing import Any, NamedTuple
 
 import jax
-import jax.core
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
+from lsvi_jax.backends.internals import eval_context
 from lsvi_jax.primitives.precision import float64_scope, unshared
 
 _EPISODES = 16
@@ -30,7 +30,7 @@ class Sample(NamedTuple):
 def random_episodes(simulator: Any) -> Sample:
     actions, code = simulator.actions, simulator._recipe.code  # the first checks the shapes
     parameters = unshared(simulator._parameters)
-    with jax.core.eval_context(), float64_scope():
+    with eval_context(), float64_scope():
         if code.sampler is None:
             jitted = jax.jit(lambda given: _episodes(code.recipe.simulator(given), actions))
             code.sampler = jitted.lower(parameters).compile({"xla_backend_optimization_level": 0})

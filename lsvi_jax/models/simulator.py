@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import jax
-import jax.core
 from jaxtyping import Array, PRNGKeyArray
 
+from lsvi_jax.backends.internals import eval_context
 from lsvi_jax.checks import real_number, whole_number
 from lsvi_jax.models.conformance import Traced, behaviour, check_episodes, check_functions
 from lsvi_jax.models.recipes import Recipe
@@ -90,7 +90,7 @@ class Simulator:
 
     @functools.cached_property
     def _traced(self) -> Traced:
-        with jax.core.eval_context(), float64_scope(), jax.enable_x64(self._x64):
+        with eval_context(), float64_scope(), jax.enable_x64(self._x64):
             traced = check_functions(
                 self.reset, self.step, self.features, self.available, self.observe
             )

@@ -3,13 +3,13 @@
 from typing import Any
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array
 from numpy.typing import ArrayLike
 
+from lsvi_jax.backends.internals import is_tracer
 from lsvi_jax.checks import real_array
 from lsvi_jax.models.finite import LinearMDP
 from lsvi_jax.models.switching import Switching
@@ -94,7 +94,7 @@ def policy_value(mdp: LinearMDP, policy: ArrayLike) -> Any:
             "policy must hold action probabilities, not a plan. For its best actions, pass "
             f"np.eye({mdp.actions})[plan.q_values.argmax(-1)]"
         )
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(policy)):
+    if any(is_tracer(leaf) for leaf in jax.tree.leaves(policy)):
         table = jnp.asarray(policy)
         _full_shape(mdp, table.shape)
         table = table.astype(jnp.promote_types(table.dtype, jnp.float32))

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, UInt32
+
+from lsvi_jax.backends.internals import is_tracer
 
 _inside = contextvars.ContextVar("inside", default=False)
 
@@ -48,7 +49,7 @@ def unshared(tree: Any) -> Any:
 
 
 def is_traced(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    return any(is_tracer(leaf) for leaf in jax.tree.leaves(tree))
 
 
 def in_float64(function: Callable[..., Any]) -> Callable[..., Any]:

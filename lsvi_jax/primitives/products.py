@@ -16,7 +16,7 @@ def dot(left: Any, right: Any) -> Array:
 
 
 @replaceable
-def combine(weights: Array, rows: Array, *index: Any) -> Array:
+def vecmat(weights: Array, rows: Array, *index: Any) -> Array:
     """Return Σ_i weights[i]·rows[*index, i] in the weights' dtype, for rows of the run's own."""
     matrix = take(rows, *index).astype(weights.dtype)
     return jnp.tensordot(weights, matrix, 1, precision="highest")
@@ -24,7 +24,7 @@ def combine(weights: Array, rows: Array, *index: Any) -> Array:
 
 @replaceable
 def project(weights: Array, rows: Array, *index: Any) -> Array:
-    """Return the same as `combine` in the rows' dtype, for rows of the model, which runs share."""
+    """Return the same as `vecmat` in the rows' dtype, for rows of the model, which runs share."""
     return dot(weights.astype(rows.dtype), take(rows, *index))
 
 
@@ -66,7 +66,7 @@ def total(x: Array) -> Array:
 def expected(weights: Array, successors: Array | None, step: Array, values: Array) -> Array:
     """Return Σ_b weights[step, b]·values[successors[step, b]]; with none, slot b is state b."""
     if successors is None:
-        return combine(values, weights, step)
+        return vecmat(values, weights, step)
     return total(take(weights, step).astype(values.dtype) * gather(values, take(successors, step)))
 
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from lsvi_jax.agents.fields import ANY, traced_fields
+from lsvi_jax.backends.internals import eval_context
 from lsvi_jax.blocks.base import Agent
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import whole_number
@@ -283,7 +283,7 @@ def _driven(job: _Job, inputs: _Inputs) -> RegretEstimate:
 def _evaluated(job: _Job, inputs: _Inputs) -> RegretEstimate:
     if is_traced(inputs):
         return _traced(job, inputs)
-    with jax.core.eval_context():
+    with eval_context():
         return _driven(job, inputs)
 
 

@@ -1,0 +1,72 @@
+"""Every name of JAX's that a release may move. This module imports nothing of ours.
+
+Each is looked up when it is used, so a missing one breaks only its callers. The `plain` layout
+needs `is_tracer`, `eval_context` and `eval_jaxpr`; the rest serve the tuned layouts.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import jax
+import jax.core
+
+_ELEMENTWISE = """abs add add_any and atan2 ceil clamp clz convert_element_type copy cos div eq erf
+    erf_inv exp exp2 expm1 floor ge gt integer_pow is_finite le log log1p logistic lt max min mul ne
+    neg not or population_count pow rem round rsqrt select_n shift_left shift_right_arithmetic
+    shift_right_logical sign sin sqrt square stop_gradient sub tanh threefry2x32 xor"""
+ELEMENTWISE = tuple(_ELEMENTWISE.split())
+
+
+def is_tracer(value: Any) -> bool:
+    """Say whether `value` stands for an array under jit, vmap or grad."""
+    return isinstance(value, jax.core.Tracer)
+
+
+def eval_context() -> AbstractContextManager[None]:
+    """Compute with concrete values, even inside a caller's jit."""
+    return jax.core.eval_context()
+
+
+def eval_jaxpr(jaxpr: Any, consts: Sequence[Any], *leaves: Any) -> list[Any]:
+    """Run traced code."""
+    return jax.core.eval_jaxpr(jaxpr, consts, *leaves)
+
+
+def is_literal(var: Any) -> bool:
+    """Say whether an operand is a number written into the traced code, as `var.val`."""
+    return hasattr(var, "val")
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """Yield every operation, also those inside loops and calls."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jax.tree.leaves(eqn.params):
+            if hasattr(inner, "eqns"):
+                yield from equations(inner)
+
+
+class Traced(NamedTuple):
+    jaxpr: Any
+    consts: list[Any]
+    result: Any  # the structure of what the function returns
+
+    def __call__(self, *leaves: Any) -> Any:
+        return self.result.unflatten(eval_jaxpr(self.jaxpr, self.consts, *leaves))
+
+
+def traced(function: Callable[..., Any], arguments: Any) -> Traced:
+    """Trace `function(*arguments)`, and drop whatever its result does not need."""
+    from jax.interpreters.partial_eval import dce_jaxpr
+
+    closed, shapes = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*arguments)
+    jaxpr, _ = dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars), instantiate=True)
+    return Traced(jaxpr, list(closed.consts), jax.tree.structure(shapes))
+
+
+def with_xla_metadata(values: Any, **attributes: str) -> Any:
+    """Return `values`, and put `attributes` on the operation that produced them."""
+    from jax.experimental.xla_metadata import set_xla_metadata
+
+    return set_xla_metadata(values, **attributes)
