@@ -1,6 +1,6 @@
 """LSVI-UCB on linear MDPs in JAX: batched over seeds, instances and hyperparameters."""
 
-import importlib.metadata
+__version__ = "0.2.0"
 
 from lsvi_jax import envs, features, reference, theory
 from lsvi_jax.agents.decoder_ucb import DecoderUCB
@@ -41,8 +41,6 @@ from lsvi_jax.sweeps.sweep import sweep
 from lsvi_jax.task import Trajectory
 from lsvi_jax.tuning.gradient import estimate_regret, expected_regret
 from lsvi_jax.tuning.tune import tune
-
-__version__ = importlib.metadata.version("lsvi-jax")
 
 __all__ = [
     "LMCLSVI",

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from lsvi_jax import __version__
 from lsvi_jax.results.config import CODE, vars_of
 from lsvi_jax.sweeps.fingerprint import digest, foreign_parts, members
 
@@ -79,5 +80,5 @@ def describe_model(model: Any) -> dict[str, Any]:
 
 @functools.cache
 def library_versions() -> dict[str, str]:
-    names = ("lsvi-jax", "jax", "jaxlib", "numpy", "xarray")
-    return {"python": platform.python_version()} | {n: importlib.metadata.version(n) for n in names}
+    others = {n: importlib.metadata.version(n) for n in ("jax", "jaxlib", "numpy", "xarray")}
+    return {"python": platform.python_version(), "lsvi-jax": __version__} | others
