@@ -3,10 +3,10 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from samples.experiments import _WALK, _reset, _rows
 
 import lsvi_jax as lj
 from lsvi_jax.agents.fields import NON_NEGATIVE, POSITIVE, agent_class, traced
-from samples.experiments import _WALK, _reset, _rows
 
 
 class Weighted(lj.Algorithm):

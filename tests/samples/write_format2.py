@@ -10,11 +10,12 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+from samples.experiments2 import COMMAND, STOPPED, STUDY, SWEEPS, TUNINGS
+
 import lsvi_jax as lj
 from lsvi_jax.cli.main import main
 from lsvi_jax.sweeps import checkpoints, workers
 from lsvi_jax.tuning.journal import Journal
-from samples.experiments2 import COMMAND, STOPPED, STUDY, SWEEPS, TUNINGS
 
 HERE = Path(__file__).parent / "format2"
 
@@ -61,7 +62,7 @@ for name, settings in STOPPED.items():
     with archive(name) as root:
         with (
             mock.patch.object(workers.Threads, "task_seconds", 0),  # blocks of 100 episodes
-            mock.patch("joblib.cpu_count", lambda: 1),  # so that one seed is never begun
+            mock.patch("joblib.cpu_count", return_value=1),  # so that one seed is never begun
             interrupted(checkpoints.Saver, "accept", lambda saver, piece: piece.done == 300),
         ):
             lj.sweep(**settings, episodes=520, seeds=2, out=root / "stored")
