@@ -111,7 +111,7 @@ def _require_plan(plan: Any, task: Task, who: str) -> None:
     _require_arrays(plan.extra, f"the `extra` of {who}.plan")
     if plan.epsilon is not None and jnp.ndim(plan.epsilon):
         raise ValueError(f"the epsilon of {who}.plan must be one number")
-    table = plan.chances if plan.tables is None else plan.tables.q
+    table = plan.chances if (found := plan.tables or plan.soft) is None else found.q
     if table is None:
         mask = jnp.ones(task.actions, bool) if task.masked else None
         seen = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), task.observation)

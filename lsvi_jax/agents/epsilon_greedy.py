@@ -11,6 +11,7 @@ from lsvi_jax.blocks.fit import Fit
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.points import Points
 from lsvi_jax.blocks.regression import Regression
+from lsvi_jax.blocks.tables import Elementwise
 from lsvi_jax.kernels.backup import capped
 from lsvi_jax.task import Task
 
@@ -33,7 +34,7 @@ class EpsilonGreedy(Agent):
         def q(h: Array, fit: Fit, phi: Points) -> Array:
             return capped(phi.predict(fit.weights), fit.cap)
 
-        return backward_pass(task, data, fit, q).replace(epsilon=self.random_share())
+        return backward_pass(task, data, fit, Elementwise(q)).replace(epsilon=self.random_share())
 
     def random_share(self) -> Array:
         return self.epsilon

@@ -12,6 +12,7 @@ from lsvi_jax.blocks.backward import backward_pass
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.blocks.regression import Regression
+from lsvi_jax.blocks.tables import Elementwise
 from lsvi_jax.task import Task, Trajectory
 
 _FLOOR = Range("a number or −infinity", lambda x: x < float("inf"))
@@ -69,7 +70,7 @@ class LMCLSVI(Algorithm):
                 phi.predict(weights), jnp.float32(floor), jnp.float32(left * task.max_reward)
             )
 
-        return backward_pass(task, data, fit, q)
+        return backward_pass(task, data, fit, Elementwise(q))
 
     def _walk(self, spectrum: Array, b: Array, start: Array, noise: Array) -> Array:
         """Return the end of J steps, in a basis where Σ is the diagonal `spectrum`."""

@@ -13,6 +13,7 @@ from lsvi_jax.blocks.fit import Fit
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.points import Points
 from lsvi_jax.blocks.regression import Regression
+from lsvi_jax.blocks.tables import Elementwise
 from lsvi_jax.checks import probability_level, real_number, whole_number
 from lsvi_jax.kernels.backup import capped
 from lsvi_jax.task import Task
@@ -30,7 +31,7 @@ def optimistic_plan(task: Task, data: Regression, scales: Array, caps: Array) ->
         return capped(phi.predict(fit.weights) + phi.width() * fit.bonus_scale, fit.cap)
 
     # V_h = max_a Q_h, from h = H − 1 down to 0.
-    return backward_pass(task, data, fit, q)
+    return backward_pass(task, data, fit, Elementwise(q))
 
 
 class LSVIUCB(Agent):

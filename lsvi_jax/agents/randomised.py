@@ -15,6 +15,7 @@ from lsvi_jax.blocks.fit import Fit
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.points import Points
 from lsvi_jax.blocks.regression import Regression
+from lsvi_jax.blocks.tables import Elementwise
 from lsvi_jax.checks import whole_number
 from lsvi_jax.kernels.backup import capped
 from lsvi_jax.primitives.pytrees import static
@@ -34,7 +35,7 @@ def _randomised_plan(agent: "RLSVI | LSVIPHE", task: Task, data: Regression, key
     def q(h: Array, fit: Any, phi: Points) -> Array:
         return capped(functools.reduce(jnp.maximum, map(phi.predict, fit.draws)), fit.cap)
 
-    return backward_pass(task, data, fit, q)
+    return backward_pass(task, data, fit, Elementwise(q))
 
 
 class RLSVI(Agent):

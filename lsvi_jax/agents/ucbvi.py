@@ -10,6 +10,7 @@ from lsvi_jax.blocks.backward import backward_pass
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.blocks.regression import Regression
+from lsvi_jax.blocks.tables import Elementwise
 from lsvi_jax.task import Task, Trajectory
 
 
@@ -53,7 +54,7 @@ class UCBVI(Algorithm):
             untried = next_values.mean() + unit * m
             return jnp.minimum(unit * task.horizon, jnp.where(n > 0, tried, untried))
 
-        plan = backward_pass(task, state, backup, lambda h, table, phi: phi.predict(table))
+        plan = backward_pass(task, state, backup, Elementwise(lambda h, q, phi: phi.predict(q)))
         return plan.replace(extra=None)
 
     def update(

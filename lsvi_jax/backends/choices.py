@@ -12,7 +12,6 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
-from lsvi_jax.backends.internals import ELEMENTWISE, equations, traced
 from lsvi_jax.backends.products import rows_of
 from lsvi_jax.backends.xla import fusion_barrier
 from lsvi_jax.blocks import tables
@@ -31,28 +30,10 @@ def capped(q: Array, cap: Array) -> Array:
 
 def tabulate(q: Callable[[Points], Any], pairs: Pairs) -> Any:
     """An elementwise Q is one long loop over the pairs, however short the table's rows are."""
-    if not _is_elementwise(q, pairs.length):
+    if not isinstance(q, tables.Elementwise):
         return fusion_barrier(as_written(tables.tabulate)(q, pairs))
     return jax.tree.map(
         lambda row: pairs.table(fusion_barrier(row.astype(jnp.float32))), q(pairs.points)
-    )
-
-
-def _is_elementwise(q: Callable[[Points], Any], length: int) -> bool:
-    row = jax.ShapeDtypeStruct((length,), jnp.float32)
-    try:
-        program = traced(lambda x: q(Points(lambda _: x, lambda: x)), [row]).jaxpr
-    except (TypeError, ValueError, IndexError):  # it has a table of its own
-        return False
-    return all(var.aval.shape == row.shape for var in program.outvars) and all(
-        eqn.primitive.name in (*ELEMENTWISE, "jit", "custom_jvp_call")
-        or (
-            not any(
-                var.aval.shape for var in eqn.outvars[eqn.primitive.name == "broadcast_in_dim" :]
-            )
-            and all(var.aval.shape != row.shape for var in eqn.invars)
-        )
-        for eqn in equations(program)
     )
 
 

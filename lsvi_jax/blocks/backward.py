@@ -1,18 +1,20 @@
 """The building block that plans: value iteration from the last step to the first."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
-from lsvi_jax.blocks.closures import Closure
 from lsvi_jax.blocks.history import HistoryRegression
-from lsvi_jax.blocks.plan import Plan
+from lsvi_jax.blocks.plan import Closure, Plan
 from lsvi_jax.blocks.points import Points
 from lsvi_jax.blocks.regression import Regression
+from lsvi_jax.blocks.tables import Elementwise, checked_q
 from lsvi_jax.kernels.backup import backward
+from lsvi_jax.kernels.policy import Soft, follow
 from lsvi_jax.primitives.indexing import take
 from lsvi_jax.primitives.pytrees import pytree
 from lsvi_jax.task import Task, View
@@ -25,6 +27,7 @@ def backward_pass(
     q: Callable[[Array, Any, Points], Any],
     *,
     tables: int = 1,
+    policy: Callable[[Array, Any], ArrayLike] | None = None,
 ) -> Plan:
     """For h = H − 1 … 0, fit the next step's values, evaluate Q, and take V_h = max_a Q.
 
@@ -35,24 +38,45 @@ def backward_pass(
             `phi.width()`. `fitted` is that step's result, in float32. In a finite model the pairs
             are the whole table [S,A].
         tables: if above 1, `q` returns a tuple of that many Qs and `next_values` is a tuple too.
-            The policy follows the first.
+            Without a `policy`, the plan is greedy in the first.
+        policy: `policy(h, q)` returns probabilities π for what `q` returned, which has a row for
+            each state and the actions last. The plan follows π, and each table's V is Σ_a π·Q.
+            Forbidden actions are then left out, and each row is rescaled to 1.
     """
+    if policy is not None and not callable(policy):
+        raise TypeError("policy must be a function of (h, q). For a table, lambda h, q: table[h]")
+    zero = data.zero_values() if tables == 1 else (data.zero_values(),) * tables
 
     def backup(next_values: Any, h: Array) -> tuple[Any, Any]:
         fitted = fit(h, next_values)
-        values, found = data.evaluate(task, h, lambda phi: q(h, narrowed(fitted), phi))
+        q_h = (Elementwise if isinstance(q, Elementwise) else partial)(q, h, narrowed(fitted))
+        if policy is None:
+            values, found = data.evaluate(task, h, q_h)
+            found = found and found[0]
+        elif isinstance(data, HistoryRegression):
+            values, found = data.evaluate(
+                task, h, q_h, lambda qs, mask: follow(partial(policy, h), qs, mask).values
+            )
+        else:
+            mask = None if task.available is None else take(task.available, h)
+            found = follow(partial(policy, h), _tables(q_h, data.points(task, h), task), mask)
+            values = found.values
         if jax.tree.structure(values) != jax.tree.structure(next_values):
             wanted = "one array" if tables == 1 else f"a tuple of {tables} arrays"
             raise ValueError(f"with tables={tables}, q must return {wanted}")
-        return values, (fitted, found and found[0])
+        return values, (fitted, found)
 
-    zero = data.zero_values()
-    _, (fits, greedy) = backward(backup, zero if tables == 1 else (zero,) * tables, task.horizon)
-    function = None
-    if isinstance(data, HistoryRegression):
-        function = FittedQ.of(task, q, narrowed(fits), narrowed(data.width_roots()))
+    _, (fits, found) = backward(backup, zero, task.horizon)
     tolerance = jnp.asarray(task.tolerance, jnp.float32)
-    return Plan(fits, None, tolerance, None, data.log_det, greedy, None, function, task.actions)
+    plan = Plan(fits, None, tolerance, None, data.log_det, actions=task.actions, masked=task.masked)
+    if isinstance(data, HistoryRegression):
+        roots = narrowed(data.width_roots())
+        return plan.replace(function=FittedQ.of(task, q, policy, narrowed(fits), roots))
+    return plan.replace(tables=found) if policy is None else plan.replace(soft=found)
+
+
+def _tables(q: Callable[[Points], Any], phi: Points, task: Task) -> Any:
+    return jax.tree.map(lambda x: checked_q(x, (task.states or 0, task.actions)), q(phi))
 
 
 def narrowed(tree: Any) -> Any:
@@ -63,20 +87,36 @@ def narrowed(tree: Any) -> Any:
 
 @pytree
 class FittedQ:
-    """A simulator's Q, at states that have not been seen yet."""
+    """A simulator's Q, and the policy if it is not greedy, at states not yet seen."""
 
     fits: Any
     roots: Float[Array, "steps dim dim"]
     closure: Closure
+    policy: Closure | None = None
 
     @classmethod
-    def of(cls, task: Task, q: Callable[..., Any], fits: Any, roots: Array) -> "FittedQ":
-        def first(h: Array, fits: Any, roots: Array, features: Array) -> Array:
+    def of(cls, task: Task, q: Callable[..., Any], policy: Any, fits: Any, roots: Array) -> Self:
+        def tables(h: Array, fits: Any, roots: Array, features: Array) -> Any:
             fitted = jax.tree.map(lambda x: take(x, h), fits)
-            return jax.tree.leaves(q(h, fitted, Points.of(features.T, take(roots, h))))[0]
+            return q(h, fitted, Points.of(features.T, take(roots, h)))
+
+        def first(*arguments: Any) -> Array:
+            return jax.tree.leaves(tables(*arguments))[0]
+
+        def followed(h: Array, fits: Any, roots: Array, features: Array, mask: Any) -> Soft:
+            qs = jax.tree.map(lambda x: x.astype(jnp.float32), tables(h, fits, roots, features))
+            one_state = jax.tree.map(lambda x: x[:, None], (qs, mask))
+            return jax.tree.map(lambda x: x[..., 0], follow(partial(policy, h), *one_state))
 
         features = jax.ShapeDtypeStruct((task.actions, task.dim), jnp.float32)
-        return cls(fits, roots, Closure.of(first, jnp.int32(0), fits, roots, features))
+        mask = jax.ShapeDtypeStruct((task.actions,), bool) if task.masked else None
+        example = jnp.int32(0), fits, roots, features
+        soft = None if policy is None else Closure.of(followed, *example, mask)
+        return cls(fits, roots, Closure.of(first, *example), soft)
 
     def __call__(self, step: Array, view: View, /) -> Float[Array, " actions"]:
         return self.closure(step, self.fits, self.roots, view.features)
+
+    def followed(self, step: Array, view: View) -> Soft:
+        assert self.policy is not None
+        return self.policy(step, self.fits, self.roots, view.features, view.available)

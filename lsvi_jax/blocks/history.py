@@ -16,9 +16,10 @@ from lsvi_jax.blocks.covariance import FeatureRegression
 from lsvi_jax.blocks.points import Points
 from lsvi_jax.blocks.regression import Options, Regression
 from lsvi_jax.blocks.tables import checked_q
+from lsvi_jax.kernels.policy import maxima
 from lsvi_jax.primitives.feature_table import history_block
 from lsvi_jax.primitives.indexing import add, put, take
-from lsvi_jax.primitives.products import dot, largest, most_of_any_run, vecmat
+from lsvi_jax.primitives.products import dot, most_of_any_run, vecmat
 from lsvi_jax.primitives.pytrees import pytree, static
 from lsvi_jax.task import Task, Trajectory
 
@@ -92,15 +93,14 @@ class HistoryRegression(FeatureRegression):
     def along(self, task: Task, trajectory: Trajectory) -> Points:
         return self._along(_taken(trajectory).astype(jnp.float64))
 
-    def evaluate(self, task: Task, h: Array, q: Callable[[Points], Any]) -> tuple[Any, None]:
+    def evaluate(
+        self, task: Task, h: Array, q: Callable[[Points], Any], value: Callable[..., Any] = maxima
+    ) -> tuple[Any, None]:
         def one_block(b: Array, values: Any) -> Any:
-            def store(sofar: Array, table: Array) -> Array:
-                table = checked_q(table, (self.taken.shape[2], task.actions))
-                if self.forbidden is not None:
-                    table = jnp.where(take(self.forbidden, h, b), -jnp.inf, table)
-                return put(sofar, largest(table), b)
-
-            return jax.tree.map(store, values, q(self._block(h, b)))
+            shape = self.taken.shape[2], task.actions
+            tables = jax.tree.map(lambda x: checked_q(x, shape), q(self._block(h, b)))
+            found = value(tables, None if self.forbidden is None else ~take(self.forbidden, h, b))
+            return jax.tree.map(lambda sofar, new: put(sofar, new, b), values, found)
 
         tables = jax.eval_shape(lambda: q(self._block(h, h)))
         return self._over_blocks(

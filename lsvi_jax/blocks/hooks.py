@@ -13,6 +13,7 @@ from lsvi_jax.blocks.fit import Fit
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.points import Points
 from lsvi_jax.blocks.regression import Regression
+from lsvi_jax.blocks.tables import Elementwise
 from lsvi_jax.kernels.backup import capped
 from lsvi_jax.task import Task
 
@@ -66,4 +67,4 @@ def hooked_plan(agent: Any, task: Task, data: Regression, key: PRNGKeyArray) -> 
         best = functools.reduce(jnp.maximum, map(phi.predict, fit.draws))
         return capped(best if scales is None else best + fit.bonus_scale * phi.width(), fit.cap)
 
-    return backward_pass(task, data, fit, q).replace(epsilon=agent._random_share())
+    return backward_pass(task, data, fit, Elementwise(q)).replace(epsilon=agent._random_share())

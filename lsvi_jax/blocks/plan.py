@@ -1,15 +1,27 @@
 """What an algorithm decides before an episode."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Protocol, Self
 
 import jax
+import jax.core
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from lsvi_jax.blocks.closures import Closure
-from lsvi_jax.kernels.policy import Greedy, GreedyPolicy, Policy, TablePolicy, choose, greedy
+from lsvi_jax.kernels.policy import (
+    Greedy,
+    GreedyPolicy,
+    Policy,
+    Soft,
+    TablePolicy,
+    as_mask,
+    choose,
+    greedy,
+    masked,
+)
+from lsvi_jax.kernels.sampling import draw
 from lsvi_jax.kernels.ties import RELATIVE
 from lsvi_jax.primitives.indexing import take
 from lsvi_jax.primitives.pytrees import pytree, static
@@ -36,7 +48,9 @@ class Plan:
     tables: Greedy | None = None  # Q as [H,A,S] in float32, its maxima and its best actions
     chances: Float[Array, "steps actions states"] | None = None
     function: QFunction | None = None
+    soft: Soft | None = None  # from `backward_pass` with a policy, stacked over the steps
     actions: int = static(default=0)
+    masked: bool = static(default=False)  # whether a Q of −inf stands for a forbidden action
 
     @classmethod
     def from_q(
@@ -91,12 +105,47 @@ class Plan:
     @property
     def q_values(self) -> Float[Array, "steps states actions"]:
         """Q of a finite model: −inf for a forbidden action."""
-        if self.tables is None:
+        if (tables := self.tables or self.soft) is None:
             raise ValueError(
                 "this plan has no table of Q: it is a simulator's, so use plan.q(step, features), "
                 "or it was made from probabilities"
             )
-        return jnp.swapaxes(self.tables.q, -1, -2)
+        return jnp.swapaxes(tables.q, -1, -2)
+
+    @property
+    def values(self) -> Any:
+        """V of a finite model, [H,S]. With a `policy=` and several tables, a tuple of them."""
+        if (tables := self.tables or self.soft) is None:
+            raise ValueError(
+                "this plan has no table of V: it is a simulator's, so use plan.value(step, "
+                "features), or it was made from probabilities"
+            )
+        return tables.values
+
+    @property
+    def probabilities(self) -> Float[Array, "steps states actions"]:
+        """The policy in a finite model, with its ties and its epsilon. A row of NaN is invalid.
+
+        `from_q` and `from_probabilities` do not know the forbidden actions until `settled`.
+        """
+        if self.function is not None:
+            raise ValueError("a simulator's states cannot be listed, so its plan has no such table")
+        if self.tables is not None:
+            as_masks = jnp.vectorize(
+                functools.partial(as_mask, actions=self.actions),
+                signature="(s)->(a,s)" if self.tables.best.dtype != bool else "(a,s)->(a,s)",
+            )
+            weights = as_masks(self.tables.best).astype(float)
+        else:
+            weights = jnp.asarray(self.chances if self.soft is None else self.soft.chances, float)
+        weights = jnp.where(weights < 0, jnp.nan, weights).mT
+        chances = weights / weights.sum(axis=-1, keepdims=True)
+        if self.epsilon is None:
+            return chances
+        available = None if self.available is None else self.available.mT
+        if available is None and self.masked and self.chances is None:
+            available = self.q_values > -jnp.inf
+        return _dithered(chances, self.epsilon, available)
 
     def q(self, step: ArrayLike, state: Any) -> Float[Array, " actions"]:
         """Return Q for a state's index or, in a simulator, its features [A,d]."""
@@ -104,7 +153,24 @@ class Plan:
             return take(self.q_values, step, state)
         view = state if isinstance(state, View) else self.seen(state)
         q = self.function(jnp.asarray(step, jnp.int32), view).astype(jnp.float32)
-        return q if view.available is None else jnp.where(view.available, q, -jnp.inf)
+        return masked(q, view.available)
+
+    def value(self, step: ArrayLike, state: Any) -> Any:
+        """Return V, as in `values`, for a state's index or, in a simulator, its features [A,d]."""
+        if self.function is None:
+            return jax.tree.map(lambda table: take(table, step, state), self.values)
+        soft = self._followed(step, state)
+        return self.q(step, state).max() if soft is None else soft.values
+
+    def _followed(self, step: ArrayLike, state: Any) -> Soft | None:
+        """Return a simulator's policy in one state, unless it is greedy."""
+        function: Any = self.function
+        if getattr(function, "policy", None) is None:
+            return None
+        view = state if isinstance(state, View) else self.seen(state)
+        if self.masked and view.available is None:
+            view = view._replace(available=jnp.ones(self.actions, bool))
+        return function.followed(jnp.asarray(step, jnp.int32), view)
 
     def seen(self, state: Any, available: Any = None, observation: Any = None) -> Any:
         if self.function is None:
@@ -114,7 +180,7 @@ class Plan:
 
     def settled(self, task: Task) -> Self:
         """Return the plan under the task's mask and its tolerance for ties."""
-        plan = self.replace(available=None)
+        plan = self.replace(available=None, masked=task.masked)
         if self.epsilon is not None:
             epsilon = jnp.asarray(self.epsilon, jnp.float32)
             plan = plan.replace(epsilon=epsilon, available=task.available)
@@ -122,7 +188,7 @@ class Plan:
             return plan
         tolerance, mask = jnp.asarray(task.tolerance, jnp.float32), task.available
         if self.tables is not None:
-            q = self.tables.q if mask is None else jnp.where(mask, self.tables.q, -jnp.inf)
+            q = masked(self.tables.q, mask)
             plan = plan.replace(tables=jax.vmap(greedy, (0, None))(q, tolerance))
         if self.chances is not None:
             chances = jnp.where(self.chances < 0, jnp.nan, self.chances)
@@ -132,16 +198,24 @@ class Plan:
 
     @property
     def policy(self) -> Policy:
-        """The policy in a finite model."""
-        if self.chances is not None:
-            return TablePolicy(self.chances)
-        assert self.tables is not None
-        return GreedyPolicy(self.tables.best, self.epsilon, self.available, self.actions)
+        """The object that plays and scores a settled plan. For a table, read `probabilities`."""
+        if self.tables is not None:
+            return GreedyPolicy(self.tables.best, self.epsilon, self.available, self.actions)
+        if self.epsilon is not None:
+            return TablePolicy(self.probabilities.mT.astype(jnp.float32))
+        chances = self.chances if self.soft is None else self.soft.chances
+        assert chances is not None
+        return TablePolicy(chances)
 
     def act(self, step: Array, state: Any, u: Array) -> Int[Array, ""]:
         """Return the action that the uniform draw `u` selects; −1 if a function's Q is NaN."""
         if self.function is None:
             return self.policy.act(step, state, u)
+        if (soft := self._followed(step, state)) is not None:
+            chances = soft.chances.astype(u.dtype)
+            if self.epsilon is not None:
+                chances = _dithered(chances, self.epsilon, state.available)
+            return jnp.where(jnp.isfinite(chances).all(), draw(jnp.cumsum(chances), u), -1)
         assert self.tolerance is not None
         _, value, best = greedy(self.q(step, state), self.tolerance)
         action = choose(best, self.actions, u, self.epsilon, state.available)
@@ -157,3 +231,50 @@ def _by_action(name: str, table: ArrayLike) -> Float[Array, "steps actions state
     if jnp.ndim(table) != 3:
         raise ValueError(f"{name} must have shape [H,S,A], not {jnp.shape(table)}")
     return jnp.asarray(table, jnp.float32).swapaxes(1, 2)
+
+
+def _dithered(chances: Float[Array, "... actions"], epsilon: Any, available: Array | None) -> Array:
+    """Mix in the uniform policy over the available actions."""
+    allowed = jnp.ones_like(chances) if available is None else available.astype(chances.dtype)
+    uniform = allowed / allowed.sum(axis=-1, keepdims=True)
+    # A stack of plans has an epsilon for each.
+    share = jnp.expand_dims(epsilon, range(jnp.ndim(epsilon), chances.ndim)).astype(chances.dtype)
+    return chances + share * (uniform - chances)
+
+
+class _Program:
+    """Traced code. Each tracing of a function makes a new one, so they compare by their text."""
+
+    def __init__(self, jaxpr: Any) -> None:
+        self.jaxpr = jaxpr
+
+    @functools.cached_property
+    def text(self) -> str:
+        return str(self.jaxpr)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, _Program) and self.text == other.text)
+
+    def __hash__(self) -> int:
+        return len(self.jaxpr.eqns)
+
+
+@pytree
+class Closure:
+    """A Python function as a pytree, so that a plan that holds one can be stored and pass a jit."""
+
+    captured: list[Array]  # the arrays that it read from its surroundings
+    program: _Program = static()
+    result: Any = static()  # the structure of what it returns
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], *examples: Any) -> Self:
+        traced, shapes = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*examples)
+        captured = [jnp.asarray(x) for x in traced.consts]
+        return cls(captured, _Program(traced.jaxpr), jax.tree.structure(shapes))
+
+    def __call__(self, *arguments: Any) -> Any:
+        leaves = jax.tree.leaves(arguments)
+        return self.result.unflatten(
+            jax.core.eval_jaxpr(self.program.jaxpr, self.captured, *leaves)
+        )

@@ -1,5 +1,6 @@
 """The step of the backward pass that all finite models share: from Q to V and the best actions."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,6 +13,10 @@ from lsvi_jax.kernels.policy import Greedy, greedy
 from lsvi_jax.primitives.indexing import take
 from lsvi_jax.primitives.replaceable import replaceable
 from lsvi_jax.task import Task
+
+
+class Elementwise(functools.partial[Any]):
+    """Marks a `q` of ours that treats each pair alone, so the pairs may come in any shape."""
 
 
 def checked_q(q: Any, shape: tuple[int, ...]) -> Array:

@@ -1,7 +1,9 @@
 """Policies. Tables have the actions on their first axis."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
@@ -37,6 +39,58 @@ def greedy(q: Float[Array, "actions *states"], tolerance: Array) -> Greedy:
         bits = 2 ** np.arange(len(q), dtype=np.uint32).reshape(-1, *(1,) * values.ndim)
         best = total(jnp.where(best, bits, 0))
     return Greedy(q, values, best)
+
+
+def masked(q: Array, available: Array | None) -> Array:
+    return q if available is None else jnp.where(available, q, -jnp.inf)
+
+
+def maxima(tables: Any, available: Array | None) -> Any:
+    """Return V = max_a Q for each table."""
+    return jax.tree.map(lambda q: largest(masked(q, available)), tables)
+
+
+class Soft(NamedTuple):
+    """A policy that need not be greedy."""
+
+    q: Float[Array, "actions *states"]  # the first table
+    values: Any  # Σ_a π·Q, for each table
+    chances: Float[Array, "actions *states"]
+
+
+def follow(policy: Callable[[Any], Any], tables: Any, available: Array | None) -> Soft:
+    """Return π = policy(tables) over the available actions, and its values. Tables are [A,S]."""
+    first = jax.tree.leaves(tables)[0]
+    stand_in = None
+    if available is not None:
+        # −inf would turn a policy such as softmax(Q + 0·Q') to NaN, and a forbidden action's own Q
+        # could take all the probability. So it shows the Qs of the worst action that is allowed.
+        worst = jnp.argmin(jnp.where(available, first, jnp.inf), axis=0)
+        stand_in = jnp.arange(len(first))[:, None] == worst
+        tables = jax.tree.map(
+            lambda q: jnp.where(available, q, total(jnp.where(stand_in, q, 0))), tables
+        )
+    given = jnp.asarray(policy(jax.tree.map(jnp.transpose, tables)), first.dtype)
+    if given.shape not in (shape := first.shape[::-1], shape[1:], (1, len(first))):
+        raise ValueError(
+            f"policy must return a probability for each pair, shape {shape}, not {given.shape}"
+        )
+    chances = jnp.broadcast_to(given, shape).T
+    if available is not None:
+        allowed = jnp.where(available, chances, 0)
+        chances = jnp.where(total(allowed) == 0, stand_in * total(chances), allowed)
+    chances = rescaled(chances)
+
+    def value(q: Array) -> Array:
+        return total(chances * jnp.where((chances == 0) & (q == -jnp.inf), 0, q))
+
+    return Soft(masked(first, available), jax.tree.map(value, tables), chances)
+
+
+def rescaled(chances: Float[Array, "actions *states"]) -> Array:
+    """Make each state's probabilities add up to 1. A negative one gives NaN."""
+    chances = jnp.where(chances < 0, jnp.nan, chances)
+    return chances / total(chances)
 
 
 @replaceable
