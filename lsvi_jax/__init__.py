@@ -25,6 +25,7 @@ from lsvi_jax.kernels import (
     pessimistic_value_iteration,
     ridge_regression,
 )
+from lsvi_jax.kernels.ridge import Ridge
 from lsvi_jax.models.finite import LinearMDP, from_tables
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.models.switching import switching
@@ -59,6 +60,7 @@ __all__ = [
     "Observer",
     "Plan",
     "Regression",
+    "Ridge",
     "Simulator",
     "Trajectory",
     "backward_pass",

@@ -4,15 +4,22 @@
 costs. `index` picks one root from a stack.
 """
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import chex
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from lsvi_jax.primitives.precision import unshared
+from lsvi_jax.checks import real_number, whole_number
+from lsvi_jax.kernels.bonus import safe_sqrt, table_variances
+from lsvi_jax.kernels.sampling import normals
+from lsvi_jax.primitives.precision import in_float64, is_traced, packed, unpacked, unshared
 from lsvi_jax.primitives.products import dot, matvec, vecmat
+from lsvi_jax.primitives.pytrees import pytree
 from lsvi_jax.primitives.replaceable import replaceable
 
 
@@ -86,3 +93,167 @@ def update_roots(
     length = jnp.sqrt(1 + leverages)[:, None]
     gains = jax.vmap(dot)(whitened * (1 / length), roots)
     return RootUpdate(add_outer(roots, whitened * (-1 / (1 + length)), gains), gains, leverages)
+
+
+@pytree
+class Ridge:
+    """A ridge regression on vectors x that you supply, which learns one weighted sample at a time.
+
+    It holds Σ = ridge·I + Σ_i c_i x_i x_iᵀ and b = Σ_i c_i x_i y_i. Make one with `Ridge.empty`. It
+    is an immutable pytree, so it can be part of an algorithm's state and pass jit, vmap and scan.
+
+    The arithmetic is always float64. One that is made with float64 off holds its numbers as raw
+    bits, answers in float32 and has no derivative.
+    """
+
+    root: Float[Array, "*steps dim dim"]  # rootᵀ·root = Σ⁻¹
+    sums: Float[Array, "*steps dim"]  # b
+    information: Float[Array, "*steps"]  # log det(Σ / ridge)
+
+    @staticmethod
+    def empty(dim: int, ridge: ArrayLike = 1.0, *, steps: int | None = None) -> "Ridge":
+        """Return the regression before any data.
+
+        Args:
+            dim: the length of a vector x.
+            ridge: Σ starts at ridge·I.
+            steps: make a stack of this many separate regressions. The arguments and results of its
+                methods then have a first axis of that length. `at`, vmap and scan take it apart.
+        """
+        stack = () if steps is None else (whole_number("steps", steps),)
+        if np.ndim(ridge):
+            raise ValueError(f"ridge must be one number, not shape {np.shape(ridge)}")
+        if not is_traced(ridge) and real_number("ridge", ridge) <= 0:
+            raise ValueError(f"ridge must be positive, not {ridge}")
+        shape = *stack, whole_number("dim", dim)
+        return _call(_prior, not jax.enable_x64.value, (shape,), ridge)
+
+    def add(self, x: Float[ArrayLike, " dim"], y: ArrayLike, weight: ArrayLike = 1.0) -> Self:
+        """Return the regression with one more sample: the vector x, its target y and its weight c.
+
+        A weight of zero changes nothing, and a negative one gives NaN.
+        """
+        return self._call(_added, x, y, weight)
+
+    @property
+    def weights(self) -> Float[Array, " dim"]:
+        """w = Σ⁻¹b."""
+        return self._call(_weights)
+
+    def predict(self, x: Float[ArrayLike, "*points dim"]) -> Float[Array, "*points"]:
+        """Return x·w for each x."""
+        return self._call(_predictions, x)
+
+    def width(self, x: Float[ArrayLike, "*points dim"]) -> Float[Array, "*points"]:
+        """Return ‖x‖ in the Σ⁻¹ norm for each x."""
+        return self._call(_widths, x)
+
+    def draw(self, key: PRNGKeyArray) -> Float[Array, " dim"]:
+        """Return a draw from N(0, Σ⁻¹), to scale and add to the weights."""
+        return self._call(_drawn, key)
+
+    @property
+    def log_det(self) -> Float[Array, ""]:
+        """log det(Σ / ridge)."""
+        return self._call(_information)
+
+    def at(self, step: ArrayLike) -> Self:
+        """Return one regression of a stack."""
+        if jax.tree.leaves(self.sums)[0].ndim < 2 + self._in_bits:
+            raise ValueError("this is one regression. Ridge.empty(..., steps=n) makes a stack")
+        return jax.tree.map(lambda x: jnp.asarray(x)[step], self)
+
+    @property
+    def _in_bits(self) -> bool:
+        return isinstance(self.root, tuple)
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        if not self._in_bits and not (jax.enable_x64.value and self.root.dtype == jnp.float64):
+            raise ValueError(
+                "this Ridge was made with float64 on and would lose its accuracy without it. Use "
+                "it inside `with jax.enable_x64():`, or make it with float64 off"
+            )
+        return _call(function, self._in_bits, (), self, *arguments)
+
+    def _each(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Return `function(one regression, its arguments)`, for all of a stack."""
+        for _ in self.information.shape:
+            function = jax.vmap(function)
+        return function(self, *arguments)
+
+
+def _prior(shape: tuple[int, ...], ridge: Array) -> Ridge:
+    root = jnp.eye(shape[-1], dtype=jnp.float64) / jnp.sqrt(ridge.astype(jnp.float64))
+    sums = jnp.zeros(shape, jnp.float64)
+    return Ridge(jnp.broadcast_to(root, (*shape, shape[-1])), sums, sums[..., 0])
+
+
+def _added(old: Ridge, x: Array, y: Array, c: Array) -> Ridge:
+    *stack, dim = shape = old.sums.shape
+    if x.shape != shape:
+        raise ValueError(f"add takes one sample, so x must have shape {shape}, not {x.shape}")
+    for name, value in (("y", y), ("weight", c)):
+        if value.shape not in ((), shape[:-1]):
+            raise ValueError(f"{name} must have shape {shape[:-1]}, not {value.shape}")
+    x, y, c = (value.astype(jnp.float64) for value in (x, y[..., None], c[..., None]))
+    new = update_roots(old.root.reshape(-1, dim, dim), (jnp.sqrt(c) * x).reshape(-1, dim))
+    information = old.information + jnp.log1p(new.leverages).reshape(stack)
+    return Ridge(new.roots.reshape(old.root.shape), old.sums + c * x * y, information)
+
+
+def _weights(fitted: Ridge) -> Array:
+    return fitted._each(lambda one: solve(one.sums, one.root))
+
+
+def _predictions(fitted: Ridge, x: Array) -> Array:
+    return _at_points(fitted, x, lambda one, columns: vecmat(_weights(one), columns))
+
+
+def _widths(fitted: Ridge, x: Array) -> Array:
+    return _at_points(fitted, x, lambda one, columns: safe_sqrt(table_variances(one.root, columns)))
+
+
+def _drawn(fitted: Ridge, key: PRNGKeyArray) -> Array:
+    return fitted._each(lambda one, z: unwhiten(z, one.root), normals(key, fitted.sums.shape))
+
+
+def _information(fitted: Ridge) -> Array:
+    return fitted.information
+
+
+def _at_points(fitted: Ridge, x: Array, function: Callable[[Ridge, Array], Array]) -> Array:
+    *stack, dim = fitted.sums.shape
+    if x.shape[-1:] != (dim,) or x.shape[:-1][: len(stack)] != tuple(stack):
+        wanted = ", ".join(map(str, [*stack, "...", dim]))
+        raise ValueError(f"x must have shape ({wanted}), not {x.shape}")
+    columns = x.astype(jnp.float64).reshape(*stack, -1, dim).mT
+    return fitted._each(function, columns).reshape(x.shape[:-1])
+
+
+def _call(function: Callable[..., Any], in_bits: bool, fixed: tuple[Any, ...], *given: Any) -> Any:
+    """Return `function(*fixed, *given)` in float64, whether or not the caller has it."""
+
+    def array(x: Any) -> Any:
+        if isinstance(x, Ridge | jax.Array):
+            return x
+        if not in_bits or is_traced(x):
+            return jnp.asarray(unshared(x))
+        return packed(unshared(np.asarray(x)))
+
+    given = tuple(map(array, given))
+    return _on_bits(function, *fixed)(*given) if in_bits else function(*fixed, *given)
+
+
+@functools.lru_cache(maxsize=64)
+def _on_bits(function: Callable[..., Any], *fixed: Any) -> Callable[..., Any]:
+    def wide(*given: Any) -> Any:
+        result = function(*fixed, *unpacked(given))
+        return packed(result) if isinstance(result, Ridge) else result.astype(jnp.float32)
+
+    guarded = jax.custom_jvp(in_float64(wide))
+
+    @guarded.defjvp
+    def _(primals: Any, tangents: Any) -> Any:
+        raise TypeError("a Ridge has a derivative only if it is made with float64 on")
+
+    return jax.jit(guarded)
