@@ -20,8 +20,15 @@ def whole_number(name: str, value: Any, low: int = 1, high: int = 2**31 - 1) -> 
     return number
 
 
+def refuse_masked(name: str, value: Any) -> None:
+    """Refuse masked entries: NumPy and JAX would read whatever lies under the mask."""
+    if any(map(np.ma.is_masked, value if isinstance(value, list | tuple) else [value])):
+        raise ValueError(f"{name} has masked entries. Fill them in, or leave them out")
+
+
 def real_array(name: str, value: Any, *, infinite: bool = False) -> np.ndarray:
     """Return a read-only float64 copy of `value`, which must be real and, by default, finite."""
+    refuse_masked(name, value)
     try:
         array = np.array(value)
     except ValueError as error:

@@ -9,6 +9,7 @@ import pytest
 from support import DENSE, random_history
 
 import lsvi_jax as lj
+from lsvi_jax.kernels.offline import read_log
 
 H, S, A = DENSE.rewards.shape
 _rng = np.random.default_rng(0)
@@ -92,8 +93,115 @@ def test_under_vmap_and_grad():
         ({"bonus_scale": -1}, "bonus_scale must be zero or positive"),
         ({"floor": [0, 0]}, "floor must be one number or 4"),
         ({"available": MASK[0].T}, "available must have shape"),
+        ({"available": np.where(MASK, 0, -np.inf)}, "True or False .* not -inf"),
+        ({"available": np.ma.array(MASK, mask=MASK)}, "available has masked entries"),
+        ({"states": np.zeros((30, H + 1), int)}, r"Pass states\[:, :-1\] as the states"),
+        ({"rewards": DATA.rewards[:9]}, r"\[episodes, H\], not .* rewards \[9, 4\]"),
+        ({"features": FEATURES[:2]}, "features must have shape .* the log has 4 steps"),
+        ({"floor": 2}, "floor must not exceed cap, but at step 3"),
+        ({"ridge": [1, 1]}, "ridge must be one number"),
     ],
 )
 def test_bad_input_is_named(change, message):
+    given = {"features": FEATURES} | DATA._asdict() | SETTINGS
     with pytest.raises((TypeError, ValueError), match=message):
-        lj.pessimistic_value_iteration(FEATURES, **DATA._asdict() | SETTINGS | change)
+        lj.pessimistic_value_iteration(**given | change)
+
+
+def bandit(rewards, actions=(0, 1), arms=2, **settings):
+    """Return the Q of arms that were pulled once each, with next to no ridge and no bonus."""
+    a = np.array(actions)[:, None]
+    log = 0 * a, a, np.array(rewards)[:, None], 0 * a
+    settings = {"bonus_scale": 0, "ridge": 1e-6} | settings
+    return lj.pessimistic_value_iteration(np.eye(arms)[None], *log, **settings).q_values[0, 0]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("rewards", "remedy"), [([3, 40], "cap=40"), ([-9, -1], "floor=-9")])
+def test_rewards_past_a_default_limit_get_a_remedy_that_works(rewards, remedy):
+    with pytest.warns(RuntimeWarning, match=remedy) as caught:
+        jax.eval_shape(lambda: bandit(rewards))
+    assert [warning.filename for warning in caught] == [__file__]
+    name, value = remedy.split("=")
+    np.testing.assert_allclose(bandit(rewards, **{name: float(value)}), rewards, rtol=1e-5)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_reward_of_padding_gives_no_warning():
+    jax.eval_shape(lambda: bandit([0.5, 99, -99], actions=[0, -1, -1]))
+
+
+def test_the_advised_bonus_keeps_an_unlogged_arm_from_looking_best():
+    settings = {"actions": [0, 0], "floor": -9, "ridge": 0.04}
+    assert bandit([-5, -5], bonus_scale=0.3, **settings).argmax() == 1
+    assert bandit([-5, -5], bonus_scale=9 * 0.2, **settings).argmax() == 0
+
+
+def test_a_traced_mask_that_is_not_boolean_gives_nan():
+    q = jax.jit(lambda mask: bandit([0.25, 0.5], available=mask))
+    np.testing.assert_allclose(q(np.array([[1.0, 0.0]])), [0.25, -np.inf], rtol=1e-5)
+    assert np.isnan(q(np.array([[0, -np.inf]])).max())
+
+
+@pytest.mark.parametrize("form", [lambda x: x, list])
+@pytest.mark.parametrize("fields", [(0, 1, 2), (0,), (1,), (2,)])
+def test_a_numpy_mask_is_padding(fields, form):
+    s, a, _, s_next = padded()
+    log = [x.astype(np.uint8) if x.dtype.kind == "i" else x for x in DATA]
+    for i in fields:
+        log[i] = form(np.ma.array(log[i], mask=s < 0))
+    found = read_log(*log[:3], np.ma.array(log[3], mask=s_next < 0))
+    np.testing.assert_array_equal(found.played, a >= 0)
+    np.testing.assert_array_equal(found.goes_on, s_next >= 0)
+
+
+def test_a_masked_log_gives_the_q_of_a_padded_one():
+    log = [np.ma.array(x, mask=y == -1) for x, y in zip(DATA, padded([-1] * 4), strict=True)]
+    q = jax.jit(lambda: lj.pessimistic_value_iteration(FEATURES, *log, **SETTINGS).q_values)()
+    np.testing.assert_allclose(q, by_numpy(), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "index",
+    [np.int64(2**32), np.int64(-(2**32)), np.int64(2**32 - 1), np.uint32(2**32 - 1), np.uint8(255)],
+    ids=repr,
+)
+def test_an_index_never_wraps_into_range_or_to_padding(index):
+    wild, zero = np.full((1, 1), index), np.zeros((1, 1), int)
+    with jax.enable_x64(True):
+        traced = jax.jit(read_log)(wild, wild, zero, wild)
+    for log in (read_log(wild, wild, zero, wild), traced):
+        assert log.goes_on.all()
+        assert not any(-1 <= x.item() < 255 for x in (log.states, log.actions, log.next_states))
+
+
+def test_state_two_to_the_32_gives_nan():
+    log = [[2**32]], [[0]], [[1.0]], [[0]]
+    for kernel in (lj.pessimistic_value_iteration, lj.backward_value_iteration):
+        assert np.isnan(kernel(np.eye(2)[None], *log, bonus_scale=0, ridge=1).q_values).all()
+
+
+def test_a_state_with_no_action_is_terminal():
+    def value(rewards):
+        # Action 0 ends in state 1, and action 1 stays in state 0 and then takes action 0.
+        log = [[0, -1], [0, 0]], [[0, -1], [1, 0]], rewards, [[1, -1], [0, 1]]
+        settings = {"bonus_scale": 0, "ridge": 1e-6, "available": [[1, 1], [0, 0]]}
+        q = lj.pessimistic_value_iteration(np.eye(4).reshape(2, 2, 4), *log, **settings).q_values
+        return q[0, 0].max(), q[0]
+
+    slopes, q = jax.jit(jax.grad(value, has_aux=True))(np.array([[0.5, 0], [0.25, 0.5]]))
+    np.testing.assert_allclose(q, [[0.5, 0.75], [-np.inf, -np.inf]], rtol=1e-5)
+    np.testing.assert_allclose(slopes, [[0, 0], [1, 1]], atol=1e-5)
+
+
+def test_the_optimistic_kernel_reads_its_log_alike():
+    def plan(**changes):
+        given = DATA._asdict() | {"bonus_scale": 1, "ridge": 1} | changes
+        return jax.eval_shape(lambda: lj.backward_value_iteration(FEATURES, **given))
+
+    with pytest.warns(RuntimeWarning, match="Pass cap=160"):
+        plan(rewards=np.full((30, H), 40))
+    with pytest.raises(ValueError, match="rewards has masked entries"):
+        plan(rewards=np.ma.masked_less(DATA.rewards, 0.5))
+    with pytest.raises(ValueError, match="cap must be one number or 4"):
+        plan(cap=np.ones(A))
