@@ -1,1 +1,3 @@
 """One file for each algorithm."""
+
+from lsvi_jax.agents import fields as fields

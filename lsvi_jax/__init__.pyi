@@ -1,0 +1,94 @@
+# The public names. `__init__.py` imports each from here when it is first used.
+
+from . import agents as agents
+from . import envs, features, reference, theory
+from . import kernels as kernels
+from .agents.decoder_ucb import DecoderUCB
+from .agents.epsilon_greedy import EpsilonGreedy
+from .agents.lin_ucb import LinUCB
+from .agents.lmc_lsvi import LMCLSVI
+from .agents.lsvi_ucb import LSVIUCB
+from .agents.lsvi_ucb_plus_plus import LSVIUCBPlusPlus
+from .agents.psrl import PSRL
+from .agents.randomised import LSVIPHE, RLSVI
+from .agents.ucbvi import UCBVI
+from .blocks.backward import backward_pass
+from .blocks.base import Agent
+from .blocks.plan import Plan
+from .blocks.protocol import Algorithm
+from .blocks.regression import Regression
+from .envs.gym import from_gymnasium
+from .envs.gymnax import from_gymnax
+from .kernels import (
+    backward_value_iteration,
+    elliptical_bonus,
+    pessimistic_value_iteration,
+    ridge_regression,
+)
+from .kernels.ridge import Ridge
+from .models.finite import LinearMDP, from_tables
+from .models.simulator import Simulator
+from .models.switching import switching
+from .models.values import optimal_value, policy_value
+from .observers import Observer
+from .primitives.pytrees import static
+from .results.plots import plot_final, plot_regret
+from .results.statistics import confidence_band
+from .results.tables import summary
+from .studies.compare import compare
+from .studies.storage import load
+from .sweeps.contract import check_algorithm
+from .sweeps.sweep import sweep
+from .task import Trajectory
+from .tuning.gradient import estimate_regret, expected_regret
+from .tuning.tune import tune
+
+__version__: str
+__all__ = [
+    "LMCLSVI",
+    "LSVIPHE",
+    "LSVIUCB",
+    "PSRL",
+    "RLSVI",
+    "UCBVI",
+    "Agent",
+    "Algorithm",
+    "DecoderUCB",
+    "EpsilonGreedy",
+    "LSVIUCBPlusPlus",
+    "LinUCB",
+    "LinearMDP",
+    "Observer",
+    "Plan",
+    "Regression",
+    "Ridge",
+    "Simulator",
+    "Trajectory",
+    "backward_pass",
+    "backward_value_iteration",
+    "check_algorithm",
+    "compare",
+    "confidence_band",
+    "elliptical_bonus",
+    "envs",
+    "estimate_regret",
+    "expected_regret",
+    "features",
+    "from_gymnasium",
+    "from_gymnax",
+    "from_tables",
+    "load",
+    "optimal_value",
+    "pessimistic_value_iteration",
+    "plot_final",
+    "plot_regret",
+    "policy_value",
+    "reference",
+    "ridge_regression",
+    "static",
+    "summary",
+    "sweep",
+    "switching",
+    "theory",
+    "tune",
+]
