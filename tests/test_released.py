@@ -47,11 +47,12 @@ def mark_checkpoints(out):
     return sorted(seeds), episode
 
 
-def assert_carried_on(result, root, seeds, episode):
+def assert_carried_on(result, root, env, episode):
     expected = read(root / "continued.nc").sel(seed=result["seed"])
-    expected["cumulative_reward"] += MARK * (
-        expected["seed"].isin(seeds) & (expected["episode"] > episode)
-    )
+    marks = MARK * ((expected["seed"] < 2) & (expected["episode"] > episode))
+    expected["cumulative_reward"] += marks
+    if isinstance(env, lj.Simulator) and "regret" in expected:  # estimated from the rewards
+        expected["regret"] -= marks
     # One different action would move a reward or a regret by far more than this.
     xr.testing.assert_allclose(result[list(expected)], expected, rtol=1e-5, atol=1e-4)
     assert not result["failed"].any()
@@ -112,19 +113,20 @@ def test_more_episodes(name, tmp_path):
     # A new seed must draw what the release drew. It may compile again, so few samples get one.
     seeds = 3 if name in ("family", "switching", "slots_of_many_states", "per_action_masked") else 2
     result = sweep(**settings, episodes=episodes, seeds=seeds, out=out)
-    assert_carried_on(result, tmp_path, [0, 1], stored)
+    assert_carried_on(result, tmp_path, settings["env"], stored)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", STOPPED)
 def test_a_stopped_sweep_resumes(name, tmp_path):
     out = unpack(name, tmp_path)
-    assert mark_checkpoints(out) == ([0], 300)
+    assert mark_checkpoints(out) == ([0, 1], 300)
     result = sweep(**STOPPED[name], episodes=520, seeds=2, out=out)
-    assert_carried_on(result, tmp_path, [0], 300)
+    assert_carried_on(result, tmp_path, STOPPED[name]["env"], 300)
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:a best value lies on the edge")
 def test_a_study_gains_a_seed(tmp_path):
     out = unpack("study", tmp_path)
     before = {path: path.read_bytes() for path in out.rglob("pieces/*.npz")}

@@ -1,4 +1,4 @@
-"""Backward value iteration (Jin, Yang, Wang and Jordan, 2020, Algorithm 1)."""
+"""The backward pass over the steps of an episode."""
 
 from collections.abc import Callable
 from typing import TypeVar

@@ -181,9 +181,8 @@ def read_log(
     for name, rows in given.items():
         listed = isinstance(rows, list | tuple)
         if listed and len({np.shape(row) for row in rows}) > 1:
-            raise ValueError(
-                f"the episodes in {name} differ in length" + f". {_HOW_TO_PAD}" * padded
-            )
+            remedy = f". {_HOW_TO_PAD}" * padded
+            raise ValueError(f"the episodes in {name} differ in length{remedy}")
         if padded and not is_traced(rows):
             rows = np.ma.array(rows)
             rows, masks[name] = rows.data, np.ma.getmaskarray(rows)

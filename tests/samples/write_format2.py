@@ -62,7 +62,7 @@ for name, settings in STOPPED.items():
     with archive(name) as root:
         with (
             mock.patch.object(workers.Threads, "task_seconds", 0),  # blocks of 100 episodes
-            mock.patch("joblib.cpu_count", return_value=1),  # so that one seed is never begun
+            mock.patch("joblib.cpu_count", return_value=1),  # both seeds in one piece
             interrupted(checkpoints.Saver, "accept", lambda saver, piece: piece.done == 300),
         ):
             lj.sweep(**settings, episodes=520, seeds=2, out=root / "stored")
