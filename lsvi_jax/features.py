@@ -36,11 +36,31 @@ class FeatureMap:
         object.__setattr__(self, "actions", whole_number("actions", self.actions, high=_MAX_SIZE))
 
     def __call__(self, state: Any, h: Any = None) -> Float[Array, "actions dim"]:
-        own = np.eye(self.actions, dtype=bool)[:, :, None]
-        return jnp.where(own, self.vector(state)[None, None], 0).reshape(self.actions, -1)
+        return _per_action(np.eye(self.actions, dtype=bool)[:, :, None], self.vector(state))
 
     def __repr__(self) -> str:
         return f"<{self.name} features for {self.actions} actions>"
+
+
+def _spread(own: Array, vector: Array) -> Float[Array, "actions dim"]:
+    return jnp.where(own, vector[None, None], 0).reshape(len(own), -1)
+
+
+# Traced code shows the call under this name, which no user's function can have by accident.
+_spread.__name__ = "lsvi_jax.per_action"
+_per_action = jax.jit(_spread)
+
+
+def action_dim(program: Any, output: int = 0) -> int | None:
+    """Return the length of ψ if a traced function returns a feature map's e_a ⊗ ψ, unaltered."""
+    program = getattr(program, "jaxpr", program)
+    for eqn in program.eqns:
+        for i, var in enumerate(eqn.outvars):
+            if var is program.outvars[output] and eqn.primitive.name == "jit":
+                ours = eqn.params["name"] == _spread.__name__
+                actions, dim = var.aval.shape
+                return dim // actions if ours else action_dim(eqn.params["jaxpr"], i)
+    return None
 
 
 def _is_traced(value: Any) -> bool:

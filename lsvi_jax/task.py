@@ -31,6 +31,8 @@ class Task:
     # One-hot only: how many distinct next states an action can have, if far fewer than all.
     branching: int | None = static(default=None)
     observation: jax.ShapeDtypeStruct | None = static(default=None)  # a simulator's, if it has one
+    # A simulator's only: the length of ψ, if its features are known to be φ(s,a) = e_a ⊗ ψ(s).
+    action_dim: int | None = static(default=None)
 
     @property
     def tabular(self) -> bool:

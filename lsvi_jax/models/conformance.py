@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from lsvi_jax.features import action_dim
 from lsvi_jax.models.programs import digest_constants, key_and_index, reads
 from lsvi_jax.models.sample import Sample
 
@@ -22,6 +23,7 @@ class Traced(NamedTuple):
     digests: dict[str, str]  # of the constants in the code
     observation: jax.ShapeDtypeStruct | None
     stationary: bool
+    action_dim: int | None
 
 
 def _trace(signature: str, function: Function, *arguments: Any) -> tuple[Any, Any]:
@@ -71,7 +73,8 @@ def check_functions(
     """Check shapes and types by tracing."""
     key, index = key_and_index()
     starting, state = _trace("reset(key)", reset, key)
-    seeing, phi = _trace("features(state, h)", features, state, index)
+    with jax.disable_jit(False):  # a feature map is known by its jitted call
+        seeing, phi = _trace("features(state, h)", features, state, index)
     if not _is_real(phi, rank=2) or 0 in phi.shape:
         raise ValueError(
             "the simulator's features(state, h) must return one real array of shape "
@@ -114,7 +117,7 @@ def check_functions(
         observation = jax.ShapeDtypeStruct(seen.shape, seen.dtype)
         if observing.eqns:  # handing over a part of the state adds no numbers
             digests["observe"] = digest_constants(observing)
-    return Traced(phi.shape[0], phi.shape[1], digests, observation, stationary)
+    return Traced(phi.shape[0], phi.shape[1], digests, observation, stationary, action_dim(seeing))
 
 
 def require_actions(features: Function, observation: Any, actions: int) -> None:

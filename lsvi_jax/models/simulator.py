@@ -17,7 +17,7 @@ from lsvi_jax.models.tasks import simulated_task
 from lsvi_jax.primitives.precision import float64_scope, is_traced
 from lsvi_jax.task import Task
 
-MAX_STEP_NUMBERS = 2**26  # horizon × dim × (dim + actions): what a run holds before any history
+MAX_STEP_NUMBERS = 2**26  # what a run holds before any history: Σ, and an episode's features
 
 
 # Compared by identity: the functions may be unhashable. `Recipe` finds those that do the same.
@@ -94,10 +94,10 @@ class Simulator:
             traced = check_functions(
                 self.reset, self.step, self.features, self.available, self.observe
             )
-        size = self.horizon * traced.dim * (traced.dim + traced.actions)
+        size = self.horizon * traced.dim * ((traced.action_dim or traced.dim) + traced.actions)
         if size > MAX_STEP_NUMBERS:
             raise ValueError(
-                f"horizon × dim × (dim + actions) is {size:,}, above the limit of "
+                f"horizon × dim × (an action's features + actions) is {size:,}, above the limit of "
                 f"{MAX_STEP_NUMBERS:,} for a simulator. Use fewer features or a shorter horizon"
             )
         return traced

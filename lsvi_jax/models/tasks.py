@@ -69,4 +69,5 @@ def simulated_task(model: Simulator) -> Task:
         states=None,
         masked=model.available is not None,
         observation=model._observation,
+        action_dim=model._traced.action_dim,
     )
