@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from lsvi_jax.agents.decoders import Decoder, Samples, trained
-from lsvi_jax.agents.fields import NON_NEGATIVE, POSITIVE, Range, traced
+from lsvi_jax.blocks.fields import COUNT, NON_NEGATIVE, POSITIVE, traced
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import whole_number
@@ -21,8 +21,6 @@ from lsvi_jax.kernels.backup import backward
 from lsvi_jax.primitives.products import dot
 from lsvi_jax.primitives.pytrees import static
 from lsvi_jax.task import Task, Trajectory, View
-
-_COUNT = Range("a whole number from 1 to 2³⁰", lambda x: (x >= 1) & (x <= 2**30) & (x == x.round()))
 
 
 class Memory(NamedTuple):
@@ -64,7 +62,7 @@ class DecoderUCB(Algorithm):
     bonus_scale: Any = traced(default=0.5, valid=NON_NEGATIVE)
     ridge: Any = traced(default=0.03, valid=POSITIVE)
     learning_rate: Any = traced(default=1.0, valid=POSITIVE, kw_only=True)
-    round_length: Any = traced(default=200, valid=_COUNT, kw_only=True)
+    round_length: Any = traced(default=200, valid=COUNT, kw_only=True)
     explore_for: Any = traced(default=None, valid=NON_NEGATIVE, kw_only=True)
     latents: int = static(default=3, kw_only=True)
     slots: int = static(default=96, kw_only=True)

@@ -4,9 +4,9 @@ from typing import Any
 
 from jaxtyping import Array, PRNGKeyArray
 
-from lsvi_jax.agents.fields import POSITIVE, PROBABILITY, traced
 from lsvi_jax.blocks.backward import backward_pass
 from lsvi_jax.blocks.base import Agent
+from lsvi_jax.blocks.fields import POSITIVE, PROBABILITY, traced
 from lsvi_jax.blocks.fit import Fit
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.points import Points

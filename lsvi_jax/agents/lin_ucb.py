@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from lsvi_jax.agents.fields import ANY, NON_NEGATIVE, OPEN_PROBABILITY, POSITIVE, traced
 from lsvi_jax.agents.lsvi_ucb import optimistic_plan
 from lsvi_jax.blocks.base import Agent
+from lsvi_jax.blocks.fields import ANY, NON_NEGATIVE, OPEN_PROBABILITY, POSITIVE, traced
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.regression import Regression
 from lsvi_jax.task import Task

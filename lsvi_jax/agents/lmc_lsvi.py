@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from lsvi_jax.agents.fields import FRACTION, POSITIVE, Range, traced
 from lsvi_jax.blocks.backward import backward_pass
+from lsvi_jax.blocks.fields import FRACTION, POSITIVE, Range, traced
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.blocks.regression import Regression

@@ -6,9 +6,9 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from lsvi_jax.agents.fields import NON_NEGATIVE, POSITIVE, traced
 from lsvi_jax.blocks.backward import backward_pass
 from lsvi_jax.blocks.base import Agent
+from lsvi_jax.blocks.fields import NON_NEGATIVE, POSITIVE, traced
 from lsvi_jax.blocks.fit import Fit
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.points import Points

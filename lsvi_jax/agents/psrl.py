@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from lsvi_jax.agents.fields import POSITIVE, Range, traced
 from lsvi_jax.agents.ucbvi import require_tabular
+from lsvi_jax.blocks.fields import POSITIVE, Range, traced
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.kernels.gamma import dirichlet, log_gamma

@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from lsvi_jax.agents.fields import ABOVE_ONE, ANY, FRACTION, traced
 from lsvi_jax.blocks import stepwise
+from lsvi_jax.blocks.fields import ABOVE_ONE, ANY, FRACTION, traced
 from lsvi_jax.blocks.hooks import Hooks, has_bonus, hooked_plan, uses_hooks
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import Algorithm, overrides

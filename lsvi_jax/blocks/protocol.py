@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from lsvi_jax.agents.fields import checked, make_pytree, traced, traced_fields
+from lsvi_jax.blocks.fields import checked_value, make_pytree, traced, traced_fields
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.primitives.pytrees import static
 from lsvi_jax.task import Task, Trajectory
@@ -19,9 +19,10 @@ from lsvi_jax.task import Task, Trajectory
 class Algorithm:
     """Subclass this, declare the fields as in a dataclass, and write `init`, `plan` and `update`.
 
-    A field is traced: it holds numbers that reach the methods as JAX arrays, so it can go on a
-    grid or be tuned. Declare any other with `static`. The methods describe one run in ordinary
-    JAX. A sweep calls them with float64 on: in each episode `plan`, and afterwards `update`.
+    A field is traced: it holds numbers, or any pytree of arrays, that reach the methods as JAX
+    arrays. So a number can go on a grid or be tuned. Declare any other field with `static`. The
+    methods describe one run in ordinary JAX. A sweep calls them with float64 on: in each episode
+    `plan`, and afterwards `update`.
     """
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -30,7 +31,7 @@ class Algorithm:
 
     def __post_init__(self) -> None:
         for name, field in traced_fields(self).items():
-            object.__setattr__(self, name, checked(name, field, getattr(self, name)))
+            object.__setattr__(self, name, checked_value(name, field, getattr(self, name)))
 
     def init(self, task: Task, *, episodes: int) -> Any:
         """Return the state before any data: any pytree of arrays, for at most `episodes`."""

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from lsvi_jax.blocks.backward import narrowed
+from lsvi_jax.blocks.fields import map_reals
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.primitives.precision import in_float64, in_scope, packed, unpacked, unshared
@@ -27,11 +28,11 @@ def _compiled(step: Callable[..., Any], *fixed: Any) -> Callable[..., Any]:
     """Compile `step(*fixed, agent, task, ...)` to run in float64, and refuse its derivative."""
 
     def widened(agent: Algorithm, task: Task, *arguments: Any) -> Any:
-        agent, wide = jax.tree.map(lambda x: jnp.asarray(x, jnp.float64), (agent, task))
+        agent, wide = map_reals(lambda x: jnp.asarray(x, jnp.float64), (agent, task))
         if wide.features is not None:
             features = replace(wide.features, columns=wide.features.columns.astype(jnp.float32))
             wide = replace(wide, features=features)
-        return step(*fixed, agent, replace(wide, available=task.available), *arguments)
+        return step(*fixed, agent, wide, *arguments)
 
     guarded = jax.custom_jvp(in_float64(widened))
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lsvi_jax import __version__
+from lsvi_jax.primitives.pytrees import by_path
 from lsvi_jax.results.config import CODE, vars_of
 from lsvi_jax.sweeps.fingerprint import digest, foreign_parts, members
 
@@ -33,6 +34,8 @@ def _written(value: Any, unwritten: list[Any]) -> Any:
         return [_written(x, unwritten) for x in value]
     if type(value) is dict and all(type(key) is str for key in value):
         return {key: _written(x, unwritten) for key, x in sorted(value.items())}
+    if (arrays := by_path(value)) and all(isinstance(x, np.ndarray) for x in arrays.values()):
+        return _written(arrays, unwritten)  # a traced field that is a pytree, such as a Trajectory
     unwritten.append(value)
     return f"<{getattr(value, '__name__', type(value).__name__)}>"
 

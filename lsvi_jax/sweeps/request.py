@@ -8,7 +8,7 @@ from typing import Any, cast
 import jax
 import numpy as np
 
-from lsvi_jax.agents.fields import checked, traced_fields
+from lsvi_jax.blocks.fields import checked_value, traced_fields
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import real_array, require_distinct, whole_number, whole_numbers
 from lsvi_jax.mistakes import require_methods
@@ -165,7 +165,16 @@ def _grid_of(grid: Any, agents: dict[str, Algorithm], models: list[Model]) -> di
                     f"the grid cannot vary {name!r}: the traced fields of {who} are "
                     f"{', '.join(fields)}{hint}"
                 )
+            own = getattr(agent, name)
+            if own is not None and not jax.tree_util.all_leaves([own]):
+                raise ValueError(
+                    f"the grid cannot vary {name!r}, which is a {type(own).__name__} and not one "
+                    "array. Pass named agents to compare its values"
+                )
             values = np.atleast_1d(real_array(f"the grid of {name}", given, infinite=True))
+            with np.errstate(invalid="ignore"):  # an array of integers or booleans stays one
+                typed = values.astype(getattr(own, "dtype", np.float64))
+            values = typed if (typed == values).all() else values
             field = fields[name]
             shape = np.shape(getattr(agent, name)) if field.any_shape else ()
             if values.ndim != 1 + field.per_step + len(shape) or not values.size:
@@ -174,7 +183,7 @@ def _grid_of(grid: Any, agents: dict[str, Algorithm], models: list[Model]) -> di
                 raise ValueError(f"the grid of {name} must be a non-empty list of {each}")
             if values.ndim == 1:
                 require_distinct(f"the grid of {name}", values)
-            axes[name] = checked(name, field, values)
+            axes[name] = checked_value(name, field, values)
             check_agent(agent.replace(**{name: values[0]}), models)
     return axes
 

@@ -12,9 +12,9 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from lsvi_jax.agents.fields import ANY, traced_fields
 from lsvi_jax.backends.internals import eval_context
 from lsvi_jax.blocks.base import Agent
+from lsvi_jax.blocks.fields import ANY, map_reals, traced_fields
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import whole_number
 from lsvi_jax.models.parametric import require_callable_with
@@ -87,7 +87,8 @@ def expected_regret(
     The value and the derivatives in the agent's fields and in `parameters` are unbiased for this
     smoothed quantity. A field that is None or infinite stays so, and the derivative of an infinite
     one is zero. A built-in agent's field that is zero or negative is not smoothed and has the
-    derivative NaN, unless it is `additive`. There is no second derivative: asking for it raises.
+    derivative NaN, unless it is `additive`. Fields of whole numbers, booleans or several arrays
+    are held fixed, with the derivative zero. There is no second derivative: asking for it raises.
 
     Args:
         env: a model, a sequence of equally shaped ones to average over, or a function that makes
@@ -155,7 +156,8 @@ def _checked(
     ready = None if is_traced(varied) else _admitted(instances_of(env, parameters, varied), agent)
     # Building the agent anew checks values that arrived by tree arithmetic.
     given = agent.replace(), {k: jnp.asarray(x) if is_traced(x) else x for k, x in varied.items()}
-    agent, varied, widths = jax.tree.map(lambda x: jnp.asarray(x, float), (*given, widths))
+    agent = map_reals(lambda x: jnp.asarray(x, float), given[0])
+    varied, widths = jax.tree.map(lambda x: jnp.asarray(x, float), (given[1], widths))
     job = _Job(env, fixed, ready, episodes, _Pairs(runs, tuple(additive)), progress, resources)
     return job, _Inputs(agent, varied, widths, _one_key(key))
 
@@ -207,7 +209,7 @@ def _sample(
 ) -> RegretEstimate:
     """Estimate in float64, on NumPy arrays or on tracers."""
     xp, (noise, instances, streams) = arrays_for(inputs, draws), draws
-    inputs = jax.tree.map(lambda x: x.astype(np.float64), inputs._replace(key=None))
+    inputs = map_reals(lambda x: x.astype(np.float64), inputs._replace(key=None))
     agent, point = inputs.agent, inputs.point
     ranges = {name: variables.range_of(agent, name) for name in point}
 
@@ -306,7 +308,8 @@ def _value(job: _Job, inputs: _Inputs) -> Array:
 
 
 def _value_jvp(job: _Job, primals: tuple[_Inputs], tangents: tuple[_Inputs]) -> tuple[Array, Array]:
-    moving = {k: x for k, x in tangents[0].point.items() if not isinstance(x, SymbolicZero)}
+    given = vars(tangents[0].agent) | tangents[0].parameters
+    moving = {k: given[k] for k in primals[0].point if not isinstance(given[k], SymbolicZero)}
     for name in moving:
         if name not in primals[0].widths:
             raise ValueError(

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lsvi_jax.agents.fields import Range, traced_fields
 from lsvi_jax.blocks.base import Agent
+from lsvi_jax.blocks.fields import Range, continuous_fields, traced_fields
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import real_array
 from lsvi_jax.tuning import variables
@@ -84,7 +84,7 @@ def space_of(
 
 
 def _names(agent: Algorithm, parameters: Values, fields: Any) -> list[str]:
-    tunable = traced_fields(agent)
+    tunable = continuous_fields(agent)
     if fields is None:
         # The options that all least-squares agents share are the experimenter's choices.
         shared = traced_fields(Agent) if isinstance(agent, Agent) else ()

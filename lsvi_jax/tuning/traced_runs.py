@@ -19,6 +19,7 @@ from jaxtyping import Array, Float, Int
 
 from lsvi_jax import rollout
 from lsvi_jax.backends import layouts, plain
+from lsvi_jax.blocks.fields import map_reals
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.primitives.precision import packed, unpacked
@@ -68,7 +69,8 @@ class Family:
 
 def _cut(model: Model, agent: Algorithm, runs: int, episodes: int, given: Resources) -> Cut:
     blank = Runs({}, {}, np.zeros(runs, int), np.zeros((runs, 2), np.uint32))
-    batch = Batch.of([model], jax.tree.map(lambda x: np.ones(x.shape), agent), blank, episodes)
+    ones = map_reals(np.float64, jax.tree.map(lambda x: np.ones(x.shape, x.dtype), agent))
+    batch = Batch.of([model], ones, blank, episodes)
     workers = Threads(batch)  # only asked what one of them would do
     machine = workers.machine = workers.machine._replace(devices=1, threads=1)
     budget = given.max_memory or max(1, machine.memory)

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from lsvi_jax.agents import fields
-from lsvi_jax.agents.fields import Range, traced_fields
+from lsvi_jax.blocks import fields
+from lsvi_jax.blocks.fields import Range, traced_fields
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import real_array, real_number
 from lsvi_jax.primitives.precision import is_traced
@@ -24,8 +24,8 @@ _LIMITS = {
 
 
 def hyperparameters(agent: Algorithm) -> dict[str, Any]:
-    """Return the traced fields that are set."""
-    values = {name: getattr(agent, name) for name in traced_fields(agent)}
+    """Return the fields that are set and can be smoothed."""
+    values = {name: getattr(agent, name) for name in fields.continuous_fields(agent)}
     return {name: value for name, value in values.items() if value is not None}
 
 
