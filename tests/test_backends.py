@@ -13,9 +13,6 @@ from support import DENSE, MANY_STATES, RIVER, finish, python, sweep
 
 import lsvi_jax as lj
 from lsvi_jax.backends import choices, layouts, xla
-from lsvi_jax.backends.lane_rules import Lanes
-from lsvi_jax.backends.lanes import in_lanes
-from lsvi_jax.primitives.indexing import gather
 from lsvi_jax.primitives.precision import float64_scope
 from lsvi_jax.sweeps import engine, machine, request, tiling
 
@@ -61,38 +58,6 @@ def test_a_tuned_layout_gives_the_plain_one_s_runs(case, tuned):
         np.testing.assert_allclose(found["cumulative_reward"], plain["cumulative_reward"], 1e-9)
         # A near tie in a state that is not visited can move the regret a little.
         np.testing.assert_allclose(found["regret"], plain["regret"], rtol=1e-3)
-
-
-def zoo(x, table, i):
-    """Operations with a rule, without one, and control flow that differs between runs."""
-    grown = lax.fori_loop(0, i, lambda k, y: y + k, x)
-    chosen = lax.switch(i % 3, [jnp.sin, jnp.cos, jnp.abs], x)
-    carried, rows = lax.scan(lambda c, row: (c * 0.5 + row @ x, c), 1.0, table, reverse=True)
-    return {
-        "loops": (grown, chosen, carried, rows),
-        "products": (table @ x, jnp.einsum("i,j,kj->ki", x, x, table), jnp.outer(x, x) @ x),
-        "indexing": (table[i], x[i], x[jnp.array([2, 0])], x.at[i].add(1), table[:, i], x[::-2]),
-        "rows": (gather(table, jnp.stack([i, 0])), gather(jnp.outer(x, x), i), (table * x)[i]),
-        "windows": (lax.dynamic_slice(jnp.outer(x, x), (i, 1), (2, 2)), jnp.pad(x, 1)),
-        "shapes": (jnp.stack([x, table[0]], 1).T.reshape(-1), jnp.concatenate([x, table[1]])),
-        "reductions": (x.max(), (x > 0).any(), jnp.argmax(table * x, 0), jnp.cumsum(x), x.prod()),
-        "others": (jnp.sort(x), jax.nn.relu(x), jax.random.normal(jax.random.key(i), (2,))),
-        "shared": table.sum(),
-    }
-
-
-@pytest.mark.parametrize("written_out", [True, False])
-def test_lanes_are_vmap_by_another_rule(written_out):
-    rng = np.random.default_rng(0)
-    arguments = rng.normal(size=(4, 6)), rng.normal(size=(5, 4)), np.arange(6) % 4
-    axes, lanes = (-1, None, -1), Lanes(6, lax.optimization_barrier, written_out)
-    with float64_scope():
-        found, expected = (
-            jax.jit(f)(*arguments) for f in (in_lanes(zoo, axes, lanes), jax.vmap(zoo, axes, -1))
-        )
-    jax.tree.map(
-        lambda a, b: np.testing.assert_allclose(a, b, atol=1e-12, strict=True), found, expected
-    )
 
 
 @slow

@@ -16,6 +16,14 @@ _ELEMENTWISE = """abs add add_any and atan2 ceil clamp clz convert_element_type 
     neg not or population_count pow rem round rsqrt select_n shift_left shift_right_arithmetic
     shift_right_logical sign sin sqrt square stop_gradient sub tanh threefry2x32 xor"""
 ELEMENTWISE = tuple(_ELEMENTWISE.split())
+# Operations that only call other traced code, and the parameter that holds it.
+CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
 
 
 def is_tracer(value: Any) -> bool:
@@ -31,6 +39,12 @@ def eval_context() -> AbstractContextManager[None]:
 def eval_jaxpr(jaxpr: Any, consts: Sequence[Any], *leaves: Any) -> list[Any]:
     """Run traced code."""
     return jax.core.eval_jaxpr(jaxpr, consts, *leaves)
+
+
+def bind(eqn: Any, *inputs: Any) -> Any:
+    """Apply one traced operation to `inputs`, under the settings that it was traced with."""
+    with eqn.ctx.manager:
+        return eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
 
 
 def is_literal(var: Any) -> bool:

@@ -1,38 +1,64 @@
 """Batch the code of one run with the runs on the last axis, so that each SIMD lane holds a run.
 
 This is vmap by another rule: vmap puts the runs first, and then a small model's short rows leave
-most of each vector empty. A value that differs between runs is known by its one extra axis. An
-operation without a rule here goes through vmap, so any code works.
+most of each vector empty. A value that differs between runs is known by its one extra axis.
+
+`RULES` says what each operation becomes. One without a rule, or whose rule returns None, goes
+through vmap, so any code works. A rule must mean what vmap does for every input, indices out of
+range included: tests/test_lanes.py draws cases for each.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from lsvi_jax.backends.internals import is_literal, traced
-from lsvi_jax.backends.lane_rules import RULES, Lanes, add_rows
-from lsvi_jax.primitives.indexing import put, take
+from lsvi_jax.backends.internals import CALLS, ELEMENTWISE, bind, is_literal, traced
+from lsvi_jax.backends.products import FOLD, UNROLL, add_up
+from lsvi_jax.primitives.indexing import gather, put, take
+from lsvi_jax.primitives.pytrees import is_key
 
+_SELECTS = 16  # choosing among this many by comparing is quicker than gathering
+_MASKED = 64  # passing over this many places is quicker than writing to one, run by run
 _UNROLLED_TURNS, _SMALL = 5, 2048
-_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
+_MATRIX_PRODUCT = 4096  # multiplications in one run, past which a library's product is quicker
+_Mode = lax.GatherScatterMode
+
+
+class Lanes(NamedTuple):
+    runs: int
+    barrier: Callable[[Any], Any]
+    # On a CPU a short sum written out fuses with its neighbours, and a true reduction does not.
+    written_out: bool
+
+    def spread(self, x: Any, var: Any) -> Any:
+        """Return `x` with the axis of runs, which a value that all runs share lacks."""
+        return self.broadcast(x, var, var.aval.shape)
+
+    def broadcast(self, x: Any, var: Any, shape: tuple[int, ...]) -> Any:
+        rank = var.aval.ndim
+        axes = [*range(rank), *[len(shape)] * (x.ndim - rank)]
+        return lax.broadcast_in_dim(x, (*shape, self.runs), axes)
 
 
 def in_lanes(function: Callable[..., Any], axes: Any, lanes: Lanes) -> Callable[..., Any]:
-    """Return what `vmap(function, axes, -1)` would, where `axes` holds −1 or None."""
+    """Return what `vmap(function, axes, -1)` would, where `axes` holds −1 or None.
+
+    Custom derivatives are dropped, so differentiate inside `function` and not around the result.
+    """
 
     def batched(*arguments: Any) -> Any:
         leaves, structure = jax.tree.flatten(arguments)
         marks = jax.tree.map(lambda axis: axis is not None, axes, is_leaf=lambda axis: axis is None)
         flags = jax.tree.leaves(jax.tree.broadcast(marks, arguments))
         one = [
-            jax.ShapeDtypeStruct(x.shape[: x.ndim - flag], x.dtype)
-            for x, flag in zip(leaves, flags, strict=True)
+            jax.ShapeDtypeStruct(x.shape[: x.ndim - flag], x.dtype, weak_type=x.weak_type)
+            for x, flag in zip(map(jax.typeof, leaves), flags, strict=True)
         ]
         program = traced(function, structure.unflatten(one))
         results = _evaluate(lanes, program.jaxpr, program.consts, leaves)
@@ -47,34 +73,40 @@ def _evaluate(
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *arguments], strict=True))
 
     def read(var: Any) -> Any:
-        kind = var.aval.dtype
-        return jnp.asarray(var.val, kind) if is_literal(var) else values[var]
+        x = var.val if is_literal(var) else values[var]
+        return x if isinstance(x, jax.Array) else jnp.asarray(x, var.aval.dtype)
 
     for eqn in jaxpr.eqns:
-        inputs, name = list(map(read, eqn.invars)), eqn.primitive.name
-        if eqn.params.get("name") == "add_rows" and [x.aval.ndim for x in eqn.invars] == [
-            2,
-            2,
-            1,
-        ]:
-            results = add_rows(lanes, eqn, *inputs)
-        elif name in _CALLS:
-            results = _call(lanes, eqn.params[_CALLS[name]], inputs)
-        elif not any(_flags(inputs, eqn.invars)) and name not in _OWN:
-            results = _bind(eqn, *inputs)
-        elif name in _LOOPS and not eqn.params.get("branches_platforms"):
-            results = _LOOPS[name](lanes, eqn, inputs)
-        else:
-            results = RULES[name](lanes, eqn, *inputs) if name in RULES else None
-            if results is None:
-                axes = [-1 if flag else None for flag in _flags(inputs, eqn.invars)]
-                results = jax.vmap(functools.partial(_bind, eqn), axes, -1)(*inputs)
+        results = _apply(lanes, eqn, list(map(read, eqn.invars)))
         values.update(zip(eqn.outvars, jax.tree.leaves(results), strict=True))
     return list(map(read, jaxpr.outvars))
 
 
-def _bind(eqn: Any, *inputs: Any) -> Any:
-    return eqn.primitive.bind(*inputs, **eqn.params)
+def _apply(lanes: Lanes, eqn: Any, inputs: list[Any]) -> Any:
+    name, flags = eqn.primitive.name.replace("-", "_"), _flags(inputs, eqn.invars)
+    if name in CALLS:
+        return _call(lanes, eqn.params[CALLS[name]], inputs)
+    if name in _LOOPS and any(flags) and not eqn.params.get("branches_platforms"):
+        return _LOOPS[name](lanes, eqn, inputs)
+    results = None
+    if name in RULES and all(_is_ordinary(lanes, var.aval) for var in (*eqn.invars, *eqn.outvars)):
+        if any(flags) or name == "optimization_barrier":
+            results = RULES[name](lanes, eqn, *inputs)
+        elif lanes.written_out and name in _NOT_NATIVE:
+            # All runs share this one, but as it stands it would cost the loop its native form.
+            alone = RULES[name](lanes._replace(runs=1), eqn, inputs[0][..., None], *inputs[1:])
+            results = None if alone is None else alone[..., 0]
+    if results is not None:
+        return results
+    if not any(flags):
+        return bind(eqn, *inputs)
+    axes = [-1 if flag else None for flag in flags]
+    return jax.vmap(functools.partial(bind, eqn), axes, -1)(*inputs)
+
+
+def _is_ordinary(lanes: Lanes, aval: Any) -> bool:
+    """The rules are for arrays of numbers, not empty, whose positions fit an int32."""
+    return not is_key(aval) and 0 < aval.size * lanes.runs < 2**31
 
 
 def _call(lanes: Lanes, closed: Any, inputs: Sequence[Any]) -> list[Any]:
@@ -83,6 +115,9 @@ def _call(lanes: Lanes, closed: Any, inputs: Sequence[Any]) -> list[Any]:
 
 def _flags(values: Sequence[Any], variables: Sequence[Any]) -> list[bool]:
     return [x.ndim > var.aval.ndim for x, var in zip(values, variables, strict=True)]
+
+
+# Loops and branches
 
 
 def _may_vary(jaxpr: Any, flags: Sequence[bool]) -> list[bool]:
@@ -133,18 +168,20 @@ def _scan(lanes: Lanes, eqn: Any, inputs: list[Any]) -> list[Any]:
 
     first = _spread(lanes, inputs[start:end], eqn.outvars, varying)
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    if lanes.written_out and options["length"]:
+    stacked = eqn.outvars[carried:]
+    if (
+        lanes.written_out
+        and options["length"]
+        and all(_is_ordinary(lanes, y.aval) for y in stacked)
+    ):
         flags = _may_vary(body.jaxpr, flags[:start] + varying + flags[end:])[carried:]
-        stacks = [
-            _blank(lanes, var.aval, flag)
-            for var, flag in zip(eqn.outvars[carried:], flags, strict=True)
-        ]
+        stacks = [_blank(lanes, var.aval, flag) for var, flag in zip(stacked, flags, strict=True)]
         return _filled(step, first, inputs[end:], stacks, **options)
     # On a GPU a small turn costs mostly launches, for its counter and its copies.
     if max(x.aval.size for x in (*eqn.invars, *eqn.outvars)) <= _SMALL:
         options["unroll"] = max(options["unroll"], _UNROLLED_TURNS)
-    carry, stacked = lax.scan(step, first, inputs[end:], **options)
-    return carry + stacked
+    carry, stacks = lax.scan(step, first, inputs[end:], **options)
+    return carry + stacks
 
 
 def _blank(lanes: Lanes, like: Any, varying: bool) -> Any:
@@ -216,5 +253,371 @@ def _cond(lanes: Lanes, eqn: Any, inputs: list[Any]) -> list[Any]:
     return results
 
 
+# Arithmetic and shapes
+
+
+def _elementwise(lanes: Lanes, eqn: Any, *inputs: Any) -> Any:
+    shape = eqn.outvars[0].aval.shape
+    operands = (lanes.broadcast(x, var, shape) for x, var in zip(inputs, eqn.invars, strict=True))
+    return bind(eqn, *operands)
+
+
+def _convert(lanes: Lanes, eqn: Any, x: Any) -> Any:
+    # LLVM fills only half of each vector in a float32 loop that reads one float64.
+    result = _elementwise(lanes, eqn, x)
+    narrows = lanes.written_out and result.dtype.itemsize == 4 < x.dtype.itemsize
+    return lanes.barrier(result) if narrows else result
+
+
+def _unchanged(lanes: Lanes, eqn: Any, *inputs: Any) -> Any:
+    """For operations that name their axes from the front."""
+    return bind(eqn, *map(lanes.spread, inputs, eqn.invars))
+
+
+def _broadcast(lanes: Lanes, eqn: Any, x: Any) -> Any:
+    shape, axes = eqn.params["shape"], eqn.params["broadcast_dimensions"]
+    return lax.broadcast_in_dim(x, (*shape, lanes.runs), (*axes, len(shape)))
+
+
+def _reshape(lanes: Lanes, eqn: Any, x: Any) -> Any:
+    if eqn.params.get("dimensions") is None:
+        return lax.reshape(x, (*eqn.outvars[0].aval.shape, lanes.runs))
+
+
+def _transpose(lanes: Lanes, eqn: Any, x: Any) -> Any:
+    return lax.transpose(x, (*eqn.params["permutation"], x.ndim - 1))
+
+
+def _slice(lanes: Lanes, eqn: Any, x: Any) -> Any:
+    first, last, strides = (eqn.params[k] for k in ("start_indices", "limit_indices", "strides"))
+    return lax.slice(x, (*first, 0), (*last, lanes.runs), strides and (*strides, 1))
+
+
+def _pad(lanes: Lanes, eqn: Any, x: Any, filling: Any) -> Any:
+    if not filling.ndim:
+        return lax.pad(x, filling, (*eqn.params["padding_config"], (0, 0, 0)))
+
+
+# Indexing. A window has a size on each axis of the array, and a start, which XLA moves into range.
+
+
+def _clamped(start: Any, most: int) -> Any:
+    """Return `start` moved into 0 … most, in its own type, which may be too narrow for `most`."""
+    number = start.dtype.type
+    return lax.clamp(number(0), start, number(min(most, np.iinfo(start.dtype).max)))
+
+
+def _placed(starts: Sequence[Any], shape: Sequence[int], sizes: Sequence[int]) -> tuple[Any, Any]:
+    """Return the starts in range as int32, and whether each window was in range already."""
+    moved = [_clamped(i, n - size) for i, n, size in zip(starts, shape, sizes, strict=True)]
+    inside = functools.reduce(jnp.logical_and, map(jnp.equal, starts, moved), jnp.asarray(True))
+    return [
+        jnp.int32(0) if n == size else i.astype(jnp.int32)
+        for i, n, size in zip(moved, shape, sizes, strict=True)
+    ], inside
+
+
+def _starts(eqn: Any, indices: Any, indexed: Any, paired: Any, partners: Any) -> list[Any]:
+    """Return a gather's or a scatter's start on each axis, broadcastable to [*batch, runs]."""
+    table, listed = (var.aval for var in eqn.invars[:2])
+    indices = indices if indices.ndim > listed.ndim else indices[..., None]
+    starts = dict(zip(indexed, _along(indices, listed.ndim - 1), strict=True))
+    for axis, partner in zip(paired, partners, strict=True):  # from a vmap inside the run
+        starts[axis] = lax.broadcasted_iota(jnp.int32, (*listed.shape[:-1], 1), partner)
+    return [starts.get(axis, jnp.int32(0)) for axis in range(table.ndim)]
+
+
+def _position(starts: Sequence[Any], shape: Sequence[int]) -> Any:
+    flat = jnp.int32(0)
+    for i, length in zip(starts, shape, strict=True):
+        flat = flat * length + i
+    return flat
+
+
+def _read(lanes: Lanes, x: Any, starts: Any, sizes: Any, batch: tuple[int, ...] = ()) -> Any:
+    """Return each run's windows, as [*batch, *sizes, runs].
+
+    They come from the flat array, one number at a time: XLA would transpose the whole of any other.
+    """
+    shape, own = x.shape[: len(sizes)], x.shape[len(sizes) :]
+    width, result = math.prod(sizes), (*batch, *sizes, lanes.runs)
+    if lanes.written_out and width == sizes[-1] == shape[-1] > 1:
+        rows = jnp.broadcast_to(_position(starts[:-1], shape[:-1]), (*batch, lanes.runs))
+        return _rows(lanes, x.reshape(-1, width, *own), rows).reshape(result)
+    flat = jnp.broadcast_to(_position(starts, shape), (*batch, lanes.runs))
+    if width == 1 and batch and math.prod(shape) <= _SELECTS:
+        return _chosen(_along(x.reshape(-1, *own), 0), flat).reshape(result)
+    flat = lax.broadcast_in_dim(flat, result, (*range(len(batch)), len(result) - 1))
+    for axis, size in enumerate(sizes):
+        if size > 1:
+            offsets = lax.broadcasted_iota(jnp.int32, result, len(batch) + axis)
+            flat += offsets * math.prod(shape[axis + 1 :])
+    if own:
+        flat = flat * lanes.runs + jnp.arange(lanes.runs, dtype=jnp.int32)
+    return gather(x.reshape(-1), flat)
+
+
+def _chosen(options: list[Any], index: Any) -> Any:
+    """Return options[index]. Each bit of the index halves the options."""
+    options, bit = [jnp.broadcast_to(x, index.shape) for x in options], 1
+    while len(options) > 1:
+        odd, pairs = index & bit != 0, zip(options[::2], options[1::2], strict=False)
+        options = [lax.select(odd, b, a) for a, b in pairs] + options[len(options) // 2 * 2 :]
+        bit *= 2
+    return options[0]
+
+
+def _rows(lanes: Lanes, table: Any, rows: Any) -> Any:
+    """Return table[rows] for each run, as [*rows, width, runs]."""
+    width = table.shape[1]
+    if table.ndim == 2 and 4 <= width <= _SELECTS:
+        # Copying a shared row whole and then transposing beats reading number by number.
+        whole = lanes.barrier(gather(table, lanes.barrier(rows.astype(jnp.uint32))))
+        return lanes.barrier(jnp.stack(_along(whole, whole.ndim - 1), axis=-2))
+    flat = rows[..., None, :] * width + jnp.arange(width, dtype=jnp.int32)[:, None]
+    if table.ndim > 2:
+        flat = flat * lanes.runs + jnp.arange(lanes.runs, dtype=jnp.int32)
+    return lanes.barrier(gather(table.reshape(-1), flat))
+
+
+def _write(
+    lanes: Lanes, x: Any, starts: Any, blocks: Any, inside: Any, merge: Callable[[Any, Any], Any]
+) -> Any:
+    """Merge `blocks`, [count, *sizes, runs], into x in their order: a native loop cannot scatter.
+
+    `starts` and `inside` are [count, runs], or [count, 1] if shared. None stands for all inside.
+    """
+    count, *sizes, _ = blocks.shape
+    shape, zero = x.shape[:-1], np.int32(0)
+    moving = {axis: i for axis, i in enumerate(starts) if sizes[axis] < shape[axis]}
+    moving, blocks, inside = lanes.barrier((moving, blocks, inside))
+
+    def merged(old: Any, block: Any, hit: Any) -> Any:
+        new = merge(old, jnp.broadcast_to(block, old.shape))
+        return new if hit is None else _select(hit, new, old)
+
+    def in_place(k: Any, x: Any, lane: Any = None) -> Any:
+        """Write block k of one run, or with `lane` None of all."""
+        first = zero if lane is None else lane.astype(jnp.int32)
+        corner = [take(moving[a], k, first) if a in moving else zero for a in range(len(shape))]
+        corner.append(first)
+        block = take(blocks, k, *[None] * len(shape), lane).reshape(*sizes, -1)
+        old = lax.dynamic_slice(x, corner, block.shape, allow_negative_indices=False)
+        new = merged(old, block, None if inside is None else take(inside, k, lane))
+        return lax.dynamic_update_slice(x, new, corner, allow_negative_indices=False)
+
+    def run_by_run(k: Any, x: Any) -> Any:
+        return lax.fori_loop(zero, np.int32(lanes.runs), lambda lane, x: in_place(k, x, lane), x)
+
+    def by_mask(k: Any, x: Any) -> Any:
+        hit = True if inside is None else take(inside, k)
+        for axis, i in moving.items():
+            hit &= lax.broadcasted_iota(jnp.int32, x.shape, axis) == take(i, k)
+        return merged(x, take(blocks, k), hit)
+
+    if all(i.shape[1] == 1 for i in moving.values()):
+        one = in_place
+    elif all(sizes[axis] == 1 for axis in moving) and math.prod(shape) <= _MASKED * math.prod(
+        sizes
+    ):
+        one = by_mask
+    else:
+        one = run_by_run
+    return one(zero, x) if count == 1 else lax.fori_loop(zero, np.int32(count), one, x)
+
+
+def _dynamic_slice(lanes: Lanes, eqn: Any, x: Any, *corner: Any) -> Any:
+    sizes = eqn.params["slice_sizes"]
+    if any(i.ndim for i in corner):
+        return _read(lanes, x, _placed(corner, eqn.invars[0].aval.shape, sizes)[0], sizes)
+    corner = (*corner, np.zeros((), corner[0].dtype) if corner else 0)
+    return lax.dynamic_slice(x, corner, (*sizes, lanes.runs), allow_negative_indices=False)
+
+
+def _dynamic_update(lanes: Lanes, eqn: Any, x: Any, block: Any, *corner: Any) -> Any:
+    x, block = map(lanes.spread, (x, block), eqn.invars)
+    if not any(i.ndim for i in corner):
+        corner = (*corner, np.zeros((), corner[0].dtype) if corner else 0)
+        return lax.dynamic_update_slice(x, block, corner, allow_negative_indices=False)
+    if lanes.written_out:
+        starts = [i.reshape(1, -1) for i in _placed(corner, x.shape[:-1], block.shape[:-1])[0]]
+        return _write(lanes, x, starts, block[None], None, _replace)
+
+
+def _gather(lanes: Lanes, eqn: Any, x: Any, indices: Any) -> Any:
+    numbers, sizes, mode = (eqn.params[k] for k in ("dimension_numbers", "slice_sizes", "mode"))
+    (table, listed), rank = (var.aval for var in eqn.invars), eqn.outvars[0].aval.ndim
+    if not table.ndim or (table.ndim > 1 and not lanes.written_out):
+        return None
+    if indices.ndim == listed.ndim:  # the runs are one more axis of each window
+        numbers = numbers._replace(offset_dims=(*numbers.offset_dims, rank))
+        sizes, filling = (*sizes, lanes.runs), eqn.params["fill_value"]
+        return lax.gather(x, indices, numbers, sizes, mode=mode, fill_value=filling)
+    if mode == _Mode.FILL_OR_DROP:  # JAX first narrows these indices, a uint64 by its version
+        if indices.dtype == np.uint64:
+            return None
+        indices = indices.astype(jnp.int32)
+    paired, batch = numbers.operand_batching_dims, listed.shape[:-1]
+    starts = _starts(
+        eqn, indices, numbers.start_index_map, paired, numbers.start_indices_batching_dims
+    )
+    starts, inside = _placed(starts, table.shape, sizes)
+    kept = [n for a, n in enumerate(sizes) if a not in (*numbers.collapsed_slice_dims, *paired)]
+    found = _read(lanes, x, starts, sizes, batch).reshape(*batch, *kept, lanes.runs)
+    if mode == _Mode.FILL_OR_DROP:
+        inside = jnp.broadcast_to(inside, (*batch, lanes.runs)).reshape(
+            *batch, *[1] * len(kept), -1
+        )
+        found = _select(inside, found, lax.full_like(found, eqn.params["fill_value"]))
+    return jnp.moveaxis(found, range(len(batch), rank), numbers.offset_dims)
+
+
+def _replace(old: Any, new: Any) -> Any:
+    return new
+
+
+def _scatter(
+    merge: Callable[[Any, Any], Any], lanes: Lanes, eqn: Any, x: Any, indices: Any, updates: Any
+) -> Any:
+    numbers, (table, listed, given) = eqn.params["dimension_numbers"], (v.aval for v in eqn.invars)
+    applies_a_function = merge is _replace and eqn.params["update_jaxpr"] is not None
+    if not lanes.written_out or applies_a_function or (x.dtype == bool and merge is not _replace):
+        return None
+    paired, batch, window = (
+        numbers.operand_batching_dims,
+        listed.shape[:-1],
+        numbers.update_window_dims,
+    )
+    lengths, single = iter(given.shape[a] for a in window), (*numbers.inserted_window_dims, *paired)
+    sizes = [1 if axis in single else next(lengths) for axis in range(table.ndim)]
+    indexed, partners = numbers.scatter_dims_to_operand_dims, numbers.scatter_indices_batching_dims
+    starts, inside = _placed(_starts(eqn, indices, indexed, paired, partners), table.shape, sizes)
+
+    def listing(i: Any) -> Any:
+        return jnp.broadcast_to(i, (*batch, i.shape[-1] if i.ndim else 1)).reshape(
+            math.prod(batch), -1
+        )
+
+    x, updates = lanes.spread(x, eqn.invars[0]), lanes.spread(updates, eqn.invars[2])
+    blocks = jnp.moveaxis(updates, window, range(len(batch), given.ndim)).reshape(
+        -1, *sizes, lanes.runs
+    )
+    # Unless it is told to clip, XLA drops a window that does not fit.
+    inside = None if eqn.params["mode"] == _Mode.CLIP else listing(inside)
+    return _write(lanes, x, list(map(listing, starts)), blocks, inside, merge)
+
+
+# Reductions and products
+
+
+def _along(x: Any, axis: int) -> list[Any]:
+    return [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
+
+
+def _fold(lanes: Lanes, step: Callable[[Any, Any], Any], x: Any, axis: int) -> Any:
+    """Reduce along an axis by writing out the terms: slices of it, or of a long one, blocks."""
+    length = x.shape[axis]
+    if length <= FOLD:
+        return lanes.barrier(functools.reduce(step, _along(x, axis)))
+    size = -(-length // UNROLL)
+    blocks = [
+        lax.slice_in_dim(x, i, min(i + size, length), 1, axis) for i in range(0, length, size)
+    ]
+    rest = [_fold(lanes, step, blocks.pop(), axis)] if length % size else []
+    whole = _fold(lanes, step, lanes.barrier(functools.reduce(step, blocks)), axis)
+    return functools.reduce(step, rest, whole)
+
+
+def _is_half(dtype: Any) -> bool:
+    """XLA adds these up in float32, so a sum written out would round more."""
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+
+
+def _reduction(step: Callable[[Any, Any], Any], lanes: Lanes, eqn: Any, x: Any) -> Any:
+    if not lanes.written_out or _is_half(x.dtype):
+        return _unchanged(lanes, eqn, x)
+    for axis in sorted(eqn.params["axes"], reverse=True):
+        x = _fold(lanes, step, x, axis)
+    return x
+
+
+def _position_of_best(beats: Callable[[Any, Any], Any], lanes: Lanes, eqn: Any, x: Any) -> Any:
+    """The first of equals wins, and so does the first NaN."""
+    (axis,), number = eqn.params["axes"], np.dtype(eqn.params["index_dtype"]).type
+    if not lanes.written_out or x.shape[axis] > UNROLL:
+        return _unchanged(lanes, eqn, x)
+    best, *others = _along(lanes.barrier(x), axis)
+    position = jnp.zeros(best.shape, number)
+    for i, row in enumerate(others, 1):
+        wins = beats(row, best) | ((row != row) & (best == best))
+        best, position = lax.select(wins, row, best), jnp.where(wins, number(i), position)
+    return lanes.barrier(position)
+
+
+def _dot(lanes: Lanes, eqn: Any, left: Any, right: Any) -> Any:
+    (summed, paired), result = eqn.params["dimension_numbers"], eqn.outvars[0].aval
+    variables, count = eqn.invars, math.prod(left.shape[axis] for axis in summed[0])
+    shared = any(x.ndim == var.aval.ndim for x, var in zip((left, right), variables, strict=True))
+    widens = np.can_cast(left.dtype, result.dtype) and np.can_cast(right.dtype, result.dtype)
+    if result.dtype == bool or _is_half(result.dtype) or not widens:
+        return None
+    if shared and count > FOLD and (not lanes.written_out or count * result.size > _MATRIX_PRODUCT):
+        return None  # a matrix product across the runs
+    # Give each operand the axes (sum, *result, runs), and multiply.
+    operands, offset = [], len(paired[0])
+    for x, var, own, both in zip((left, right), variables, summed, paired, strict=True):
+        rank = var.aval.ndim
+        free = [axis for axis in range(rank) if axis not in (*own, *both)]
+        x = lanes.barrier(x) if x.ndim > rank and lanes.written_out else x
+        x = lax.transpose(x, (*own, *both, *free, *range(rank, x.ndim))).astype(result.dtype)
+        places = [*range(len(both)), *range(offset, offset + len(free))]
+        places += [result.ndim] * (x.ndim - rank)
+        operands.append((x.reshape(count, *x.shape[len(own) :]), places))
+        offset += len(free)
+    shape = (*result.shape, lanes.runs)
+    if not lanes.written_out or count > FOLD:
+        a, b = (
+            lax.broadcast_in_dim(x, (count, *shape), [0, *(i + 1 for i in places)])
+            for x, places in operands
+        )
+        if lanes.written_out:
+            return _fold(lanes, lax.add, a * b, 0)
+        return jnp.sum(a * b, axis=0, dtype=result.dtype)
+    a, b = ([lax.broadcast_in_dim(row, shape, at) for row in _along(x, 0)] for x, at in operands)
+    return lanes.barrier(add_up(list(map(lax.mul, a, b))))
+
+
 _LOOPS = {"scan": _scan, "while": _while, "cond": _cond}
-_OWN = {"optimization_barrier"}
+_FROM_THE_FRONT = "concatenate cummax cummin cumprod cumsum rev split squeeze stack unstack"
+_MERGES = {"add": lax.add, "sub": lax.sub, "mul": lax.mul, "min": lax.min, "max": lax.max}
+_REDUCTIONS = {
+    "sum": lax.add,
+    "prod": lax.mul,
+    "max": lax.max,
+    "min": lax.min,
+    "and": lax.bitwise_and,
+    "or": lax.bitwise_or,
+}
+_NOT_NATIVE: dict[str, Callable[..., Any]] = {
+    "scatter": functools.partial(_scatter, _replace),
+    **{f"scatter_{name}": functools.partial(_scatter, merge) for name, merge in _MERGES.items()},
+    "dot_general": _dot,
+}
+RULES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
+    **dict.fromkeys(_FROM_THE_FRONT.split(), _unchanged),
+    **{f"reduce_{name}": functools.partial(_reduction, step) for name, step in _REDUCTIONS.items()},
+    **_NOT_NATIVE,
+    "argmax": functools.partial(_position_of_best, lax.gt),
+    "argmin": functools.partial(_position_of_best, lax.lt),
+    "convert_element_type": _convert,
+    "broadcast_in_dim": _broadcast,
+    "reshape": _reshape,
+    "transpose": _transpose,
+    "slice": _slice,
+    "pad": _pad,
+    "dynamic_slice": _dynamic_slice,
+    "dynamic_update_slice": _dynamic_update,
+    "gather": _gather,
+    "optimization_barrier": lambda lanes, eqn, *values: lanes.barrier(values),
+}

@@ -66,7 +66,8 @@ def add_each(table: Array, values: Array, *index: Array) -> Array:
     if table.size // len(table) <= _MASKED:
         return add_by_mask(table, values, *index)
     rows = _positions(table.reshape(*table.shape[: 1 + len(index)], rest)[..., 0], index)
-    flat = add_rows(table.reshape(-1, rest), values.reshape(-1, rest).astype(table.dtype), rows)
+    flat, values = table.reshape(-1, rest), values.reshape(-1, rest).astype(table.dtype)
+    flat = flat.at[rows].add(values, mode="clip", wrap_negative_indices=False)
     return flat.reshape(table.shape)
 
 
@@ -79,12 +80,6 @@ def scatter_each(table: Array, values: Array, *index: Array) -> Array:
     return flat.add(
         values, mode="promise_in_bounds", unique_indices=distinct, wrap_negative_indices=False
     ).reshape(table.shape)
-
-
-@jax.jit
-def add_rows(table: Array, values: Array, rows: Array) -> Array:
-    """Return `table` with values[i] added to row rows[i]. Lanes have a rule for this name."""
-    return table.at[rows].add(values)
 
 
 def expected(weights: Array, successors: Array | None, step: Array, values: Array) -> Array:

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from lsvi_jax.backends import choices, many_runs, one_run, products, tiles, xla
-from lsvi_jax.backends.lane_rules import Lanes
-from lsvi_jax.backends.lanes import in_lanes
+from lsvi_jax.backends.lanes import Lanes, in_lanes
 from lsvi_jax.backends.plain import PADDING, Function, vmapped
 from lsvi_jax.blocks import tables
 from lsvi_jax.kernels import arrivals, backup, bonus, policy, ridge, sampling

@@ -4,8 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from lsvi_jax.backends.internals import ELEMENTWISE, equations, traced, with_xla_metadata
+from lsvi_jax.backends.internals import (
+    CALLS,
+    ELEMENTWISE,
+    equations,
+    eval_jaxpr,
+    is_tracer,
+    traced,
+    with_xla_metadata,
+)
 from lsvi_jax.primitives.pytrees import is_key
 from lsvi_jax.primitives.replaceable import replaceable
 
@@ -18,12 +27,12 @@ CPU_OPTIONS = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
 # What a native loop is known to hold. On a scatter, a sort or a matrix product XLA aborts.
-_OTHERS = """argmax argmin bitcast_convert_type broadcast_in_dim closed_call concatenate cond cumsum
-    custom_jvp_call custom_vmap_call dynamic_slice dynamic_update_slice gather iota jit
-    optimization_barrier pad random_bits random_fold_in random_split random_unwrap random_wrap
-    reduce_and reduce_max reduce_min reduce_or reduce_sum reshape reshard rev scan slice split
-    squeeze stack tile transpose unstack while xla_metadata_value"""
-_NATIVE = frozenset((*ELEMENTWISE, *_OTHERS.split()))
+_OTHERS = """argmax argmin bitcast_convert_type broadcast_in_dim concatenate cond cummax cummin
+    cumprod cumsum custom_vmap_call dynamic_slice dynamic_update_slice gather iota name
+    optimization_barrier pad random_bits random_fold_in random_seed random_split random_unwrap
+    random_wrap reduce_and reduce_max reduce_min reduce_or reduce_sum reshape reshard rev scan slice
+    split squeeze stack tile transpose unstack while xla_metadata_value"""
+_NATIVE = frozenset((*ELEMENTWISE, *CALLS, *_OTHERS.split()))
 
 
 @replaceable
@@ -79,17 +88,40 @@ def natively(function: Callable[..., Any]) -> Callable[..., Any]:
         if not all(map(_fits, equations(program.jaxpr))):
             return program(*leaves)
 
+        # XLA aborts on an empty argument and, in JAX 0.10 and 0.11, on an unused one.
+        given = [*leaves, *program.consts]
+        passed = [i for i, x in enumerate(given) if x.size and (i < len(leaves) or is_tracer(x))]
+        outputs = [var.aval for var in program.jaxpr.outvars]
+
         @jax.jit
         def kernel(turns: jax.Array, *others: Any) -> Any:
-            # XLA aborts on an unused argument (JAX 0.10 and 0.11), so add a zero that reads all.
             reads = [(x[(0,) * x.ndim] == 0).astype(turns.dtype) for x in others]
-            turns += sum(reads) // (len(reads) + 1)
+            turns += sum(reads) // (len(reads) + 1)  # zero, but it uses every argument
+            inside = dict(zip(passed, (turns, *others), strict=True))
+            values = [
+                _restored(x, inside.get(i)) if i in inside or not x.size else x
+                for i, x in enumerate(given)
+            ]
+            results = eval_jaxpr(program.jaxpr, values[len(leaves) :], *values[: len(leaves)])
             # Without the barrier an unchanged argument skips the call, and would misplace the tags.
-            return jax.lax.optimization_barrier(program(turns, *others))
+            return jax.lax.optimization_barrier(list(map(_numbers, results)))
 
-        if any(is_key(x) or not x.size for x in leaves):
-            return program(*leaves)
+        results = kernel(*(_numbers(given[i]) for i in passed))
         # The attributes land on the call that produced the tagged values.
-        return with_xla_metadata(kernel(*leaves), xla_cpu_small_call="true", inlineable="false")
+        results = with_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
+        return program.result.unflatten(map(_restored, outputs, results))
 
     return call
+
+
+def _numbers(x: Any) -> Any:
+    """Return what crosses into or out of a native loop: a key's words, and no empty array."""
+    if not x.size:
+        return None
+    return jax.random.key_data(x) if is_key(x) else x
+
+
+def _restored(like: Any, numbers: Any) -> Any:
+    if numbers is None:
+        return jnp.zeros(like.shape, like.dtype)
+    return jax.random.wrap_key_data(numbers, dtype=like.dtype) if is_key(like) else numbers
