@@ -37,6 +37,7 @@ from .results.statistics import confidence_band
 from .results.tables import summary
 from .studies.compare import compare
 from .studies.storage import load
+from .studies.study import Study
 from .sweeps.contract import check_algorithm
 from .sweeps.sweep import sweep
 from .task import Trajectory
@@ -63,6 +64,7 @@ __all__ = [
     "Regression",
     "Ridge",
     "Simulator",
+    "Study",
     "Trajectory",
     "backward_pass",
     "backward_value_iteration",

@@ -1,9 +1,12 @@
 """Argument checks whose messages name the argument and the cause."""
 
 import numbers
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+
+MAX_LISTED_SEEDS = 10**7
 
 
 def whole_number(name: str, value: Any, low: int = 1, high: int = 2**31 - 1) -> int:
@@ -71,6 +74,20 @@ def whole_numbers(name: str, values: Any, low: int, high: int) -> np.ndarray:
         )
     require_distinct(name, array)
     return array.astype(np.int64)
+
+
+def seeds_of(name: str, seeds: Any) -> int | list[int]:
+    """Return a count, which stands for the seeds 0 … n−1, or a list of distinct seeds."""
+    if not isinstance(seeds, Iterable) or isinstance(seeds, str) or not getattr(seeds, "ndim", 1):
+        return whole_number(name, seeds, high=2**32)
+    if isinstance(seeds, range) and seeds[MAX_LISTED_SEEDS:]:
+        if (seeds.start, seeds.step) == (0, 1):
+            return seeds_of(name, seeds.stop)
+        raise ValueError(
+            f"{name} is limited to {MAX_LISTED_SEEDS:,} seeds that do not count from 0"
+        )
+    listed = seeds if hasattr(seeds, "ndim") else list(seeds)
+    return whole_numbers(name, listed, 0, 2**32 - 1).tolist()
 
 
 def require_distinct(name: str, values: np.ndarray) -> None:

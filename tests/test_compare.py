@@ -208,7 +208,7 @@ def test_the_command_and_the_stored_sample_agree(cli, played):
     assert "Interquartile mean" in (text := Path("report.md").read_text("utf-8"))
     assert "80% bootstrap" in text
     assert "reported alone" in cli("report old new")[2]
-    Path("old/study.json").write_text('{"format_version": 2}')
+    Path("old/study.json").write_text('{"format_version": 99}')
     assert "Upgrade lsvi_jax" in cli("report old")[2]
 
 

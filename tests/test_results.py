@@ -39,7 +39,7 @@ def test_bands_cover_as_often_as_they_claim():
 
 
 def test_the_summary_against_scipy(monkeypatch):
-    monkeypatch.setattr(curves, "_BLOCK_VALUES", 300)  # three runs at a time
+    monkeypatch.setattr(curves, "BLOCK_VALUES", 300)  # three runs at a time
     a, b = walks(20), walks(30, seed=1) + 5
     row = lj.summary({"a": made(a), "b": made(b)}).iloc[1]
     interval = stats.ttest_1samp(b[:, -1], 0).confidence_interval()

@@ -10,8 +10,9 @@ import pytest
 from made_up import EPISODES, ending_at, runs, study_of, tried
 from scipy import stats
 
+from lsvi_jax.results import ranking
 from lsvi_jax.results.curves import curves
-from lsvi_jax.results.estimates import estimates, solved_at
+from lsvi_jax.results.ranking import rank, solved_at
 from lsvi_jax.studies.entries import choose
 
 NOISE = np.random.default_rng(0).normal(size=(4, 21))
@@ -44,14 +45,89 @@ def test_bootstrap_intervals_cover_even_when_instances_differ():
     rng, covered = np.random.default_rng(0), []
     for _ in range(150):
         finals = rng.normal(size=(12, 1)) + 0.1 * rng.normal(size=(12, 5))
-        row = estimates(curves(runs(finals[..., None], [100])), "iqm", 0.9, 0.1).iloc[0]
+        row = rank(curves(runs(finals[..., None], [100])), "iqm", 0.9, 0.1).iloc[0]
         covered.append(row["low"] <= 0 <= row["high"])
     assert np.mean(covered) == pytest.approx(0.9, abs=0.06)
 
 
-def test_too_few_runs_give_no_bootstrap_interval_and_no_verdict():
-    study = study_of({"p": {"a": ending_at([1, 2, 3]), "b": ending_at([2, 3, 4.5])}})
-    assert "| a | **2.000** |\n| b | *3.000* |" in study.to_markdown("median")
+@pytest.mark.parametrize(
+    ("statistic", "seeds", "agents"), [("iqm", 5, 2), ("median", 6, 3), ("mean", 1, 2)]
+)
+def test_no_mark_without_an_interval_and_the_table_says_why(statistic, seeds, agents):
+    finals = {f"a{i}": ending_at(143 * 23**i + NOISE[i, :seeds]) for i in range(agents)}
+    study = study_of({"p": finals})
+    note, table = study.to_latex(statistic).split("\n", 1)
+    assert "underline" not in table
+    assert "textbf" not in table
+    assert "On p there are too few seeds to compare agents" in note
+
+
+def standings(*finals, statistic="mean"):
+    found = [curves(runs(np.asarray(own, float)[..., None], [100]))[0] for own in finals]
+    return rank(found, statistic, 0.95, 0.1)["standing"].tolist()
+
+
+def test_neither_a_survivor_nor_rounding_earns_a_mark():
+    sound = 10 + NOISE[0, :8]
+    assert standings([1] + [np.nan] * 7, sound, sound + 9) == ["", "best", "worse"]
+    assert standings([1] * 7 + [np.nan], sound, sound + 9) == ["", "", "worse"]
+    for statistic in ("mean", "iqm"):
+        for score in (0, 5):
+            assert standings([score] * 8, [score + 1e-12] * 8, statistic=statistic)[1] == "tied"
+        assert standings([5] * 8, [6] * 8, statistic=statistic) == ["best", "worse"]
+    assert standings([5, 5], [6, 6]) == ["", ""]  # two runs that learn, and two that do not
+
+
+def normal(rng, shape):
+    return rng.normal(size=shape[1:]) + rng.normal(size=shape)  # a seed's luck is shared
+
+
+def skewed(rng, shape):
+    return rng.lognormal(sigma=1.5, size=shape)
+
+
+def stuck_or_not(rng, shape):
+    return 100 * (rng.random(shape) < 0.5) + rng.normal(size=shape)
+
+
+def false_alarms(draw, agents, seeds, statistic, trials):
+    """Return the share of tables that call one of some equal agents worse."""
+    rng, count = np.random.default_rng(agents), 0
+    for _ in range(trials):
+        values = draw(rng, (agents, seeds, 1))
+        scores, draws = values.mean(axis=(1, 2)), None
+        if statistic != "mean":
+            scores, draws = ranking._bootstrap(values, statistic)
+        count += "worse" in ranking._standings(values, scores, draws, 0.95)
+    return count / trials
+
+
+@pytest.mark.parametrize(
+    ("draw", "agents", "seeds", "statistic", "trials"),
+    [
+        (normal, 2, 16, "mean", 1000),
+        (normal, 3, 3, "mean", 1000),
+        (normal, 10, 16, "mean", 500),
+        (normal, 20, 120, "mean", 400),
+        (skewed, 5, 8, "mean", 500),
+        (stuck_or_not, 20, 5, "mean", 150),
+        (normal, 2, 12, "iqm", 200),
+        (stuck_or_not, 4, 12, "median", 100),
+    ],
+)
+def test_equal_agents_are_called_worse_in_at_most_5_percent_of_tables(
+    draw, agents, seeds, statistic, trials
+):
+    noise = 2 * np.sqrt(0.05 * 0.95 / trials)
+    assert false_alarms(draw, agents, seeds, statistic, trials) <= 0.05 + noise
+
+
+@pytest.mark.parametrize("statistic", ["mean", "median", "iqm"])
+def test_a_real_gap_is_found_among_twenty_agents(statistic):
+    finals = normal(np.random.default_rng(0), (20, 24))
+    finals[7] += 4
+    marks = standings(*finals, statistic=statistic)
+    assert [i for i, mark in enumerate(marks) if mark == "worse"] == [7]
 
 
 def stuck_until(*episodes):
@@ -67,7 +143,7 @@ def test_episodes_to_solve():
     study = study_of({"p": {"a": result, "b": stuck_until(*[100] * 8)}})
     assert study.table["solved_at"].tolist() == [60, np.inf]
     assert study.table["unsolved"].tolist() == [2 / 7, 1]
-    assert "(29% never) (1 failed) |\n| b | *∞* (100% never)" in study.to_markdown("solved_at")
+    assert "(29% never) (1 failed) |\n| b | ∞ (100% never)" in study.to_markdown("solved_at")
     for unreadable in (result.sel(episode=[10, 100]), result.drop_vars("optimal_value")):
         assert np.isnan(solved_at(curves(unreadable)[0], 0.1)).all()
 
@@ -75,8 +151,8 @@ def test_episodes_to_solve():
 def test_the_best_is_marked_with_those_that_pairing_cannot_tell_from_it():
     luck = 100 + 30 * NOISE[0]  # hides every difference unless runs are paired
     wobble = (NOISE[1] - NOISE[1].mean()) / stats.sem(NOISE[1])
-    finals = {"far": luck + 5, "best": luck, "near": luck + wobble + 2.3, "past": luck + wobble + 3}
-    # With 20 degrees of freedom, t must exceed 2.09 for one comparison and 2.61 for three.
+    finals = {"far": luck + 5, "best": luck, "near": luck + wobble + 2.8, "past": luck + wobble + 3}
+    # With 20 degrees of freedom, t must exceed 2.09 for one comparison and 2.93 for all six pairs.
     study = study_of({"p": {name: ending_at(x) for name, x in finals.items()}})
     assert study.table["standing"].tolist() == ["worse", "best", "tied", "worse"]
     cell = f"{luck.mean():.0f} $\\pm$ {2.086 * stats.sem(luck):.0f}"

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from lsvi_jax.checks import probability_level
-from lsvi_jax.results.curves import Results
+from lsvi_jax.results.curves import Maximize, Measures, Results, shown_measures
 from lsvi_jax.results.directory import atomic
-from lsvi_jax.results.estimates import STATISTICS
-from lsvi_jax.results.panels import WIDTHS
 from lsvi_jax.results.plots import FEW_CURVES, plot_regret
+from lsvi_jax.results.ranking import STATISTICS
 from lsvi_jax.results.statistics import BANDS
+from lsvi_jax.results.styles import WIDTHS, row_size
 from lsvi_jax.results.tables import format_summary, summary, write_csv
 from lsvi_jax.studies.storage import load
 from lsvi_jax.studies.study import Study
@@ -30,21 +30,32 @@ def add_command(commands: Any) -> None:
     add("--band", choices=BANDS, default="pointwise", help="the kind of confidence band")
     add("--level", type=float, help="the confidence level (default: 0.95, or the study's)")
     add("--log", action="store_true", help="plot on logarithmic axes")
+    add("--measure", nargs="+", metavar="NAME", help="what to show, if not regret")
+    add("--maximize", nargs="*", metavar="NAME", help="more is better: of these, or all measures")
+    add("--minimize", nargs="*", metavar="NAME", help="less is better, although it is a reward")
+    add("--chosen", action="store_true", help="show a study's chosen values in LaTeX and Markdown")
     add("--statistic", choices=STATISTICS, help="of a study's LaTeX and Markdown (default: mean)")
     add("--figsize", choices=WIDTHS, help="the width of a study's figures (default: page)")
 
 
 def write_report(
-    results: Results, table_path: Path, plot_path: Path, level: float = 0.95, **style: Any
+    results: Results,
+    table_path: Path,
+    plot_path: Path,
+    level: float = 0.95,
+    measure: Measures = None,
+    maximize: Maximize = None,
+    **style: Any,
 ) -> None:
     """Print the summary, and save it and the plot."""
     from matplotlib.figure import Figure
 
-    table = summary(results, level=level)
+    shown: dict[str, Any] = {"level": level, "measure": measure, "maximize": maximize}
+    table, panels = summary(results, **shown), len(shown_measures(results, measure, maximize))
     print(format_summary(table, level))
-    figure = Figure(figsize=(7, 4.2), layout="constrained")  # needs no display
+    figure = Figure(figsize=row_size(panels), layout="constrained")  # needs no display
     legend = "beside" if len(table) > FEW_CURVES else "best"
-    plot_regret(results, level=level, ax=figure.subplots(), legend=legend, **style)
+    plot_regret(results, ax=figure.subplots(1, panels), legend=legend, **shown, **style)
     table_path.parent.mkdir(parents=True, exist_ok=True)
     with atomic(table_path) as temporary:
         write_csv(table, temporary)
@@ -62,6 +73,7 @@ def write_study(
     figsize: str = "page",
     band: str = "pointwise",
     log: bool = False,
+    chosen: bool = False,
 ) -> list[Path]:
     """Print a study's table, and save its tables and figures under these names."""
     from matplotlib import rc_context
@@ -71,12 +83,14 @@ def write_study(
     print("(the intervals of a problem's differences are widened to hold all at once)")
     texts = {
         f"{table}.csv": study.to_csv(),
-        f"{table}.md": study.to_markdown(statistic),
-        f"{table}.tex": study.to_latex(statistic),
+        f"{table}.md": study.to_markdown(statistic, chosen=chosen),
+        f"{table}.tex": study.to_latex(statistic, chosen=chosen),
     }
     figures = {regret: study.plot(figsize=figsize, band=band, log=log, figure=Figure())}
     if study._has_sensitivity:
-        figures[sensitivity] = study.plot_sensitivity(figsize=figsize, log=log, figure=Figure())
+        figures[sensitivity] = study.plot_sensitivity(
+            figsize=figsize, log=log or None, figure=Figure()
+        )
     else:  # one from an earlier grid would pass for this study's
         for kind in _PICTURES:
             (folder / f"{sensitivity}.{kind}").unlink(missing_ok=True)
@@ -92,14 +106,26 @@ def write_study(
     return [folder / name for name in (*texts, *pictures)]
 
 
+def _measures(arguments: argparse.Namespace) -> tuple[Measures, Maximize]:
+    names, flags = arguments.measure, {True: arguments.maximize, False: arguments.minimize}
+    given = {more: own or names or [None] for more, own in flags.items() if own is not None}
+    if set(given.get(True, ())) & set(given.get(False, ())):
+        raise ValueError("--maximize and --minimize name the same measure")
+    directions = {name: more for more, own in given.items() for name in own}
+    if None in directions:
+        return names, directions[None]
+    return names or list(directions) or None, directions or None
+
+
 def _report(arguments: argparse.Namespace) -> None:
     results, out = {name: load(name) for name in arguments.directories}, arguments.out
     style = {"band": arguments.band, "log": arguments.log}
-    paper = {k: x for k in ("statistic", "figsize") if (x := getattr(arguments, k))}
+    paper = {k: x for k in ("statistic", "figsize", "chosen") if (x := getattr(arguments, k))}
+    measures = _measures(arguments)
     if studies := [name for name, found in results.items() if isinstance(found, Study)]:
         if len(results) > 1:
             raise ValueError(f"{studies[0]} holds a study, which is reported alone")
-        study = results[studies[0]]
+        study = results[studies[0]]._showing(*measures)
         if arguments.level is not None:
             study = dataclasses.replace(study, level=probability_level("level", arguments.level))
         names = "report", "report", "report-sensitivity"
@@ -109,6 +135,11 @@ def _report(arguments: argparse.Namespace) -> None:
         raise ValueError(f"--{next(iter(paper))} applies to a study, and these are sweeps")
     table, plot = out / "report.csv", out / "report.png"
     write_report(
-        results, table, plot, 0.95 if arguments.level is None else arguments.level, **style
+        results,
+        table,
+        plot,
+        0.95 if arguments.level is None else arguments.level,
+        *measures,
+        **style,
     )
     print(f"Wrote {table} and {plot}")

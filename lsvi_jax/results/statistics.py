@@ -7,7 +7,7 @@ import xarray as xr
 from scipy import special
 
 from lsvi_jax.checks import probability_level
-from lsvi_jax.results.curves import Curve, curves, measure, settings_of
+from lsvi_jax.results.curves import Curve, curves, resolve_measure, settings_of, values_of
 
 BANDS = ("pointwise", "simultaneous")
 _SIMULATIONS = 4000
@@ -20,8 +20,12 @@ class Interval(NamedTuple):
     high: np.ndarray
 
 
-def _t_quantile(count: int, level: float) -> float:
-    return float(special.stdtrit(count - 1, (1 + level) / 2)) if count > 1 else np.nan
+def _t_interval(mean: np.ndarray, squares: np.ndarray, count: int, level: float) -> Interval:
+    """Return Student's interval, from the sum of squared deviations from the mean."""
+    if count < 2:
+        return Interval(mean, mean * np.nan, mean * np.nan)
+    half = special.stdtrit(count - 1, (1 + level) / 2) * np.sqrt(squares / (count - 1) / count)
+    return Interval(mean, mean - half, mean + half)
 
 
 def independent(values: np.ndarray) -> np.ndarray:
@@ -30,22 +34,19 @@ def independent(values: np.ndarray) -> np.ndarray:
         counts = (~np.isnan(values)).sum(axis=1)
         with np.errstate(invalid="ignore"):
             values = (np.nansum(values, axis=1) / counts)[None]
-    return values[0][~np.isnan(values[0]).reshape(values.shape[1], -1).any(axis=1)]
+    return values[0][~np.isnan(values[0]).reshape(values.shape[1], -1).all(axis=1)]
 
 
-def corrected(level: float, comparisons: int) -> float:
+def bonferroni(level: float, comparisons: int) -> float:
     """Return the level at which that many intervals all hold with probability `level`."""
-    return 1 - (1 - level) / max(comparisons, 1)  # Bonferroni's
+    return 1 - (1 - level) / max(comparisons, 1)
 
 
 def mean_interval(samples: np.ndarray, level: float = 0.95) -> Interval:
     """Return the mean over the first axis, with Student's t interval."""
     level, samples = probability_level("level", level), np.asarray(samples, np.float64)
-    count, unknown = len(samples), np.full(samples.shape[1:], np.nan)
-    mean = samples.mean(axis=0) if count else unknown
-    error = samples.std(axis=0, ddof=1) / np.sqrt(count) if count > 1 else unknown
-    half = _t_quantile(count, level) * error
-    return Interval(mean, mean - half, mean + half)
+    mean = samples.mean(axis=0) if len(samples) else np.full(samples.shape[1:], np.nan)
+    return _t_interval(mean, ((samples - mean) ** 2).sum(axis=0), len(samples), level)
 
 
 def _pointwise_level(covariance: np.ndarray, level: float) -> float:
@@ -87,31 +88,45 @@ def band_of(curve: Curve, band: str, level: float) -> tuple[Interval, int]:
         sums, squares = sums + block.sum(axis=0), squares + (block**2).sum(axis=0)
         if band == "simultaneous":
             products += block[:, points].T @ block[:, points]
-    mean = origin + sums / max(count, 1)
-    if count < 2:
-        return Interval(mean, mean * np.nan, mean * np.nan), count
+    shift = sums / max(count, 1)
     if band == "simultaneous":
-        level = _pointwise_level(products - np.outer(sums[points], sums[points]) / count, level)
-    variance = np.maximum(squares - sums**2 / count, 0) / (count - 1)
-    half = _t_quantile(count, level) * np.sqrt(variance / count)
-    return Interval(mean, mean - half, mean + half), count
+        level = _pointwise_level(products - np.outer(sums[points], shift[points]), level)
+        if not curve.measure.total:
+            # A level can jump between the points, so each stands only for itself.
+            level = bonferroni(level, -(-size // len(points)))
+    return _t_interval(origin + shift, np.maximum(squares - sums * shift, 0), count, level), count
 
 
 def confidence_band(
-    result: xr.Dataset, *, band: str = "pointwise", level: float = 0.95
+    result: xr.Dataset,
+    *,
+    band: str = "pointwise",
+    level: float = 0.95,
+    measure: str | None = None,
+    maximize: bool | None = None,
 ) -> xr.Dataset:
-    """Return `mean`, `low` and `high` of regret over (agent?, *grid, episode).
+    """Return `mean`, `low` and `high` of a measure over (agent?, *grid, episode).
 
-    A pointwise band covers the true mean at any one episode with probability `level`, and a
-    simultaneous band at all of them at once. The samples are the seeds or, in a family, the
-    instances' means. Failed runs are left out, and one sample has no band.
+    The samples are the seeds or, in a family, the instances' means. Failed runs are left out, and
+    one sample has no band.
+
+    Args:
+        result: the Dataset of a sweep.
+        band: "pointwise" covers the true mean at any one episode, "simultaneous" at all at once.
+        level: the probability with which it does.
+        measure: the variable's name; by default regret or, where V* is unknown, the reward.
+        maximize: whether more is better, which the attribute `better` records.
     """
-    runs, found = measure(result), curves(result)
+    if not isinstance(result, xr.Dataset):
+        raise TypeError(f"expected the Dataset of a sweep, not a {type(result).__name__}")
+    shown, found = resolve_measure(result, measure, maximize), curves(result, measure, maximize)
+    runs = values_of(result, shown)
     dims = [*settings_of(runs), "episode"]
     bands = np.array([band_of(curve, band, level)[0] for curve in found])
     shape = [runs.sizes[dim] for dim in dims]
+    attrs = {"band": band, "level": level, "over": found[0].sample_unit, "of": shown.long_name}
     return xr.Dataset(
         {name: (dims, bands[:, i].reshape(shape)) for i, name in enumerate(Interval._fields)},
         coords={dim: runs[dim] for dim in dims},
-        attrs={"band": band, "level": level, "over": found[0].unit, "of": found[0].quantity},
+        attrs=attrs | {"better": "higher" if shown.maximize else "lower"},
     )

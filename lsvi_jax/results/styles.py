@@ -1,7 +1,9 @@
-"""How curves, names and awkward axis values are drawn, alike in every plot."""
+"""What all figures share: the look of curves, names, axes, panels and the legend."""
 
 from __future__ import annotations
 
+import math
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +14,15 @@ from lsvi_jax.results.markup import latex_text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.legend import Legend
 
 PerCurve = Mapping[str, Any] | Sequence[Any] | None
+Size = str | tuple[float, float]
+WIDTHS = {"column": 3.25, "page": 6.75}  # inches, in a two-column paper
+_POINTS = 8
+_NARROWEST, _TALLEST = 1.55, 1.9  # inches for one panel with its ticks
+_MOST_LABELS = 30
 
 # Okabe and Ito's colours for colour-blind readers, with grey for yellow and black, which vanish
 # on a white or a dark background.
@@ -35,7 +44,7 @@ def line_style(index: int) -> dict[str, Any]:
     }
 
 
-def plain(text: object) -> str:
+def literal(text: object) -> str:
     """Keep matplotlib from reading a user's text as mathematics."""
     from matplotlib import rcParams
 
@@ -69,8 +78,8 @@ def labels_of(found: Sequence[Curve], given: PerCurve) -> list[str]:
     labels = []
     for curve, entry in zip(found, entries, strict=True):
         if isinstance(given, Mapping) and curve.label not in given:
-            entry = ", ".join(given.get(part, plain(part)) for part in _parts(curve))
-        labels.append(plain(curve.label) if entry is None else str(entry))
+            entry = ", ".join(given.get(part, literal(part)) for part in _parts(curve))
+        labels.append(literal(curve.label) if entry is None else str(entry))
     return labels
 
 
@@ -87,7 +96,7 @@ def parameter_axis(ax: Axes, values: np.ndarray) -> Callable[[np.ndarray], np.nd
     Infinity, and zero on a log axis, get a labelled place one step beyond the other values.
     """
     if values.dtype.kind not in "fiu":
-        return lambda names: np.array([plain(name) for name in names])
+        return lambda names: np.array([literal(name) for name in names])
     values = np.unique(values.astype(np.float64))
     finite = values[np.isfinite(values)]
     positive = finite[finite > 0]
@@ -117,3 +126,132 @@ def parameter_axis(ax: Axes, values: np.ndarray) -> Callable[[np.ndarray], np.nd
     ax.set_xticks(place(ticks), [f"{tick:.3g}" for tick in ticks])
     ax.set_xticks([], minor=True)
     return place
+
+
+def spans_a_decade(values: Any) -> bool:
+    """Whether a log axis suits these values."""
+    finite = np.asarray(values)[np.isfinite(values)]
+    return bool(finite.size and 0 < 10 * finite.min() <= finite.max())
+
+
+def short_ticks(axis: Any) -> None:
+    """Label few ticks, and write 20000 as 20k, so that the numbers fit a narrow panel."""
+    from matplotlib import ticker
+
+    low, high = sorted(axis.get_view_interval())
+    most = 5 if axis.axis_name == "y" else 3
+    axis.set_minor_formatter(ticker.NullFormatter())
+    if axis.get_scale() == "log" and high > 100 * low:
+        axis.set_major_locator(ticker.LogLocator(numticks=most + 2))
+        return
+    if axis.get_scale() == "log" and high > 5 * low:
+        subs = (1, 2, 5) if most > 3 or high < 20 * low else (1, 3)
+        axis.set_major_locator(ticker.LogLocator(subs=subs, numticks=9))
+    else:
+        axis.set_major_locator(ticker.MaxNLocator(most, steps=[1, 2, 2.5, 5, 10]))
+    if max(-low, high) >= 4000:
+        axis.set_major_formatter(ticker.EngFormatter(sep=""))
+    elif axis.get_scale() == "log":
+        axis.set_major_formatter("{x:g}")
+
+
+def axes_or_new(ax: Axes | None) -> tuple[Figure, Axes]:
+    """Return `ax` and its figure, or new ones."""
+    figure, (ax,) = row_of_axes(ax, 1)
+    return figure, ax
+
+
+def row_of_axes(given: Axes | Sequence[Axes] | None, count: int) -> tuple[Figure, list[Any]]:
+    """Return a figure and axes for that many measures: those given, or new ones."""
+    if given is None:
+        import matplotlib.pyplot as plt  # slow to import, and most sweeps plot nothing
+
+        given = plt.subplots(1, count, figsize=row_size(count), layout="constrained")[1]
+    axes = list(np.ravel(np.array(given, object)))
+    if len(axes) != count:
+        raise ValueError(f"ax must hold one Axes for each measure: {count}, not {len(axes)}")
+    return axes[0].figure, axes
+
+
+def row_size(count: int) -> tuple[float, float]:
+    return max(7, 5 * count), 4.2
+
+
+def panels(titles: Sequence[str], size: Size, figure: Figure | None) -> tuple[Figure, list[Axes]]:
+    """Return a figure with titled panels, in as many rows as they need to stay readable."""
+    if isinstance(size, str) and size not in WIDTHS:
+        raise ValueError(f"figsize must be 'column', 'page' or inches (w, h), not {size!r}")
+    width = WIDTHS[size] if isinstance(size, str) else size[0]
+    rows = math.ceil(len(titles) / max(1, int(width / _NARROWEST)))
+    columns = math.ceil(len(titles) / rows)
+    if figure is None:
+        import matplotlib.pyplot as plt  # slow to import, and most sweeps plot nothing
+
+        figure = plt.figure()
+    height = rows * min(0.8 * width / columns, _TALLEST) + 0.3
+    figure.set_size_inches(width, height if isinstance(size, str) else size[1])
+    figure.set_layout_engine("constrained", w_pad=0.03, h_pad=0.03)
+    axes = [figure.add_subplot(rows, columns, i + 1) for i in range(len(titles))]
+    for ax, title in zip(axes, titles, strict=True):
+        lines = textwrap.wrap(title, int(14 * width / columns))
+        ax.set_title("\n".join(map(literal, lines)), size=_POINTS, pad=3)
+        ax.tick_params(which="both", labelsize=_POINTS - 1, pad=1.5)
+        for axis in (ax.xaxis, ax.yaxis):
+            axis.get_offset_text().set_fontsize(_POINTS - 1)
+    return figure, axes
+
+
+def label_panels(axes: Sequence[Axes], xs: Sequence[str], ys: Sequence[str]) -> None:
+    """Label the outer axes, and any other that shows something else than its neighbour."""
+    spec: Any = axes[0].get_subplotspec()
+    columns = spec.get_geometry()[1]
+    for i, ax in enumerate(axes):
+        if i + columns >= len(axes) or xs[i] != xs[i + columns]:
+            ax.set_xlabel(literal(xs[i]), size=_POINTS, labelpad=1.5)
+        if i % columns == 0 or ys[i] != ys[i - 1]:
+            lines = textwrap.wrap(ys[i], 24)
+            ax.set_ylabel("\n".join(map(literal, lines)), size=_POINTS, labelpad=2)
+
+
+def _legend(
+    parent: Any, handles: Sequence[Any], labels: Sequence[str], note: str, **look: Any
+) -> Legend:
+    title = "\n".join(map(literal, note.splitlines()))
+    look |= {"title": title, "title_fontsize": look["fontsize"], "handlelength": 3.2}
+    box = parent.legend(handles, ["x"] * len(handles), **look)
+    # Set afterwards, since a legend drops any label that starts with an underscore.
+    for text, label in zip(box.get_texts(), labels, strict=False):
+        text.set_text(label)
+    return box
+
+
+def axes_legend(
+    ax: Axes, handles: Sequence[Any], labels: Sequence[str], note: str, place: str = "best"
+) -> None:
+    """Put a legend at one of matplotlib's places, or "beside" the axes."""
+    count = len(handles)
+    if count > _MOST_LABELS:
+        note += f"\nfirst {_MOST_LABELS} of {count} curves"
+    look: dict[str, Any] = {"loc": place, "ncols": 1 + (count > 12), "fontsize": "small"}
+    if beside := place == "beside":
+        look = {"loc": "upper left", "bbox_to_anchor": (1.02, 1), "borderaxespad": 0}
+        look["fontsize"] = "small" if count <= 16 else "x-small"
+        look["labelspacing"] = 0.5 if count <= 22 else 0.15
+    box = _legend(ax, handles[:_MOST_LABELS], labels, note, **look)
+    box.set_in_layout(beside)  # or a small panel would shrink to a sliver under its legend
+
+
+def panels_legend(
+    figure: Figure, handles: Sequence[Any], labels: Sequence[str], note: str, *, grow: bool
+) -> None:
+    """Put one legend under the panels, in the fewest rows that fit. `grow` adds room for it."""
+    look = {"loc": "outside lower center", "fontsize": _POINTS - 1, "frameon": False}
+    look |= {"handletextpad": 0.5, "columnspacing": 1.2, "labelspacing": 0.25}
+    look |= {"borderpad": 0, "borderaxespad": 0.2}
+    for rows in range(1, len(handles) + 1):
+        box = _legend(figure, handles, labels, note, ncols=math.ceil(len(handles) / rows), **look)
+        extent = box.get_window_extent()
+        if extent.width <= 0.98 * figure.bbox.width or rows == len(handles):
+            figure.set_figheight(figure.get_figheight() + grow * extent.height / figure.dpi)
+            return
+        box.remove()

@@ -1,5 +1,7 @@
-"""One row of figures for each setting of one or more sweeps."""
+"""One row of figures for each setting of one or more sweeps, as a DataFrame, CSV or text."""
 
+import functools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -7,9 +9,18 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from lsvi_jax.results.curves import Curve, Results, curves
-from lsvi_jax.results.statistics import corrected, independent, mean_interval, spread_over_log
+from lsvi_jax.results.curves import (
+    Curve,
+    Maximize,
+    Measures,
+    Results,
+    curves,
+    either,
+    shown_measures,
+)
+from lsvi_jax.results.statistics import bonferroni, independent, mean_interval, spread_over_log
 
+_OF_ALL_MEASURES = ("measure", "episodes", "steps", "runs", "failed")
 _FIT_POINTS = 9
 # The default records are closer together than this share of the episode number.
 _WIDEST_GAP = 0.05
@@ -37,36 +48,59 @@ def _figures(curve: Curve, level: float) -> tuple[dict[str, Any], xr.DataArray]:
     final, samples = values[..., -1], independent(values)
     sound = final[~np.isnan(final)]
     row: dict[str, Any] = {
-        "measure": curve.quantity,
+        "measure": curve.measure.label,
         "episodes": last,
+        **({"steps": int(curve.times[-1])} if curve.time_unit == "step" else {}),
         "runs": final.size,
         "failed": final.size - sound.size,
         **_with_interval("final", samples[:, -1], level),
     }
     for percent in (10, 50, 90):
         row[f"q{percent}"] = np.percentile(sound, percent) if sound.size else np.nan
+    if not curve.measure.total:
+        return row, curve.labelled(final)
 
     row["late_rate"], shares = np.nan, np.empty(0)
     if len(samples) and before >= 0 and episodes[after] - episodes[before] <= _WIDEST_GAP * last:
         early = np.interp(start, episodes[[before, after]], samples[:, :2].mean(axis=0))
-        row["late_rate"] = (row["final"] - early) / (last - start)
+        row["late_rate"] = (row["final"] - early) / (last - start) * (last / curve.times[-1])
     if episodes[fitted[0]] <= np.ceil(last / 10 * (1 + _WIDEST_GAP)):
         shares = exponent_shares(episodes[fitted], samples[:, 2:])
-    return row | _with_interval("exponent", shares, level), curve.labelled(final)
+    # Every reward grows linearly. A sweep without V* has the columns of any other all the same.
+    if not curve.measure.maximize or curve.measure.name == "cumulative_reward":
+        row |= _with_interval("exponent", shares, level)
+    return row, curve.labelled(final)
 
 
-def summary(results: Results, *, level: float = 0.95) -> pd.DataFrame:
-    """Return a table of final regret, for one sweep or a mapping from names to sweeps.
+def summary(
+    results: Results, *, level: float = 0.95, measure: Measures = None, maximize: Maximize = None
+) -> pd.DataFrame:
+    """Return a table of final regret, or of any measure, with a row for each agent and grid point.
 
-    Columns: `final` (the mean), its quantiles over runs, `late_rate` (regret per episode over the
-    last tenth), `exponent` (of mean regret against episodes, from K/10 to K) and `difference`
-    (from the first row of the same problem, paired over the seeds and instances that both have,
-    if their lengths agree). `_low` and `_high` are confidence limits. A figure is NaN if the
-    episodes that it needs were not recorded. Failed runs are counted and left out.
+    Args:
+        results: the Dataset of a sweep, or a mapping from names to such Datasets.
+        level: the confidence level of the columns that end in `_low` and `_high`.
+        measure: a variable's name; by default regret or, where V* is unknown, the reward. A list
+            puts several side by side, and each column's name then starts with its measure's.
+        maximize: whether more is better; by default only for a reward. With several measures, a
+            list or a mapping from their names.
+
+    Returns:
+        `final` (the mean), its quantiles over runs, and `difference` (from the first row of the
+        same problem, paired over the seeds and instances that both have, if their lengths agree).
+        A measure that is summed over episodes also has `late_rate` (per episode, over the last
+        tenth) and, if less is better, `exponent` (of its mean against episodes, from K/10 to K).
+        A figure is NaN if the episodes that it needs were not recorded. Failed runs are counted
+        and left out.
     """
-    found = curves(results)
-    settings = pd.DataFrame([curve.setting for curve in found])
-    return pd.concat([settings, summarise(found, level)], axis=1)
+    tables, found = {}, []
+    for name, direction in shown_measures(results, measure, maximize).items():
+        found = curves(results, name, direction)
+        settings = pd.DataFrame([curve.setting for curve in found])
+        tables[name] = pd.concat([settings, summarise(found, level)], axis=1)
+    table = beside_each_other(tables)
+    table.attrs["time_unit"] = either(curve.time_unit for curve in found)
+    return table
 
 
 def summarise(found: list[Curve], level: float, comparisons: int = 1) -> pd.DataFrame:
@@ -76,16 +110,38 @@ def summarise(found: list[Curve], level: float, comparisons: int = 1) -> pd.Data
     for curve in found:
         (row, finals), paired = _figures(curve, level), np.empty(0)
         for first, baseline in firsts:
-            if first.problem.matches(curve.problem):
-                alike = (first.quantity, first.episodes[-1]) == (curve.quantity, row["episodes"])
+            if first.measure.entry == curve.measure.entry and first.problem.matches(curve.problem):
+                alike = (first.measure, first.duration) == (curve.measure, curve.duration)
                 if alike and (shared := (finals - baseline).values).size:
                     paired = independent(shared)
                 break
         else:
             firsts.append((curve, finals))
-        row |= _with_interval("difference", paired, corrected(level, comparisons))
+        row |= _with_interval("difference", paired, bonferroni(level, comparisons))
         rows.append(row | {"pairs": len(paired)})
     return pd.DataFrame(rows)
+
+
+def beside_each_other(tables: Mapping[Any, pd.DataFrame]) -> pd.DataFrame:
+    """Join the tables of some measures, and start each one's own columns with its name."""
+    first, *others = tables.values()
+    if not others:
+        return first
+    settings, figures = [], []
+    for name, own in tables.items():
+        split = list(own).index("measure")
+        settings.append(own.iloc[:, :split])
+        rest = own.iloc[:, split:].drop(columns=list(_OF_ALL_MEASURES), errors="ignore")
+        figures.append(rest.add_prefix(f"{name}_"))
+    shared = first[[name for name in _OF_ALL_MEASURES if name in first]]
+    shared = shared.assign(measure=" and ".join(either(own["measure"]) for own in tables.values()))
+    figures[0] = pd.concat([shared, figures[0]], axis=1)
+    if all(own.equals(settings[0]) for own in settings):
+        return pd.concat([settings[0], *figures], axis=1)
+    # A measure with axes of its own has more rows, beside which the others repeat.
+    parts = [pd.concat(pair, axis=1).assign(_=0) for pair in zip(settings, figures, strict=True)]
+    columns = dict.fromkeys(name for part in settings + figures for name in part)
+    return functools.reduce(pd.merge, parts).loc[:, list(columns)]
 
 
 def write_csv(table: pd.DataFrame, path: Path | TextIO) -> None:
@@ -111,28 +167,28 @@ def format_summary(table: pd.DataFrame, level: float = 0.95) -> str:
             for mean, high in zip(table[name], table[f"{name}_high"], strict=True)
         ]
 
-    shown = table.iloc[:, : list(table).index("measure")].astype(object).fillna("")
-    measures = table["measure"].unique()
-    for name, needed in (
-        ("measure", len(measures) > 1),
-        ("episodes", True),
-        ("runs", True),
-        ("failed", any(table["failed"])),
-    ):
-        if needed:
-            shown[name] = table[name]
-    shown["final"] = interval("final")
-    for name, column in (
-        ("10%", "q10"),
-        ("median", "q50"),
-        ("90%", "q90"),
-        ("late/ep", "late_rate"),
-    ):
-        shown[name] = table[column].map(number)
-    shown["exponent"] = [number(round(value, 2)) for value in table["exponent"]]
-    if paired := any(table["pairs"]):
-        shown["vs first row"] = interval("difference")
-    note = f"{' or '.join(measures)}; ± is a {level:.0%} confidence interval of the mean"
-    if paired and not all(table["pairs"][1:]):
+    columns, unit = list(table), table.attrs.get("time_unit", "episode")
+    split, measures = columns.index("measure"), table["measure"].unique()
+    shown = table.iloc[:, :split].astype(object).fillna("")
+    if len(measures) > 1:
+        shown["measure"] = table["measure"]
+    shown[unit.replace(" or", "s or") + "s"] = (
+        table.get("steps", table["episodes"]).fillna(table["episodes"]).astype(int)
+    )
+    for name in ("runs", "failed") if any(table["failed"]) else ("runs",):
+        shown[name] = table[name]
+    prefixes = [name.removesuffix("q90") for name in columns[split:] if name.endswith("q90")]
+    rate = f"late/{'ep' if unit == 'episode' else unit}"
+    details = {"q10": "10%", "q50": "median", "q90": "90%", "late_rate": rate}
+    for prefix in prefixes:
+        shown[prefix[:-1] or "final"] = interval(f"{prefix}final")
+        for column in [name for name in details if name in table and not prefix]:
+            shown[details[column]] = table[column].map(number)
+        if not prefix and "exponent" in table and table["exponent"].notna().any():
+            shown["exponent"] = [number(round(value, 2)) for value in table["exponent"]]
+        if table[f"{prefix}pairs"].any():
+            shown[f"{prefix[:-1]} vs first row".strip()] = interval(f"{prefix}difference")
+    note = f"{' or '.join(measures)}; ± is a {100 * level:g}% confidence interval of the mean"
+    if any(counts := table[f"{prefixes[0]}pairs"]) and not all(counts[1:]):
         note += "; a difference is from the first row of the same problem"
     return f"{shown.to_string(index=False)}\n({note})"

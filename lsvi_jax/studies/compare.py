@@ -13,9 +13,10 @@ from numpy.typing import ArrayLike
 from lsvi_jax.checks import probability_level, whole_number
 from lsvi_jax.progress import progress_bar
 from lsvi_jax.results.config import vars_of
-from lsvi_jax.studies.entries import Entry, at_choice, choose, relabelled
-from lsvi_jax.studies.plan import Job, Stage, blamed, make_jobs
-from lsvi_jax.studies.storage import StudyDirectory, sweep_path
+from lsvi_jax.results.curves import Maximize, Measures, scalar_curves, side_by_side
+from lsvi_jax.studies.entries import Entry, Job, Stage, at_choice, choose, relabelled
+from lsvi_jax.studies.plan import blamed, make_jobs
+from lsvi_jax.studies.storage import StudyDirectory
 from lsvi_jax.studies.study import Study
 from lsvi_jax.sweeps.sweep import shard_of, sweep
 
@@ -39,13 +40,17 @@ def compare(
     layout: str | None = None,
     same_code: bool = False,
     device: str | None = None,
+    measure: Measures = None,
+    maximize: Maximize = None,
+    observe: Any = None,
 ) -> Study:
     """Tune every agent on every problem, and judge the choices on fresh runs.
 
     Args:
-        problems: by name, each a model, a family (a list of equally shaped models), or a pair
-            (function, {parameter: values}), which makes one problem for each value. A function
-            alone takes its parameters from each agent's grid, so each chooses its own features.
+        problems: by name, each a model or an interaction, a family (a list of equally shaped
+            ones), or a pair (function, {parameter: values}), which makes one problem for each
+            value. A function alone takes its parameters from each agent's grid, so that each
+            chooses its own features.
         agents: by name, each an agent or a pair (agent, grid).
         episodes: the length of each run.
         seeds: the seeds that judge: a count (0 … n−1) or a sequence.
@@ -59,31 +64,35 @@ def compare(
         progress: whether to show a progress bar.
         shard: (I, N) or "I/N" to do every Nth pair of a problem and an agent into `out`. Until
             the last shard is done the Study is empty, and its `incomplete` says what is missing.
-        max_memory, client, layout, same_code, device: as in `sweep`.
+        measure: the variable whose last value chooses and ranks; by default regret or, where V*
+            is unknown, the reward. Of a list the first chooses, and all are shown side by side.
+        maximize: whether more is better, as in `summary`.
+        max_memory, client, layout, same_code, device, observe: as in `sweep`.
     """
     episodes, level = whole_number("episodes", episodes), probability_level("level", level)
     solved_within = probability_level("solved_within", solved_within)
+    measures = side_by_side(measure, maximize)
     jobs = make_jobs(
         problems, agents, episodes, selection_seeds, seeds, selection_instances, record_at
     )
     if out is None and shard is not None:
         raise ValueError("shard= needs a directory: pass out=")
     index, count = (0, 1) if shard is None else shard_of(shard)
-    folder = None if out is None else StudyDirectory(out)
+    folder = None if out is None else StudyDirectory(out, episodes, observed=observe is not None)
     options = {"max_memory": max_memory, "client": client, "layout": layout, "device": device}
-    options["same_code"] = same_code
+    options |= {"same_code": same_code, "observe": observe}
     # Stored work comes first, so that a changed problem is refused before anything new runs.
     mine = sorted(
         range(index, len(jobs), count), key=lambda i: not (folder and folder.knows(jobs[i].key))
     )
     total = episodes * sum(jobs[i].runs for i in mine)
-    with folder.begun() if folder else contextlib.nullcontext():
+    with folder.begun(jobs) if folder else contextlib.nullcontext():
         with progress_bar(progress, total=total, unit="episodes") as bar:
-            runner = _Runner(episodes, folder, options | {"progress": bar})
+            runner = _Runner(episodes, measures, folder, options | {"progress": bar})
             done = {i: runner.entry(jobs[i]) for i in mine}
         # Other shards' work passes through `sweep` too, which refuses another experiment's runs.
         options |= {"progress": False, "shard": shard}
-        reader = _Runner(episodes, folder, options, reading=True)
+        reader = _Runner(episodes, measures, folder, options, reading=True)
         found = [done[i] if i in done else reader.entry(job) for i, job in enumerate(jobs)]
     if late := sorted({i % count for i, entry in enumerate(found) if entry is None}):
         listed = ", ".join(f"{i}/{count}" for i in late[:20]) + " …" * (len(late) > 20)
@@ -91,9 +100,9 @@ def compare(
             [], level, solved_within, f"the study is incomplete; unfinished shards: {listed}"
         )
     entries = [entry for entry in found if entry is not None]
-    study = Study(entries, level, solved_within)
+    study = Study(entries, level, solved_within, _measures=measures)
     if folder:
-        folder.finish(jobs, study, episodes)
+        folder.finish(jobs, study)
     _warn_of_edges(entries)
     return study
 
@@ -101,6 +110,7 @@ def compare(
 @dataclasses.dataclass
 class _Runner:
     episodes: int
+    measures: dict[str | None, bool | None]  # the first one chooses
     folder: StudyDirectory | None
     options: dict[str, Any]
     reading: bool = False  # leave unfinished sweeps alone
@@ -112,32 +122,40 @@ class _Runner:
                 selection = self._sweep(job, "selection", job.grid, job.selection)
                 if selection is None:
                     return None
-            chosen = choose(job.grid, selection)
+            chosen = choose(job.grid, selection, *next(iter(self.measures.items())))
             judged = self._sweep(job, "evaluation", chosen, job.evaluation)
-        if judged is None:
-            return None
+            if judged is None:
+                return None
+            for name in filter(None, self.measures):  # now, and not after all the other jobs
+                scalar_curves(at_choice(judged), name, None)
         return Entry(job.key, job.grid, chosen, selection, at_choice(judged))
 
     def _sweep(
         self, job: Job, purpose: str, values: dict[str, Any], stage: Stage
     ) -> xr.Dataset | None:
-        path = sweep_path(job.key, purpose, values, stage, self.episodes)
-        if self.reading and not (self.folder and self.folder.holds(path, stage)):
+        folder = self.folder
+        path = folder.place(job.key, purpose, values, stage) if folder else ""
+        if self.reading and not (folder and folder.holds(path, stage)):
             return None
         agent, grid = job.agent, values
         if purpose == "evaluation":
             grid = {name: [x] for name, x in values.items() if name not in vars_of(agent)}
             agent = agent.replace(**{name: x for name, x in values.items() if name not in grid})
-        result = sweep(
-            stage.env,
-            agent,
-            episodes=self.episodes,
-            seeds=stage.seeds,
-            grid=grid,
-            record_at=stage.record_at,
-            out=self.folder.path / path if self.folder else None,
-            **self.options,
-        )
+        try:
+            result = sweep(
+                stage.env,
+                agent,
+                episodes=self.episodes,
+                seeds=stage.seeds,
+                grid=grid,
+                record_at=stage.record_at,
+                out=folder.path / path if folder else None,
+                **self.options,
+            )
+        except ValueError as error:
+            if folder and "holds a different experiment" in str(error):
+                raise ValueError(f"{error}. {folder.how_to_redo(job.key)}") from None
+            raise
         return None if "incomplete" in result.attrs else relabelled(result, stage.instances)
 
 

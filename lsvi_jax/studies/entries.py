@@ -1,13 +1,13 @@
-"""One agent on one problem: its runs, and the choice of its best grid point."""
+"""One agent on one problem: what is to run, what has run, and the choice of a grid point."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from lsvi_jax.results.curves import curves, setting_text
-from lsvi_jax.results.problems import parameters_of
+from lsvi_jax.results.curves import Curve, parameters_of, scalar_curves, setting_text
 
 Grid = dict[str, list[Any]]
 
@@ -23,6 +23,39 @@ class Key(NamedTuple):
 
     def __str__(self) -> str:
         return f"agent {self.agent!r} on {self.problem!r}"
+
+
+class Stage(NamedTuple):
+    """What the sweep that chooses, or the one that judges, runs on."""
+
+    env: Any
+    instances: list[int] | None  # positions in the family
+    seeds: int | list[int]
+    record_at: list[int] | None
+
+    @property
+    def seed_values(self) -> np.ndarray:
+        return np.arange(self.seeds) if isinstance(self.seeds, int) else np.array(self.seeds)
+
+    @property
+    def runs(self) -> int:
+        seeds = self.seeds if isinstance(self.seeds, int) else len(self.seeds)
+        return seeds * len(self.instances or [0])
+
+
+class Job(NamedTuple):
+    """An entry that is yet to run."""
+
+    key: Key
+    agent: Any
+    grid: Grid
+    selection: Stage | None
+    evaluation: Stage
+
+    @property
+    def runs(self) -> int:
+        points = math.prod(map(len, self.grid.values()))
+        return self.evaluation.runs + (points * self.selection.runs if self.selection else 0)
 
 
 class Entry(NamedTuple):
@@ -41,6 +74,22 @@ class Entry(NamedTuple):
         return on_edge(self.grid, self.chosen)
 
 
+class View(NamedTuple):
+    """One measure of all agents on one problem: a table's column, or a figure's panel."""
+
+    title: str
+    measure: str | None  # as the caller named it
+    place: int  # among the problem's measures
+    entries: list[Entry]
+    curves: list[Curve]
+
+    @property
+    def solvable(self) -> bool:
+        """Whether it has a time to solve. A problem without V* has one too, which is NaN."""
+        name = self.curves[0].measure.name
+        return name == "regret" or (name == "cumulative_reward" and self.measure is None)
+
+
 def varied(grid: Grid) -> list[str]:
     """Return the fields with several values that can be put in order, unlike lists by step."""
     return [name for name, values in grid.items() if len(values) > 1 and np.ndim(values) == 1]
@@ -52,16 +101,21 @@ def on_edge(grid: Grid, point: Mapping[str, Any]) -> list[str]:
     return [name for name in ends if np.isfinite(point[name])]  # nothing lies beyond infinity
 
 
-def choose(grid: Grid, selection: xr.Dataset | None) -> dict[str, Any]:
+def choose(
+    grid: Grid,
+    selection: xr.Dataset | None,
+    measure: str | None = None,
+    maximize: bool | None = None,
+) -> dict[str, Any]:
     """Return the grid point with the fewest failed runs, and among those the best mean."""
     if selection is None:
         return {name: values[0] for name, values in grid.items()}
     ranked = []
     positions = np.ndindex(*map(len, grid.values()))
-    found = curves(selection.transpose(*grid, ...))
+    found = scalar_curves(selection.transpose(*grid, ...), measure, maximize)
     for position, curve in zip(positions, found, strict=True):
         point = {name: grid[name][i] for name, i in zip(grid, position, strict=True)}
-        finals = curve.sign * curve.finals().values
+        finals = curve.measure.sign * curve.finals()
         # With equal failures, sums rank as means do. A tie is no reason to go to the edge.
         merit = np.isnan(finals).sum(), np.nansum(finals), len(on_edge(grid, point))
         ranked.append((merit, point))

@@ -1,18 +1,18 @@
-"""A study's figures: regret against episodes, and against each agent's own parameter."""
+"""A study's figures: its measures against episodes, and against each agent's own parameter."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from lsvi_jax.results import styles
 from lsvi_jax.results.curves import Curve, curves
-from lsvi_jax.results.panels import Size, label_axes, panels, shared_legend
-from lsvi_jax.results.plots import SWITCH_TEXT, band_note, draw_curves, switch_key
+from lsvi_jax.results.plots import band_note, draw_curves, switch_key
 from lsvi_jax.results.statistics import independent, mean_interval
-from lsvi_jax.results.styles import PerCurve, labels_of, parameter_axis, plain, styles_of
-from lsvi_jax.studies.entries import Entry, varied
+from lsvi_jax.results.styles import PerCurve, Size
+from lsvi_jax.studies.entries import Entry, View, varied
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -25,38 +25,32 @@ class Look(NamedTuple):
     colors: PerCurve
     figure: Figure | None
 
-    def styles(self, agents: list[Curve]) -> list[dict[str, Any]]:
-        return [s | {"linewidth": 1.1, "markersize": 3} for s in styles_of(agents, self.colors)]
+    def lines(self, agents: list[Curve]) -> list[dict[str, Any]]:
+        thin = {"linewidth": 1.1, "markersize": 3}
+        return [style | thin for style in styles.styles_of(agents, self.colors)]
+
+    def panels(self, views: Sequence[View]) -> tuple[Figure, list[Axes], list[View]]:
+        """Return the figure, its panels and what they show. A measure's panels lie together."""
+        views = sorted(views, key=lambda view: view.place)
+        return *styles.panels([view.title for view in views], self.size, self.figure), views
+
+    def legend(self, figure: Figure, lines: list[Any], labels: list[str], note: str) -> None:
+        styles.panels_legend(figure, lines, labels, note, grow=isinstance(self.size, str))
 
 
-def _short_ticks(axis: Any) -> None:
-    """Write 20000 as 20k, so that the numbers fit a narrow panel."""
-    from matplotlib.ticker import EngFormatter, MaxNLocator
-
-    if axis.get_scale() == "linear":
-        gaps = 5 if axis.axis_name == "y" else 3
-        axis.set_major_locator(MaxNLocator(gaps, steps=[1, 2, 2.5, 5, 10]))
-        if np.abs(axis.get_view_interval()).max() >= 4000:
-            axis.set_major_formatter(EngFormatter(sep=""))
-
-
-def regret(
-    problems: Mapping[str, list[Curve]], look: Look, band: str, level: float, log: bool
-) -> Figure:
-    agents = next(iter(problems.values()))
-    labels, styles = labels_of(agents, look.labels), look.styles(agents)
-    figure, axes = panels(list(problems), look.size, look.figure)
+def means(views: Sequence[View], look: Look, band: str, level: float, log: bool) -> Figure:
+    labels, looks = styles.labels_of(views[0].curves, look.labels), look.lines(views[0].curves)
+    figure, axes, views = look.panels(views)
     lines, counts = [], []
-    for ax, found in zip(axes, problems.values(), strict=True):
-        lines, own = draw_curves(ax, found, styles, band, level, log)
+    for ax, view in zip(axes, views, strict=True):
+        lines, own = draw_curves(ax, view.curves, looks, band, level, log)
         counts += own
-        _short_ticks(ax.xaxis)
-        _short_ticks(ax.yaxis)
-    label_axes(axes, "episode", [found[0].quantity for found in problems.values()])
-    key = [line for ax in axes for line in switch_key(ax)][:1]
-    labels += [SWITCH_TEXT] * len(key)
-    note = band_note(counts, band, level)
-    shared_legend(figure, lines + key, labels, note, grow=isinstance(look.size, str))
+        styles.short_ticks(ax.xaxis)
+        styles.short_ticks(ax.yaxis)
+    firsts = [view.curves[0] for view in views]
+    styles.label_panels(axes, [c.time_unit for c in firsts], [c.measure.label for c in firsts])
+    keys, words = switch_key(axes)
+    look.legend(figure, lines + keys, labels + words, band_note(counts, band, level))
     return figure
 
 
@@ -72,15 +66,15 @@ def _field(entry: Entry, against: Mapping[str, str]) -> str | None:
 
 
 def _profile(
-    ax: Axes, entry: Entry, field: str, place: Any, style: dict[str, Any], level: float
+    ax: Axes, view: View, agent: int, field: str, place: Any, style: dict[str, Any], level: float
 ) -> Any:
-    """Draw final regret along one field of the grid, through the chosen point."""
+    """Draw the last values along one field of an agent's grid, through the chosen point."""
+    entry = view.entries[agent]
     assert entry.selection is not None
     others = {k: entry.grid[k].index(x) for k, x in entry.chosen.items() if k != field}
-    found = curves(entry.selection.isel(others).sortby(field))
+    found = curves(entry.selection.isel(others).sortby(field), view.measure)
     x = np.sort(entry.grid[field])
-    finals = (independent(curve.finals().values) for curve in found)
-    mean, low, high = np.array([mean_interval(samples, level) for samples in finals]).T
+    mean, low, high = np.array([mean_interval(independent(c.finals()), level) for c in found]).T
     (line,) = ax.plot(place(x), mean, **style)
     ax.vlines(place(x), low, high, color=style["color"], linewidth=0.7)
     best = x == entry.chosen[field]
@@ -89,36 +83,35 @@ def _profile(
 
 
 def sensitivity(
-    problems: Mapping[str, list[Entry]],
-    agents: list[Curve],
-    look: Look,
-    against: Mapping[str, str],
-    level: float,
-    log: bool,
+    views: Sequence[View], look: Look, against: Mapping[str, str], level: float, log: bool | None
 ) -> Figure:
-    first = next(iter(problems.values()))
+    first, agents = views[0].entries, views[0].curves
     for name in against.keys() - {entry.key.agent for entry in first}:
         raise ValueError(f"against names {name!r}, which is not among the agents")
     fields = {i: field for i, entry in enumerate(first) if (field := _field(entry, against))}
     if not fields:
         raise ValueError("no agent has a grid of several numbers, so there is nothing to plot")
-    labels, styles = labels_of(agents, look.labels), look.styles(agents)
+    labels, looks = styles.labels_of(agents, look.labels), look.lines(agents)
     values = np.concatenate([first[i].grid[field] for i, field in fields.items()])
-    figure, axes = panels(list(problems), look.size, look.figure)
+    figure, axes, views = look.panels(views)
     lines = []
-    for ax, own in zip(axes, problems.values(), strict=True):
-        place = parameter_axis(ax, values)
-        lines = [_profile(ax, own[i], f, place, styles[i], level) for i, f in fields.items()]
-        if log:
+    for ax, view in zip(axes, views, strict=True):
+        place = styles.parameter_axis(ax, values)
+        lines = [_profile(ax, view, i, f, place, looks[i], level) for i, f in fields.items()]
+        heights = np.concatenate([line.get_ydata() for line in lines])
+        # On a linear axis one bad value squashes all the good ones together.
+        if styles.spans_a_decade(heights) if log is None else log and not (heights <= 0).any():
             ax.set_yscale("log")
-        _short_ticks(ax.yaxis)
+        styles.short_ticks(ax.yaxis)
     labels = [labels[i] for i in fields]
     x, *others = dict.fromkeys(fields.values())
     if others:
         x = "agent's parameter"
-        labels = [f"{a}: {plain(f)}" for a, f in zip(labels, fields.values(), strict=True)]
-    quantities = [curves(own[0].evaluation)[0].quantity for own in problems.values()]
-    label_axes(axes, x, [q.replace("cumulative", "final") for q in quantities])
+        labels = [f"{a}: {styles.literal(f)}" for a, f in zip(labels, fields.values(), strict=True)]
+    ys = [f"final {view.curves[0].measure.label.removeprefix('cumulative ')}" for view in views]
+    styles.label_panels(axes, [x] * len(axes), ys)
     note = f"selection runs: mean, {100 * level:g}% interval; ring: chosen"
-    shared_legend(figure, lines, labels, note, grow=isinstance(look.size, str))
+    if any(len(varied(first[i].grid)) > 1 for i in fields):
+        note += "\nother fields at their chosen values"
+    look.legend(figure, lines, labels, note)
     return figure

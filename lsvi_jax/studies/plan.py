@@ -2,50 +2,19 @@
 
 import contextlib
 import json
-import math
 from argparse import ArgumentTypeError
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from lsvi_jax.checks import whole_number, whole_numbers
-from lsvi_jax.studies.entries import Grid, Key
+from lsvi_jax.checks import MAX_LISTED_SEEDS, seeds_of, whole_number, whole_numbers
+from lsvi_jax.studies.entries import Job, Key, Stage
 from lsvi_jax.sweeps.parameters import made_over, parameter_axis, points_of
-from lsvi_jax.sweeps.request import MAX_RUNS, Request, make_request
+from lsvi_jax.sweeps.request import Request, make_request
 
 # Counted seeds for judging start at 0, so that the two kinds cannot meet however many are added.
 FIRST_SELECTION_SEED = 2**31
-
-
-class Stage(NamedTuple):
-    """What the sweep that chooses, or the one that judges, runs on."""
-
-    env: Any
-    instances: list[int] | None  # positions in the family
-    seeds: int | list[int]
-    record_at: list[int] | None
-
-    @property
-    def seed_values(self) -> np.ndarray:
-        return np.arange(self.seeds) if isinstance(self.seeds, int) else np.array(self.seeds)
-
-    @property
-    def runs(self) -> int:
-        return len(self.seed_values) * len(self.instances or [0])
-
-
-class Job(NamedTuple):
-    key: Key
-    agent: Any
-    grid: Grid
-    selection: Stage | None
-    evaluation: Stage
-
-    @property
-    def runs(self) -> int:
-        points = math.prod(map(len, self.grid.values()))
-        return self.evaluation.runs + (points * self.selection.runs if self.selection else 0)
 
 
 @contextlib.contextmanager
@@ -67,14 +36,6 @@ def _named(what: str, given: Any) -> dict[str, Any]:
         if not isinstance(name, str) or not name.strip():
             raise TypeError(f"{what} must be named by strings that are not blank, not {name!r}")
     return dict(given)
-
-
-def _seeds(name: str, seeds: Any) -> int | list[int]:
-    if isinstance(seeds, range) and len(seeds) > MAX_RUNS:
-        seeds = len(seeds)  # refused below, before it is listed
-    if isinstance(seeds, Iterable) and getattr(seeds, "ndim", 1) and not isinstance(seeds, str):
-        return whole_numbers(name, list(seeds), 0, 2**32 - 1).tolist()
-    return whole_number(name, seeds, high=MAX_RUNS)
 
 
 def _with_grid(given: Any) -> tuple[Any, Any]:
@@ -168,18 +129,20 @@ def make_jobs(
 ) -> list[Job]:
     """Return the work for each problem and agent, in the order of the table's rows."""
     problems, agents = _named("problems", problems), _named("agents", agents)
-    first = _seeds("selection_seeds", selection_seeds)
+    first, seeds = seeds_of("selection_seeds", selection_seeds), seeds_of("seeds", seeds)
     if isinstance(first, int):
+        first = whole_number("selection_seeds", first, high=MAX_LISTED_SEEDS)
         first = list(range(FIRST_SELECTION_SEED, FIRST_SELECTION_SEED + first))
     if record_at is not None:
         record_at = np.union1d(whole_numbers("record_at", record_at, 1, episodes), episodes)
         record_at = record_at.tolist()
     choosing = Stage(None, None, first, [episodes])
-    judging = Stage(None, None, _seeds("seeds", seeds), record_at)
-    if (both := np.intersect1d(choosing.seed_values, judging.seed_values)).size:
+    judging = Stage(None, None, seeds, record_at)
+    judged = range(seeds) if isinstance(seeds, int) else set(seeds)
+    if both := [seed for seed in first if seed in judged]:
         raise ValueError(
-            f"selection_seeds and seeds overlap, first at {both[0]}, so the judging would flatter "
-            "the choice. Give separate lists, or two counts"
+            f"selection_seeds and seeds overlap, first at {min(both)}, so the judging would "
+            "flatter the choice. Give separate lists, or two counts"
         )
     counts = selection_instances
     if not isinstance(counts, Mapping):

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import re
+import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,14 +17,15 @@ import xarray as xr
 from lsvi_jax.results.config import strict_json
 from lsvi_jax.results.directory import RESULTS, Directory, IncompleteSweepError, atomic
 from lsvi_jax.results.directory import load as load_sweep
-from lsvi_jax.studies.entries import Entry, Key, at_choice, relabelled
-from lsvi_jax.studies.plan import Job, Stage
+from lsvi_jax.studies.entries import Entry, Job, Key, Stage, at_choice, relabelled
 from lsvi_jax.studies.study import Study
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # format 1 has no `measures`
 # What the command line adds to the directory.
 TABLES = ("table.csv", "table.md", "table.tex")
 FIGURES = ("regret.pdf", "regret.png", "sensitivity.pdf", "sensitivity.png")
+_WINDOWS_PATH = 260  # characters, unless long paths are enabled
+_BELOW_ENTRY = 75  # the most that a sweep's folder and its files add to an entry's path
 
 
 def _folder_name(words: str, identity: Any) -> str:
@@ -37,22 +39,15 @@ def _entry_path(key: Key) -> str:
     return f"runs/{problem}/{_folder_name(key.agent, key.agent)}"
 
 
-def sweep_path(key: Key, purpose: str, values: dict[str, Any], stage: Stage, episodes: int) -> str:
-    """Return where a sweep goes. Another grid or length gets a place beside it.
-
-    The seeds, the model and the agent are left out: `sweep` adds seeds, and refuses the others.
-    """
-    identity = [list(values.items()), stage.instances, stage.record_at, episodes]
-    return f"{_entry_path(key)}/{_folder_name(purpose, identity)}"
-
-
 def _numbers(values: dict[str, Any]) -> dict[str, Any]:
     return {name: np.array(x, np.float64).tolist() for name, x in values.items()}
 
 
 class StudyDirectory:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+    def __init__(
+        self, path: str | os.PathLike[str], episodes: int = 0, *, observed: bool = False
+    ) -> None:
+        self.path, self.episodes, self.observed = Path(path).expanduser(), episodes, observed
         # study.json is written last, so it always lists sweeps that belong together.
         self.manifest, self.unfinished = self.path / "study.json", self.path / "study.unfinished"
 
@@ -62,8 +57,41 @@ class StudyDirectory:
     def knows(self, key: Key) -> bool:
         return (self.path / _entry_path(key)).exists()
 
+    def place(self, key: Key, purpose: str, values: dict[str, Any], stage: Stage) -> str:
+        """Return where a sweep goes. Another grid or length gets a place beside it.
+
+        The seeds, the model and the agent are left out: `sweep` adds seeds, and refuses the others.
+        """
+        identity = [list(values.items()), stage.instances, stage.record_at, self.episodes]
+        identity += ["observed"] * self.observed
+        return f"{_entry_path(key)}/{_folder_name(purpose, identity)}"
+
+    def how_to_redo(self, key: Key) -> str:
+        problem, agent = (entry := self.path / _entry_path(key)).parent, entry.name
+        return (
+            f"To run only this agent again, give it a new name or delete "
+            f"{problem.parent / '*' / agent}. If the problem has changed, give that a new name or "
+            f"delete {problem}"
+        )
+
+    def _require_short_paths(self, jobs: Sequence[Job]) -> None:
+        """Try the longest path now, and not when the first runs are to be saved."""
+        longest = max(len(_entry_path(job.key)) for job in jobs) + _BELOW_ENTRY
+        if (total := len(str(self.path.absolute())) + 1 + longest) < _WINDOWS_PATH:
+            return
+        with tempfile.TemporaryDirectory(dir=self.path) as trial:
+            half = "x" * ((longest - len(Path(trial).name)) // 2)
+            try:
+                Path(trial, half).mkdir()
+                Path(trial, half, half).touch()
+            except OSError as error:
+                raise ValueError(
+                    f"the study's paths would have {total} characters, too many for this system. "
+                    "Choose a shorter out=, or shorter names, or enable long paths in Windows"
+                ) from error
+
     @contextlib.contextmanager
-    def begun(self) -> Iterator[None]:
+    def begun(self, jobs: Sequence[Job]) -> Iterator[None]:
         """Mark the study as unfinished. A refusal leaves a finished one as it was."""
         if self.path.exists() and not self.path.is_dir():
             raise ValueError(f"{self.path} is a file; the output must be a directory")
@@ -76,6 +104,7 @@ class StudyDirectory:
         if self.manifest.exists():
             self._read()  # a stranger's file or a newer format must not be overwritten
         self.path.mkdir(parents=True, exist_ok=True)
+        self._require_short_paths(jobs)
         finished = self.manifest.exists() and not self.unfinished.exists()
         self.unfinished.touch()
         try:
@@ -90,10 +119,10 @@ class StudyDirectory:
         stored = Directory(self.path / path).finished()
         return stored is not None and bool(np.isin(stage.seed_values, stored.seed_values).all())
 
-    def finish(self, jobs: Sequence[Job], study: Study, episodes: int) -> None:
+    def finish(self, jobs: Sequence[Job], study: Study) -> None:
         def place(key: Key, purpose: str, values: dict[str, Any], stage: Stage | None) -> Any:
             return stage and {
-                "path": sweep_path(key, purpose, values, stage, episodes),
+                "path": self.place(key, purpose, values, stage),
                 "instances": stage.instances,
                 "seeds": stage.seeds,
             }
@@ -108,7 +137,8 @@ class StudyDirectory:
             }
             for job, entry in zip(jobs, study._entries, strict=True)
         ]
-        settings = {"level": study.level, "solved_within": study.solved_within}
+        settings: dict[str, Any] = {"level": study.level, "solved_within": study.solved_within}
+        settings["measures"] = list(study._measures.items())
         text = strict_json({"format_version": FORMAT_VERSION, **settings, "entries": entries})
         with atomic(self.manifest) as temporary:
             temporary.write_text(text, "utf-8")
@@ -120,9 +150,9 @@ class StudyDirectory:
             version = stored["format_version"]
         except (ValueError, TypeError, KeyError) as error:
             raise self._damaged(error) from error
-        if version != FORMAT_VERSION:
+        if version not in range(1, FORMAT_VERSION + 1):
             raise ValueError(
-                f"{self.manifest} has format {version}, and this lsvi_jax reads format "
+                f"{self.manifest} has format {version}, and this lsvi_jax reads formats 1 to "
                 f"{FORMAT_VERSION}. Upgrade lsvi_jax"
             )
         return stored
@@ -163,7 +193,8 @@ class StudyDirectory:
                 )
                 for one in stored["entries"]
             ]
-            return Study(entries, stored["level"], stored["solved_within"])
+            measures = dict(stored.get("measures", [(None, None)]))
+            return Study(entries, stored["level"], stored["solved_within"], _measures=measures)
         except (KeyError, TypeError) as error:
             raise self._damaged(error) from error
 

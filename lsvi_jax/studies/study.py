@@ -12,13 +12,19 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from lsvi_jax.results.curves import Curve, curves
-from lsvi_jax.results.estimates import estimates
-from lsvi_jax.results.panels import Size
-from lsvi_jax.results.styles import PerCurve
-from lsvi_jax.results.tables import summarise, write_csv
+from lsvi_jax.results.curves import (
+    Maximize,
+    Measures,
+    either,
+    scalar_curves,
+    shown_measures,
+    side_by_side,
+)
+from lsvi_jax.results.ranking import rank
+from lsvi_jax.results.styles import PerCurve, Size
+from lsvi_jax.results.tables import beside_each_other, summarise, write_csv
 from lsvi_jax.studies import figures, typeset
-from lsvi_jax.studies.entries import Entry, varied
+from lsvi_jax.studies.entries import Entry, View, varied
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -26,16 +32,33 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Study:
-    """What `compare` returns.
+    """What `compare` returns, and `load` opens.
 
-    The tables take a `statistic`: "mean", "median" or "iqm" (the interquartile mean) of final
-    regret, or "solved_at", the median episodes to solve.
+    Attributes:
+        table: a DataFrame with a row for each problem and agent.
+        results, selection: the runs that judged, and those that chose.
+        level, solved_within: as given to `compare`.
+        incomplete: None, or what is missing while other shards are at work.
     """
 
     _entries: Sequence[Entry]
     level: float
     solved_within: float
-    incomplete: str | None = None  # what is missing while other shards are at work
+    incomplete: str | None = None
+    # `maximize` for each measure that is shown. None stands for the default of either.
+    _measures: Mapping[str | None, bool | None] = dataclasses.field(
+        default_factory=lambda: {None: None}
+    )
+
+    def _showing(self, measure: Measures, maximize: Maximize) -> Study:
+        """Return this study with other measures in its tables and figures. The choices stay."""
+        if measure is None and maximize is None:
+            return self
+        if measure is None:
+            measure = [name for name in self._measures if name is not None] or None
+        asked = side_by_side(measure, maximize)
+        measures = {k: self._measures.get(k) if x is None else x for k, x in asked.items()}
+        return dataclasses.replace(self, _measures=measures)
 
     @cached_property
     def _problems(self) -> dict[str, list[Entry]]:
@@ -51,11 +74,21 @@ class Study:
         return found
 
     @cached_property
-    def _curves(self) -> dict[str, list[Curve]]:
-        return {
-            title: [curves(e.evaluation)[0]._replace(setting={"agent": e.key.agent}) for e in own]
-            for title, own in self._problems.items()
-        }
+    def _views(self) -> list[View]:
+        views = []
+        for title, own in self._problems.items():
+            measures = self._measures
+            if None in measures:
+                measures = shown_measures(own[0].evaluation, None, measures[None])
+            for place, (name, maximize) in enumerate(measures.items()):
+                found = [
+                    scalar_curves(e.evaluation, name, maximize)[0]._replace(
+                        setting={"agent": e.key.agent}
+                    )
+                    for e in own
+                ]
+                views.append(View(title, name, place, own, found))
+        return views
 
     @cached_property
     def results(self) -> dict[str, xr.Dataset]:
@@ -74,16 +107,29 @@ class Study:
             for title, own in self._problems.items()
         }
 
-    def _estimates(self, statistic: str) -> dict[str, pd.DataFrame]:
-        return {
-            title: estimates(found, statistic, self.level, self.solved_within)
-            for title, found in self._curves.items()
-        }
+    def _figures(self, view: View) -> pd.DataFrame:
+        """Return `summary`'s columns for one problem and measure, and the other statistics."""
+        more: dict[str, Any] = {}
+        for name in ("mean", "median", "iqm", *["solved_at"] * view.solvable):
+            found = rank(view.curves, name, self.level, self.solved_within)
+            if name == "mean":
+                more["standing"] = found["standing"]
+                continue
+            more |= {name: found["value"]} | {f"{name}_{x}": found[x] for x in ("low", "high")}
+            if name == "solved_at":
+                more["unsolved"] = found["unsolved"]
+        return summarise(view.curves, self.level, len(view.curves) - 1).assign(**more)
 
     @cached_property
-    def _summary(self) -> pd.DataFrame:
+    def table(self) -> pd.DataFrame:
+        """A row for each problem and agent: the chosen values, `summary`'s columns and more."""
         entries = [entry for own in self._problems.values() for entry in own]
-        figures = [summarise(own, self.level, len(own) - 1) for own in self._curves.values()]
+        figures = [
+            beside_each_other(
+                {v.measure: self._figures(v) for v in self._views if v.title == title}
+            )
+            for title in self._problems
+        ]
         parts = [
             pd.DataFrame({"env": [entry.key.env for entry in entries]}),
             pd.DataFrame([entry.key.parameters for entry in entries]),
@@ -95,29 +141,9 @@ class Study:
         ]
         taken = {name for part in parts[:3] + parts[4:] for name in part}
         parts[3] = parts[3].rename(columns=lambda name: "chosen_" * (name in taken) + name)
-        return pd.concat(parts, axis=1)
-
-    @cached_property
-    def table(self) -> pd.DataFrame:
-        """A row for each problem and agent: the chosen values, `summary`'s columns and more."""
-
-        def stacked(statistic: str) -> pd.DataFrame:
-            return pd.concat(self._estimates(statistic).values(), ignore_index=True)
-
-        more: dict[str, Any] = {"standing": stacked("mean")["standing"]}
-        for name in ("median", "iqm", "solved_at"):
-            found = stacked(name)
-            more |= {name: found["value"]} | {f"{name}_{x}": found[x] for x in ("low", "high")}
-            if name == "solved_at":
-                more["unsolved"] = found["unsolved"]
-        return pd.concat([self._summary, pd.DataFrame(more)], axis=1)
-
-    def _typeset(
-        self, language: typeset.Language, statistic: str, transpose: bool, labels: Any
-    ) -> str:
-        cells, found = self._estimates(statistic), self._curves
-        note = typeset.note(language, statistic, found, self.level, self.solved_within)
-        return typeset.table(language, statistic, cells, found, note, transpose, labels or {})
+        table = pd.concat(parts, axis=1)
+        table.attrs["time_unit"] = either(view.curves[0].time_unit for view in self._views)
+        return table
 
     def to_latex(
         self,
@@ -125,13 +151,26 @@ class Study:
         *,
         transpose: bool = False,
         labels: Mapping[str, str] | None = None,
+        chosen: bool = False,
+        measure: Measures = None,
+        maximize: Maximize = None,
     ) -> str:
         """Return a booktabs table with a row for each agent and a column for each problem.
 
-        The best is bold, and those that cannot be told from it are underlined. `labels` maps
-        names to LaTeX of your own.
+        The best is bold, and those that cannot be told from it are underlined. The first line is
+        a comment with the facts for a caption.
+
+        Args:
+            statistic: "mean", "median" or "iqm" (the interquartile mean) of the last value, or
+                "solved_at", the median episodes to solve.
+            transpose: whether the problems are the rows.
+            labels: LaTeX of your own for the names of agents, problems, measures or fields.
+            chosen: whether to show the chosen values, and the runs spent on choosing them.
+            measure, maximize: as in `summary`; by default those given to `compare`.
         """
-        return self._typeset(typeset.LATEX, statistic, transpose, labels)
+        look = typeset.Look(typeset.LATEX, transpose, labels or {}, chosen)
+        views = self._showing(measure, maximize)._views
+        return typeset.table(views, look, statistic, self.level, self.solved_within)
 
     def to_markdown(
         self,
@@ -139,13 +178,21 @@ class Study:
         *,
         transpose: bool = False,
         labels: Mapping[str, str] | None = None,
+        chosen: bool = False,
+        measure: Measures = None,
+        maximize: Maximize = None,
     ) -> str:
-        """Return `to_latex`'s table in Markdown, with italics in place of underlining."""
-        return self._typeset(typeset.MARKDOWN, statistic, transpose, labels)
+        """Return `to_latex`'s table, for the same arguments, in Markdown. Ties are in italics."""
+        look = typeset.Look(typeset.MARKDOWN, transpose, labels or {}, chosen)
+        views = self._showing(measure, maximize)._views
+        return typeset.table(views, look, statistic, self.level, self.solved_within)
 
-    def to_csv(self) -> str:
-        """Return `table` as CSV whose text a spreadsheet will not run as a formula."""
-        write_csv(self.table, text := io.StringIO())
+    def to_csv(self, *, measure: Measures = None, maximize: Maximize = None) -> str:
+        """Return `table` as CSV whose text a spreadsheet will not run as a formula.
+
+        `measure` and `maximize` are those of `to_latex`.
+        """
+        write_csv(self._showing(measure, maximize).table, text := io.StringIO())
         return text.getvalue()
 
     def plot(
@@ -157,16 +204,19 @@ class Study:
         labels: PerCurve = None,
         colors: PerCurve = None,
         figure: Figure | None = None,
+        measure: Measures = None,
+        maximize: Maximize = None,
     ) -> Figure:
-        """Plot mean regret, with a panel for each problem and one legend.
+        """Plot the mean curves, with a panel for each problem and measure, and one legend.
 
         Args:
             figsize: a paper's "column" or "page" width, or (width, height) in inches.
             band, log, labels, colors: as in `plot_regret`.
             figure: an empty Figure to draw in.
+            measure, maximize: as in `summary`; by default those given to `compare`.
         """
         look = figures.Look(figsize, labels, colors, figure)
-        return figures.regret(self._curves, look, band, self.level, log)
+        return figures.means(self._showing(measure, maximize)._views, look, band, self.level, log)
 
     @property
     def _has_sensitivity(self) -> bool:
@@ -177,19 +227,24 @@ class Study:
         *,
         against: Mapping[str, str] | None = None,
         figsize: Size = "page",
-        log: bool = False,
+        log: bool | None = None,
         labels: PerCurve = None,
         colors: PerCurve = None,
         figure: Figure | None = None,
+        measure: Measures = None,
+        maximize: Maximize = None,
     ) -> Figure:
-        """Plot the selection runs' final regret against each agent's own parameter.
+        """Plot the selection runs' last values against each agent's own parameter.
 
-        That is the first that its grid varies, unless `against` maps the agent to another. The
-        others stay at their chosen values. The remaining arguments are those of `plot`.
+        Args:
+            against: the field for some agents; by default the first that an agent's grid varies.
+                Its other fields stay at their chosen values.
+            log: whether the y axes are logarithmic; by default where means span a factor of ten.
+            figsize, labels, colors, figure, measure, maximize: as in `plot`.
         """
         look = figures.Look(figsize, labels, colors, figure)
-        agents = next(iter(self._curves.values()))
-        return figures.sensitivity(self._problems, agents, look, against or {}, self.level, log)
+        views = self._showing(measure, maximize)._views
+        return figures.sensitivity(views, look, against or {}, self.level, log)
 
     def __repr__(self) -> str:
         return self.incomplete or self.to_markdown()
@@ -200,12 +255,17 @@ class Study:
 
 def _stacked(dim: str, parts: dict[Any, xr.Dataset]) -> xr.Dataset:
     """Stack Datasets along a new dimension, and keep the attributes on which they agree."""
-    varying = [name for name in next(iter(parts.values())) if name != "optimal_value"]
+    first = next(iter(parts.values()))
+    varying = [name for name in first if name != "optimal_value"]
+    # A problem's parameter may change the number of steps in a round.
+    uneven = "steps" in first.coords and any(
+        not part["steps"].variable.equals(first["steps"].variable) for part in parts.values()
+    )
     return xr.concat(
         list(parts.values()),
         xr.DataArray(np.array(list(parts), object if dim == "agent" else None), dims=dim),
         data_vars=varying if dim == "agent" else "all",
-        coords="minimal",
+        coords=["steps"] if uneven else "minimal",
         compat="override",
         join="exact",
         combine_attrs="drop_conflicts",

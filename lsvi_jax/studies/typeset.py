@@ -1,15 +1,16 @@
 """A study's table for a paper: agents against problems, with the best marked."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from lsvi_jax.results import markup
-from lsvi_jax.results.curves import Curve
-from lsvi_jax.results.estimates import STATISTICS
+from lsvi_jax.results.curves import either, value_text
+from lsvi_jax.results.ranking import STATISTICS, rank
+from lsvi_jax.studies.entries import Entry, View
 
 
 class Language(NamedTuple):
@@ -30,6 +31,16 @@ LATEX = Language(
 MARKDOWN = Language(
     markup.markdown_text, markup.markdown_table, {}, {"best": "**{}**", "tied": "*{}*"}, "Italic"
 )
+
+
+class Look(NamedTuple):
+    language: Language
+    transpose: bool
+    labels: Mapping[str, str]
+    chosen: bool  # whether to show the chosen values
+
+    def named(self, name: str) -> str:
+        return self.labels[name] if name in self.labels else self.language.text(name)
 
 
 def _decimals(value: float, width: float) -> int:
@@ -55,58 +66,97 @@ def _estimate(statistic: str, row: Any) -> str:
     return f"{number(row.value)} [{number(row.low)}, {number(row.high)}]"
 
 
-def _cell(language: Language, statistic: str, row: Any, curve: Curve) -> str:
+def _cell(language: Language, statistic: str, row: Any) -> str:
     text = language.marks.get(row.standing, "{}").format(_estimate(statistic, row))
     if row.unsolved > 0:
         # Rounding must not turn a few runs into none, or nearly all into all.
         text += f" ({1 if row.unsolved == 1 else np.clip(row.unsolved, 0.01, 0.99):.0%} never)"
-    if failed := int(curve.finals().isnull().sum()):
-        text += f" ({failed} failed)"
+    if row.failed:
+        text += f" ({row.failed} failed)"
     return text.translate(language.symbols)
 
 
-def note(
-    language: Language,
+def _choice(look: Look, entry: Entry) -> str:
+    def value(x: Any) -> str:
+        return f"({', '.join(map(value, x))})" if isinstance(x, list) else value_text(x)
+
+    values = [
+        f"{look.named(name)} = {value(x).replace('inf', '∞').translate(look.language.symbols)}"
+        for name, x in entry.chosen.items()
+        if len(entry.grid[name]) > 1
+    ]
+    if not values:
+        return "–".translate(look.language.symbols)
+    return f"{', '.join(values)} ({entry.selection_runs:,} runs)"
+
+
+def _caption(
+    ranked: Sequence[tuple[View, pd.DataFrame]],
+    look: Look,
     statistic: str,
-    found: Mapping[str, list[Curve]],
     level: float,
     tolerance: float,
 ) -> str:
-    """Return what a caption needs to say."""
-    firsts = [own[0] for own in found.values()]
-    what = f"{STATISTICS[statistic].capitalize()}"
+    firsts = [view.curves[0] for view, _ in ranked]
+    what = STATISTICS[statistic].capitalize()
     if statistic == "solved_at":
+        what = what.replace("episodes", either(f"{curve.time_unit}s" for curve in firsts))
         what += f" to within {100 * tolerance:g}% of the optimal value, in runs of"
     else:
-        what += f" {' or '.join(dict.fromkeys(curve.quantity for curve in firsts))} after"
-    units = " or ".join(dict.fromkeys(f"{curve.unit}s" for curve in firsts))
-    method = "Student's t" if statistic == "mean" else "bootstrap"
-    return (
-        f"{what} {firsts[0].episodes[-1]:,} episodes, with a {100 * level:g}% {method} interval "
-        f"over {units}. Bold: the best. {language.tied}: not distinguishable from it by paired "
-        "differences, with Bonferroni's correction within each problem."
-    )
+        places = sorted({view.place for view, _ in ranked})
+        names = [
+            either(v.curves[0].measure.label for v, _ in ranked if v.place == i) for i in places
+        ]
+        what += f" {' and '.join(names)} after"
+    what += f" {either(curve.duration for curve in firsts)}"
+    rows = pd.concat([own.assign(title=view.title) for view, own in ranked], ignore_index=True)
+    units = either(f"{curve.sample_unit}s" for curve in firsts)
+    method = f"{100 * level:g}% " + ("Student's t" if statistic == "mean" else "bootstrap")
+    if rows["low"].notna().any():
+        what += f", with a {method} interval over {units}"
+    notes = [what]
+    if (rows["standing"] != "").any():
+        notes += [
+            "Bold: the best",
+            f"{look.language.tied}: not distinguishable from it by paired differences, with "
+            "Bonferroni's correction for all pairs of agents in a problem",
+        ]
+    if rows["failed"].any():
+        notes.append("Failed runs are left out; an agent with any is not ranked, even if it leads")
+    unmarked = (rows["standing"] == "") & rows["value"].notna()
+    unmarked &= rows["low"].isna() | (rows.groupby("title")["failed"].transform("sum") == 0)
+    if titles := ", ".join(rows["title"][unmarked & (rows["failed"] == 0)].unique()):
+        cause = f"too few {units}{', or too few that solve it,' * (statistic == 'solved_at')}"
+        notes.append(
+            f"On {titles} there are {cause} to compare agents by {method} intervals, so marks are "
+            "left out"
+        )
+    if look.chosen:
+        notes.append("With the chosen values stands the number of runs spent on choosing them")
+    return ". ".join(notes) + "."
 
 
-def table(
-    language: Language,
-    statistic: str,
-    cells: Mapping[str, pd.DataFrame],
-    found: Mapping[str, list[Curve]],
-    note: str,
-    transpose: bool,
-    labels: Mapping[str, str],
-) -> str:
-    agents = [curve.label for curve in next(iter(found.values()))]
-    for name in labels.keys() - {*agents, *found}:
-        raise ValueError(f"labels names {name!r}, but the study has {', '.join([*agents, *found])}")
-
-    def named(name: str) -> str:
-        return labels.get(name, language.text(name))
-
-    columns = [["Problem" if transpose else "Agent", *map(named, agents)]]
-    for title, own in found.items():
-        rows = zip(cells[title].itertuples(), own, strict=True)
-        head = named(title) + " (reward)" * (own[0].sign < 0)
-        columns.append([head, *(_cell(language, statistic, *pair) for pair in rows)])
-    return language.table(columns if transpose else list(zip(*columns, strict=True)), note)
+def table(views: Sequence[View], look: Look, statistic: str, level: float, tolerance: float) -> str:
+    agents, titles = [curve.label for curve in views[0].curves], [view.title for view in views]
+    fields = [name for entry in views[0].entries for name in entry.grid]
+    known = dict.fromkeys([*agents, *titles, *filter(None, (v.measure for v in views)), *fields])
+    for name in look.labels.keys() - known.keys():
+        raise ValueError(f"labels names {name!r}, but the study has {', '.join(known)}")
+    for view in [view for view in views if statistic == "solved_at" and not view.solvable]:
+        raise ValueError(
+            f"solved_at is read from regret, and {view.curves[0].measure.name} has none"
+        )
+    ranked = [(view, rank(view.curves, statistic, level, tolerance)) for view in views]
+    columns = [["Problem" if look.transpose else "Agent", *map(look.named, agents)]]
+    for view, rows in ranked:
+        head, count = look.named(view.title), titles.count(view.title)
+        if view.measure is not None:
+            head += f" ({look.named(view.measure)})"
+        elif (name := view.curves[0].measure.name) != "regret":
+            head += f" ({look.named(name.removeprefix('cumulative_'))})"
+        columns.append([head, *(_cell(look.language, statistic, x) for x in rows.itertuples())])
+        if look.chosen and view.place == count - 1:
+            head = f"{look.named(view.title)} (chosen)"
+            columns.append([head, *(_choice(look, entry) for entry in view.entries)])
+    cells = columns if look.transpose else list(zip(*columns, strict=True))
+    return look.language.table(cells, _caption(ranked, look, statistic, level, tolerance))

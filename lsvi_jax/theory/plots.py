@@ -10,7 +10,7 @@ import xarray as xr
 from lsvi_jax.checks import whole_number
 from lsvi_jax.models.finite import LinearMDP
 from lsvi_jax.models.values import require_finite
-from lsvi_jax.results.plots import axes_or_new, legend
+from lsvi_jax.results.styles import axes_legend, axes_or_new, literal
 from lsvi_jax.theory.exponents import UNIFORM
 from lsvi_jax.theory.terms import TERMS
 
@@ -180,7 +180,8 @@ def plot_scaling(study: xr.Dataset, *, ax: Axes | None = None) -> Figure:
         handles += ax.plot(sizes, study["dim"] * study["episodes"] ** 0.5, **_LIMIT)
         labels.append("d·√K")
     level, over = study.attrs["level"], study.attrs["over"]
-    legend(ax, handles, labels, f"exponents, {100 * level:g}% intervals over {over}s")
+    note = f"exponents, {100 * level:g}% intervals over {over}s"
+    axes_legend(ax, handles, list(map(literal, labels)), note)
     ax.set(xlabel=vary, ylabel="mean regret", xscale="log", yscale="log")
     ax.set_xticks(sizes, [f"{size:,}" for size in sizes])
     ax.set_xticks([], minor=True)

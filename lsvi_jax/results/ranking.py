@@ -1,0 +1,185 @@
+"""Rank the agents on one problem by a mean, a median, an interquartile mean or time to solve."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from lsvi_jax.checks import probability_level
+from lsvi_jax.results.curves import BLOCK_VALUES, Curve
+from lsvi_jax.results.statistics import bonferroni, independent, mean_interval
+
+STATISTICS = {
+    "mean": "mean",
+    "median": "median",
+    "iqm": "interquartile mean",
+    "solved_at": "median episodes to solve",
+}
+_RESAMPLES = 4000
+_MOST_SHUFFLED = 100  # samples; with more, the intervals need no second opinion
+_ROUNDING = 1e-6  # of a score, whose terms were computed in float32
+
+
+def solved_at(curve: Curve, tolerance: float) -> np.ndarray:
+    """Return each run's episodes to solve, as [instances, seeds].
+
+    That is the first recorded episode from which regret per episode never again averages more
+    than tolerance · |V*|. It is infinite if it falls in the last tenth, which is too short to
+    tell, and NaN if the run failed, V* is unknown or zero, or the records are too sparse.
+    """
+    episodes, last = np.append(0, curve.episodes), curve.episodes[-1]
+    allowed = tolerance * np.abs(curve.problem.optimal_values)
+    readable = curve.measure.name == "regret" and np.diff(episodes).max() <= max(1, last / 10)
+    found = []
+    for instances, regret in curve.blocks():
+        # No later stretch averages above the allowance exactly when the excess has peaked.
+        excess = (
+            np.pad(regret, ((0, 0), (0, 0), (1, 0))) - allowed[instances, None, None] * episodes
+        )
+        peak = episodes[excess.argmax(axis=-1)]
+        known = readable & (allowed[instances, None] > 0) & ~np.isnan(regret[..., -1])
+        found.append(np.where(known, np.where(peak > 0.9 * last, np.inf, peak), np.nan).ravel())
+    return np.concatenate(found).reshape(len(allowed), -1) * (curve.times[-1] / last)
+
+
+def _trimmed(values: np.ndarray, statistic: str) -> Callable[[np.ndarray], np.ndarray]:
+    """Return the statistic of [units, runs] as a function of how often each unit is drawn."""
+    order = np.argsort(values, axis=None)[: (~np.isnan(values)).sum()]  # NaN sorts last
+    ranked, units = values.ravel()[order], order // values.shape[1]
+
+    def of(counts: np.ndarray) -> np.ndarray:
+        ends = np.pad(counts[:, units].cumsum(axis=1), ((0, 0), (1, 0)))
+        size = ends[:, -1:]
+        cut = size // 4 if statistic == "iqm" else np.maximum(size - 1, 0) // 2
+        weights = np.diff(np.clip(ends, cut, size - cut), axis=1)
+        with np.errstate(invalid="ignore"):
+            return (weights * np.where(weights > 0, ranked, 0)).sum(axis=1) / weights.sum(axis=1)
+
+    return of
+
+
+def _bootstrap(values: np.ndarray, statistic: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return each agent's statistic, and the same on resampled units, which all agents share."""
+    trimmed, units = [_trimmed(own, statistic) for own in values], len(values[0])
+    rng, step = np.random.default_rng(0), max(1, BLOCK_VALUES // values[0].size)
+    draws = []
+    for first in range(0, _RESAMPLES, step):
+        counts = rng.multinomial(units, np.full(units, 1 / units), min(step, _RESAMPLES - first))
+        draws.append([of(counts) for of in trimmed])
+    whole = np.ones((1, units), int)
+    return np.concatenate([of(whole) for of in trimmed]), np.concatenate(draws, axis=1)
+
+
+def _percentiles(draws: np.ndarray, units: int, level: float) -> tuple[float, float]:
+    draws = np.sort(draws[~np.isnan(draws)])
+    # No interval is wider than the samples' range, which misses the median this often.
+    if not draws.size or 2.0 ** (1 - units) > 1 - level:
+        return np.nan, np.nan
+    # Plain percentiles cover too rarely with few units, so they widen as Student's t does.
+    t = special.stdtrit(units - 1, (1 - level) / 2)
+    tail = int(special.ndtr(t * np.sqrt(units / (units - 1))) * len(draws))
+    return draws[tail], draws[-1 - tail]
+
+
+def _may_all_be_equal(samples: np.ndarray, level: float) -> bool:
+    """Test by shuffling the agents within each column of [agents, samples].
+
+    The statistic is the largest paired t. Its law is exact for equal agents, also where runs
+    either learn or never do, which misleads Student's t and the bootstrap in small samples.
+    """
+
+    def largest(x: np.ndarray) -> np.ndarray:
+        gram, sums = x @ x.mT, x.sum(axis=-1)
+        norms = np.einsum("...ii->...i", gram)
+        both = norms[..., None] + norms[..., None, :]
+        squares = both - 2 * gram  # of each pair's differences
+        squares[squares <= 1e-12 * both] = np.inf
+        return ((sums[..., None] - sums[..., None, :]) / np.sqrt(squares)).max(axis=(-2, -1))
+
+    centred, rng = samples - samples.mean(axis=0), np.random.default_rng(0)
+    copies = np.broadcast_to(centred, (_RESAMPLES // 10, *centred.shape))
+    shuffled = np.concatenate([largest(rng.permuted(copies, axis=1)) for _ in range(10)])
+    return (1 + (shuffled >= largest(centred) - 1e-9).sum()) / (1 + _RESAMPLES) > 1 - level
+
+
+def _standings(
+    values: np.ndarray, scores: np.ndarray, draws: np.ndarray | None, level: float
+) -> list[str]:
+    """Mark agents from their runs [agents, units, runs] and scores, of which less is better.
+
+    `draws` are the scores on resampled units, or None for means. Since the best is picked from
+    the same data, every pair of agents counts as a comparison.
+    """
+    (agents, units, _), best = values.shape, int(scores.argmin())
+    joint = bonferroni(level, math.comb(agents, 2))
+    # Whether one agent losing on every unit would be too rare to be luck.
+    exact = float(agents) ** (1 - units) < 1 - level
+
+    def standing(i: int) -> str:
+        pair = np.abs(scores[[i, best]])
+        rounding = _ROUNDING * pair[np.isfinite(pair)].max()
+        if draws is None:
+            gap, least, _ = mean_interval((values[i] - values[best]).mean(axis=1), joint)
+        else:
+            gaps = np.zeros(_RESAMPLES)  # also where neither solves it
+            np.subtract(draws[i], draws[best], out=gaps, where=draws[i] != draws[best])
+            gap, least = gaps.max(), _percentiles(gaps, units, joint)[0]
+        if np.isnan(least):
+            return ""
+        if scores[i] == scores[best]:
+            return "best"
+        constant = gap <= least + rounding
+        if least <= rounding or (constant and gap < 1e-9):
+            return "tied"
+        return "" if constant and not exact else "worse"  # an interval of no width is no evidence
+
+    marks = [""] * agents if np.isinf(scores[best]) else [standing(i) for i in range(agents)]
+    if "worse" in marks and exact and units <= _MOST_SHUFFLED:
+        if draws is not None:  # ranks, which outliers move no more than they do these statistics
+            values = pd.Series(values.ravel()).rank().to_numpy().reshape(values.shape)
+        if _may_all_be_equal(values.mean(axis=2), level):
+            return ["tied" if mark == "worse" else mark for mark in marks]
+    alone = agents > 1 and sum(map(bool, marks)) == 1  # the best, with nothing to compare it to
+    return [""] * agents if alone else marks
+
+
+def rank(found: Sequence[Curve], statistic: str, level: float, tolerance: float) -> pd.DataFrame:
+    """Return a row for each of some curves that share their problem, instances and seeds.
+
+    Columns: `value`, `low`, `high`; `unsolved`, the share of runs with an infinite value; the
+    number that `failed`; and `standing`. That is "best", "worse", "tied" if the paired difference
+    from the best may be zero, or "" without evidence for any of them. Among equal agents, none is
+    called worse with probability `level`.
+    """
+    if statistic not in STATISTICS:
+        raise ValueError(f"statistic must be one of {', '.join(STATISTICS)}, not {statistic!r}")
+    level, solving = probability_level("level", level), statistic == "solved_at"
+    values = np.array([curve.finals() for curve in found])
+    failed, sign = np.isnan(values).sum(axis=(1, 2)), 1 if solving else found[0].measure.sign
+    if solving:
+        values = np.array([solved_at(curve, tolerance) for curve in found])
+    # In a family the units are whole instances, since their runs share its luck.
+    by_unit, draws = values if values.shape[1] > 1 else values.mT, None
+    if statistic == "mean":
+        rows = np.array([mean_interval(independent(own), level) for own in values])
+    else:
+        units = (~np.isnan(by_unit)).any(axis=2).sum(axis=1)
+        points, draws = _bootstrap(by_unit, statistic)
+        limits = [_percentiles(own, n, level) for own, n in zip(draws, units, strict=True)]
+        rows = np.column_stack([points, limits])
+    # The runs that survived are no fair sample, so an agent with failures is not ranked.
+    standing, ranked = np.full(len(found), "", object), ~np.isnan(values).any(axis=(1, 2))
+    if ranked.any():
+        draws = None if draws is None else sign * draws[ranked]
+        standing[ranked] = _standings(sign * by_unit[ranked], sign * rows[ranked, 0], draws, level)
+        rivals = ~ranked & (2 * failed < values[0].size)
+        if (sign * rows[rivals, 0] < (sign * rows[ranked, 0]).min()).any():
+            standing[standing != "worse"] = ""  # the best may be among those not ranked
+    with np.errstate(invalid="ignore"):
+        unsolved = np.isinf(values).sum(axis=(1, 2)) / (~np.isnan(values)).sum(axis=(1, 2))
+    columns = dict(zip(("value", "low", "high"), rows.T, strict=True))
+    return pd.DataFrame(
+        columns | {"unsolved": unsolved, "failed": failed, "standing": list(standing)}
+    )
