@@ -26,8 +26,8 @@ class StagedUCB(lj.LSVIUCB):
 
     scales: np.ndarray = None
 
-    def bonus_scales(self, task, data):
-        stage = jnp.sum(data.episodes >= jnp.array(STAGES))
+    def _bonus_scales(self, task, state, episode):
+        stage = jnp.sum(episode >= jnp.array(STAGES))
         return jnp.where(stage == jnp.arange(len(STAGES) + 1), self.scales, 0).sum(axis=1)
 
 

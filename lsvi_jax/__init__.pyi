@@ -7,13 +7,13 @@ from .agents.decoder_ucb import DecoderUCB
 from .agents.epsilon_greedy import EpsilonGreedy
 from .agents.lin_ucb import LinUCB
 from .agents.lmc_lsvi import LMCLSVI
+from .agents.lsvi import Agent
 from .agents.lsvi_ucb import LSVIUCB
 from .agents.lsvi_ucb_plus_plus import LSVIUCBPlusPlus
 from .agents.psrl import PSRL
 from .agents.randomised import LSVIPHE, RLSVI
 from .agents.ucbvi import UCBVI
 from .blocks.backward import backward_pass
-from .blocks.base import Agent
 from .blocks.plan import Plan
 from .blocks.protocol import Algorithm
 from .blocks.regression import Regression

@@ -145,7 +145,7 @@ def explain_mistakes(run: rollout.Run, episodes: int, first: jax.Array) -> None:
         raise TypeError(f"{who}.plan_is_due must return one bool, not {due.dtype}{list(due.shape)}")
     trajectory, _ = run.world.during(first, lambda world: world.play(plan.act, key))
     with _inside(agent, "update"):
-        learnt = rollout.updated(agent, task, state, trajectory, plan)
+        learnt = agent.update(task, state, trajectory, plan)
     _require_same(state, learnt, who)
     if overrides(agent, "act"):
         with _inside(agent, "act"):

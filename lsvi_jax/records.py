@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
+from lsvi_jax.agents.lsvi import Fit
 from lsvi_jax.blocks.covariance import FeatureRegression
-from lsvi_jax.blocks.fit import Fit
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.regression import Regression
 from lsvi_jax.observers import Episode

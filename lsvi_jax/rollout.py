@@ -9,11 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, UInt32
 
-from lsvi_jax.blocks.base import Agent
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import Algorithm, overrides
 from lsvi_jax.observers import Episode, Observer
-from lsvi_jax.task import Task, Trajectory, View
+from lsvi_jax.task import View
 from lsvi_jax.worlds.build import World
 from lsvi_jax.worlds.finite import Actor
 from lsvi_jax.worlds.regret import episode_regret
@@ -73,7 +72,7 @@ def play_episode(run: Run, state: RunState, episode: Array) -> tuple[RunState, E
     standing, replanned = _standing(run, state, episode)
     act, regret = _behaviour(run, standing, episode, key)
     trajectory, true_states = run.world.during(episode, lambda world: world.play(act, key))
-    learnt = updated(run.agent, task, state.agent, trajectory, standing.plan)
+    learnt = run.agent.update(task, state.agent, trajectory, standing.plan)
 
     reward = state.reward + trajectory.rewards.sum()
     sound = jnp.isfinite(regret + reward) & jnp.isfinite(trajectory.states).all()
@@ -96,16 +95,6 @@ def play_until(run: Run, state: RunState, first: Array, last: Array) -> RunState
 def fresh_plan(run: Run, state: Any, episode: Array) -> Plan:
     task = run.world.task
     return run.agent.plan(task, state, run.key(episode, planning=True)).settled(task)
-
-
-def updated(agent: Algorithm, task: Task, state: Any, trajectory: Trajectory, plan: Plan) -> Any:
-    update: Callable[..., Any] = agent.update
-    try:
-        inspect.signature(update).bind(task, state, trajectory, plan)
-    except TypeError:
-        if isinstance(agent, Agent):  # whose `update` may be overridden without the plan
-            return update(task, state, trajectory)
-    return update(task, state, trajectory, plan)
 
 
 def _standing(run: Run, state: RunState, episode: Array) -> tuple[Standing, Array]:

@@ -11,8 +11,7 @@ import scipy.linalg
 from support import RIVER, sweep
 
 import lsvi_jax as lj
-from lsvi_jax.agents.decoder_ucb import DecoderUCB
-from lsvi_jax.agents.decoders import Decoder, prediction_loss
+from lsvi_jax.agents.decoder_ucb import Decoder, DecoderUCB, prediction_loss
 from lsvi_jax.envs.rotated import DEAD, LockState
 from lsvi_jax.sweeps.program import Program
 
@@ -92,7 +91,7 @@ def test_the_plan_is_lsvi_ucb_on_the_latest_explored_transitions():
             for h in range(k % 5, min(k % 5 + 2, 4)):
                 kept[h][a[h]].append((x[h], r[h], x[h + 1]))
         plan, points = planned(state), rng.normal(size=(4, 8)).astype("f4")
-        found = [plan.q(h, plan.seen(np.zeros((6, 1)), None, points[h])) for h in range(4)]
+        found = [plan.q(h, plan.view(np.zeros((6, 1)), None, points[h])) for h in range(4)]
     assert {len(rows) > 4 for step in kept for rows in step} == {True, False}
 
     def phi(h, x):

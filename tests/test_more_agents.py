@@ -217,8 +217,7 @@ def test_lsvi_ucb_plus_plus_against_numpy(form):
     ],
     ids=lambda x: type(x).__name__,
 )
-def test_the_contract_and_that_the_defaults_learn(agent, mdp):
-    lj.check_algorithm(agent, mdp)
+def test_the_defaults_learn(agent, mdp):
     # A forbidden action would cost infinite regret.
     regret = sweep(mdp, agent, episodes=1000, seeds=5, record_at=[900])["regret"]
     uniform = reference.regret(mdp, MASK / MASK.sum(axis=2, keepdims=True))

@@ -109,7 +109,7 @@ def test_a_policy_on_a_simulator_gives_the_same_values_and_is_played():
         plan = our_pass(task, episodes, lambda h, q: jax.nn.softmax((q[0] + 0.4 * q[1]) / 0.1), 0)
 
         def at(features, available):
-            view, dithered = plan.seen(features, available), plan.replace(epsilon=0.3)
+            view, dithered = plan.view(features, available), plan.replace(epsilon=0.3)
             actions = jax.vmap(lambda u: dithered.act(0, view, u))(draws)
             return plan.value(0, view), jax.nn.one_hot(actions, A).mean(axis=0)
 

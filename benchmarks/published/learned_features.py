@@ -30,7 +30,7 @@ class Tests(lj.Observer):
 
         def step(state, inputs):
             h, key = inputs
-            q = plan.q(h, plan.seen(lock.features(state, h), None, lock.observe(state, h)))
+            q = plan.q(h, plan.view(lock.features(state, h), None, lock.observe(state, h)))
             return lock.step(key, state, q.argmax().astype(jnp.int32), h)[:2]
 
         def play(keys):

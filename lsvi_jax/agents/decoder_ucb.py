@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from lsvi_jax.agents.decoders import Decoder, Samples, trained
+from lsvi_jax.blocks.by_hand import callable_by_hand
 from lsvi_jax.blocks.fields import COUNT, NON_NEGATIVE, POSITIVE, traced
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import Algorithm
@@ -21,6 +21,44 @@ from lsvi_jax.kernels.backup import backward
 from lsvi_jax.primitives.products import dot
 from lsvi_jax.primitives.pytrees import static
 from lsvi_jax.task import Task, Trajectory, View
+
+_RIDGE = 0.01  # of the prediction
+_FIRST_LOGITS = 0.3  # their standard deviation before training
+
+
+class Samples(NamedTuple):
+    """The latest transitions of one step, for each action. Slots not yet filled hold zeros."""
+
+    observations: Float[Array, "actions slots size"]
+    rewards: Float[Array, "actions slots"]
+    next_observations: Float[Array, "actions slots size"]
+    counts: Int[Array, " actions"]  # of all that were ever stored
+
+    @property
+    def filled(self) -> Float[Array, "actions slots"]:
+        """1 where a slot holds a transition, else 0."""
+        return (jnp.arange(self.rewards.shape[1]) < self.counts[:, None]).astype(jnp.float32)
+
+    def standardised(self, x: Float[Array, "actions slots size"]) -> tuple[Array, Array, Array]:
+        """Return (x − centre)/scale, with mean 0 and mean square length 1; centre; and scale."""
+        filled = self.filled[..., None]
+        count = jnp.maximum(filled.sum(), 1)
+        centre = (x * filled).sum(axis=(0, 1)) / count
+        x = (x - centre) * filled
+        scale = jnp.sqrt(jnp.sum(x**2) / count)
+        scale = jnp.where(scale > 0, scale, 1)
+        return x / scale, centre, scale
+
+
+class Decoder(NamedTuple):
+    """z = softmax(weights·x + biases): the chance of each hidden state."""
+
+    weights: Float[Array, "latents size"]
+    biases: Float[Array, " latents"]
+
+    def __call__(self, x: Float[Array, "size points"]) -> Float[Array, "latents points"]:
+        # Points go last, so that the softmax works on long rows.
+        return jax.nn.softmax(dot(self.weights, x) + self.biases[:, None], axis=0)
 
 
 class Memory(NamedTuple):
@@ -40,6 +78,7 @@ def _at(stack: Any, h: Array) -> Any:
     return jax.tree.map(lambda x: x[h], stack)
 
 
+@callable_by_hand
 class DecoderUCB(Algorithm):
     """Learns a decoder z_h(x) of observations for each step, and plans with φ = e_a ⊗ z.
 
@@ -84,8 +123,7 @@ class DecoderUCB(Algorithm):
         if task.masked:
             raise ValueError(f"{who} tries every action, so the Simulator must have no available=")
 
-    def init(self, task: Task, *, episodes: int) -> Memory:
-        self.check(task)
+    def init(self, task: Task, *, episodes: int | None = None) -> Memory:
         assert task.observation is not None
         size, pairs = math.prod(task.observation.shape), (task.horizon, task.actions)
 
@@ -168,6 +206,8 @@ class DecoderUCB(Algorithm):
         return super().act(behaviour, step, state, key, observation=observation)
 
     def update(self, task: Task, state: Memory, trajectory: Trajectory, plan: Plan) -> Memory:
+        if trajectory.observations is None or trajectory.next_observations is None:
+            raise ValueError("DecoderUCB needs the observations and next_observations of a step")
         steps = plan.extra.explored + jnp.arange(2, dtype=jnp.int32)
         actions, counts = trajectory.actions[steps], state.samples.counts
         slots = counts[steps, actions] % self.slots
@@ -183,3 +223,42 @@ class DecoderUCB(Algorithm):
             counts.at[steps, actions].add(1, mode="drop"),
         )
         return Memory(samples, plan.extra.decoders, state.episodes + 1)
+
+
+def prediction_loss(z: Float[Array, "actions latents slots"], targets: Array) -> Float[Array, ""]:
+    """Return Σ_a min_W ‖z_aᵀW − y_a‖² + ridge·‖W‖², less the constant ‖y‖²."""
+    gram = dot(z, z.mT) + _RIDGE * jnp.eye(z.shape[1], dtype=z.dtype)
+    sums = dot(z, targets)
+    # W is a minimum, so the gradient is exact without going through it.
+    w = lax.stop_gradient(dot(jnp.linalg.inv(lax.stop_gradient(gram)), sums))
+    return jnp.sum(gram * dot(w, w.mT)) - 2 * jnp.sum(w * sums)
+
+
+def trained(old: Decoder, samples: Samples, key: PRNGKeyArray, steps: int, rate: Array) -> Decoder:
+    """Train a decoder from a random start with Adam. Return it if it predicts better than `old`."""
+    import optax  # slow to import, and few programs need it
+
+    filled, size = samples.filled, old.weights.shape[1]
+    inputs, centre, scale = samples.standardised(samples.observations)
+    outcomes = samples.next_observations, samples.rewards[..., None]
+    targets = jnp.concatenate([samples.standardised(outcomes[0])[0], outcomes[1]], axis=-1)
+
+    def loss(decoder: Any, x: Float[Array, "size points"]) -> Array:
+        z = decoder(x).reshape(-1, *filled.shape) * filled
+        return prediction_loss(z.swapaxes(0, 1), targets)
+
+    # Adam moves every weight by about its rate, and so a logit by √size times that.
+    adam, columns = optax.adam(rate.astype(jnp.float32) * size**-0.5), inputs.reshape(-1, size).T
+
+    def descend(_: Array, carry: Any) -> Any:
+        change, moments = adam.update(jax.grad(loss)(carry[0], columns), carry[1])
+        return optax.apply_updates(carry[0], change), moments
+
+    drawn = _FIRST_LOGITS * jax.random.normal(key, old.weights.shape, jnp.float32)
+    first = Decoder(drawn, jnp.zeros_like(old.biases))
+    weights, biases = lax.fori_loop(0, steps, descend, (first, adam.init(first)))[0]
+    new = Decoder(weights / scale, biases - dot(weights, centre) / scale)
+
+    raw = samples.observations.reshape(-1, size).T
+    worse = loss(new, raw) > loss(old, raw)  # a NaN is kept, and fails the run
+    return jax.tree.map(lambda x, y: jnp.where(worse, x, y), old, new)

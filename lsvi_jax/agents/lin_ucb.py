@@ -4,12 +4,10 @@ import math
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
-from lsvi_jax.agents.lsvi_ucb import optimistic_plan
-from lsvi_jax.blocks.base import Agent
+from lsvi_jax.agents.lsvi import Agent
 from lsvi_jax.blocks.fields import ANY, NON_NEGATIVE, OPEN_PROBABILITY, POSITIVE, traced
-from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.regression import Regression
 from lsvi_jax.task import Task
 
@@ -24,6 +22,7 @@ class LinUCB(Agent):
         noise: σ, the sub-Gaussian scale of the reward noise.
         weight_bound: a bound on ‖θ‖.
         delta: the chance allowed for the confidence set ever to miss θ.
+        ridge: Σ starts at ridge·I.
     """
 
     noise: Any = traced(default=1.0, valid=NON_NEGATIVE)
@@ -39,10 +38,9 @@ class LinUCB(Agent):
         if task.horizon != 1:
             raise ValueError(f"LinUCB needs horizon 1, not {task.horizon}; use LSVIUCB instead")
 
-    def make_plan(self, task: Task, data: Regression, key: PRNGKeyArray) -> Plan:
-        return optimistic_plan(task, data, self.bonus_scales(task, data), self.caps(task))
-
-    def bonus_scales(self, task: Task, data: Regression) -> Float[Array, " steps"]:
-        assert data.log_det is not None
-        radius = self.noise * jnp.sqrt(data.log_det - 2 * jnp.log(self.delta))
+    def _bonus_scales(
+        self, task: Task, state: Regression, episode: Array
+    ) -> Float[Array, " steps"]:
+        assert state.log_det is not None
+        radius = self.noise * jnp.sqrt(state.log_det - 2 * jnp.log(self.delta))
         return radius + jnp.sqrt(self.ridge) * self.weight_bound

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from lsvi_jax.blocks.backward import backward_pass
+from lsvi_jax.blocks.by_hand import callable_by_hand
 from lsvi_jax.blocks.fields import FRACTION, POSITIVE, Range, traced
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import Algorithm
@@ -24,6 +25,7 @@ class Chain(NamedTuple):
     worst: Array  # the least reward so far, or 0
 
 
+@callable_by_hand
 class LMCLSVI(Algorithm):
     """Each plan goes on from the last one's weights with J noisy gradient steps.
 
@@ -32,6 +34,7 @@ class LMCLSVI(Algorithm):
 
     Args:
         inverse_temperature: β. A long chain draws from about N(Σ⁻¹b, Σ⁻¹/2β).
+        ridge: Σ starts at ridge·I.
         updates: J. A value between whole numbers interpolates.
         step_size: 2η times the largest eigenvalue of Σ.
         floor: the lower limit of Q. By default it is 0 until a negative reward is seen, and then
@@ -45,7 +48,6 @@ class LMCLSVI(Algorithm):
     floor: Any = traced(default=None, valid=_FLOOR, kw_only=True)
 
     def init(self, task: Task, *, episodes: int | None = None) -> Chain:
-        self.check(task)
         data = Regression.empty(task, self.ridge, episodes=episodes, keep=["gram"], weighted=False)
         kind = jnp.float32 if task.tabular else jnp.float64
         return Chain(data, jnp.zeros((task.horizon, *data.weight_shape), kind), jnp.float32(0))
@@ -83,4 +85,5 @@ class LMCLSVI(Algorithm):
 
     def update(self, task: Task, state: Chain, trajectory: Trajectory, plan: Plan) -> Chain:
         worst = jnp.minimum(state.worst, jnp.float32(trajectory.rewards.min()))
-        return Chain(state.data.add(task, trajectory), plan.extra, worst)
+        weights = plan.extra.astype(state.weights.dtype)
+        return Chain(state.data.add(task, trajectory), weights, worst)

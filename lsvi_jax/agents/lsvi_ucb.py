@@ -1,37 +1,16 @@
-"""LSVI-UCB (Jin, Yang, Wang and Jordan, 2020, Algorithm 1)."""
+"""LSVI-UCB (Jin, Yang, Wang and Jordan, 2020): `lsvi.value_iteration` with a bonus."""
 
 import math
 from typing import Any, Self
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
-from lsvi_jax.blocks.backward import backward_pass
-from lsvi_jax.blocks.base import Agent
+from lsvi_jax.agents.lsvi import Agent
 from lsvi_jax.blocks.fields import NON_NEGATIVE, POSITIVE, traced
-from lsvi_jax.blocks.fit import Fit
-from lsvi_jax.blocks.plan import Plan
-from lsvi_jax.blocks.points import Points
 from lsvi_jax.blocks.regression import Regression
-from lsvi_jax.blocks.tables import Elementwise
 from lsvi_jax.checks import probability_level, real_number, whole_number
-from lsvi_jax.kernels.backup import capped
 from lsvi_jax.task import Task
-
-
-def optimistic_plan(task: Task, data: Regression, scales: Array, caps: Array) -> Plan:
-    # `data` holds Σ_h = ridge·I + Σ_i φ_i φ_iᵀ.
-
-    def fit(h: Array, next_values: Array) -> Fit:
-        # w_h = Σ_h⁻¹ Σ_i φ_i (r_i + V_{h+1}(s'_i))
-        return Fit(data.fit(h, next_values), caps[h], scales[h])
-
-    def q(h: Array, fit: Any, phi: Points) -> Array:
-        # Q_h = min(cap, φ·w_h + β·‖φ‖ in the Σ_h⁻¹ norm)
-        return capped(phi.predict(fit.weights) + phi.width() * fit.bonus_scale, fit.cap)
-
-    # V_h = max_a Q_h, from h = H − 1 down to 0.
-    return backward_pass(task, data, fit, Elementwise(q))
 
 
 class LSVIUCB(Agent):
@@ -51,14 +30,12 @@ class LSVIUCB(Agent):
     step_scales: Any = traced(default=None, valid=NON_NEGATIVE, per_step=True, kw_only=True)
     bonus_growth: Any = traced(default=None, valid=POSITIVE, kw_only=True)
 
-    def make_plan(self, task: Task, data: Regression, key: PRNGKeyArray) -> Plan:
-        return optimistic_plan(task, data, self.bonus_scales(task, data), self.caps(task))
-
-    def bonus_scales(self, task: Task, data: Regression) -> Float[Array, " steps"]:
-        """Return β for each step."""
+    def _bonus_scales(
+        self, task: Task, state: Regression, episode: Array
+    ) -> Float[Array, " steps"]:
         scale = self.bonus_scale
         if self.bonus_growth is not None:
-            scale = scale * self.bonus_growth ** jnp.log10(data.episodes.astype(jnp.float64) + 1)
+            scale = scale * self.bonus_growth ** jnp.log10(jnp.asarray(episode, jnp.float64) + 1)
         return scale * (jnp.ones(task.horizon) if self.step_scales is None else self.step_scales)
 
     @classmethod

@@ -1,13 +1,14 @@
 """LSVI-UCB++ (He, Zhao, Zhou and Gu, 2023)."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from lsvi_jax.agents.envelopes import Pair, RecentEnvelope, TableEnvelope, tightened
 from lsvi_jax.blocks.backward import backward_pass
+from lsvi_jax.blocks.by_hand import callable_by_hand
 from lsvi_jax.blocks.fields import NON_NEGATIVE, POSITIVE, traced
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import Algorithm
@@ -15,6 +16,8 @@ from lsvi_jax.blocks.regression import Regression
 from lsvi_jax.checks import whole_number
 from lsvi_jax.primitives.pytrees import static
 from lsvi_jax.task import Task, Trajectory
+
+Pair = tuple[Array, Array]  # an upper bound's and a lower bound's
 
 
 class Fits(NamedTuple):
@@ -29,13 +32,14 @@ class Fits(NamedTuple):
 
 class State(NamedTuple):
     data: Any  # a Regression, with the weights 1/σ̄²
-    bounds: TableEnvelope | RecentEnvelope  # Q and Q̌
+    bounds: "TableEnvelope | RecentEnvelope"  # Q and Q̌: the tightest of all the bounds so far
     log_det: Float[Array, " steps"]  # when they last changed
 
     def doubled(self) -> Array:
         return jnp.max(self.data.log_det - self.log_det) >= math.log(2)
 
 
+@callable_by_hand
 class LSVIUCBPlusPlus(Algorithm):
     """LSVI-UCB that weights each sample by its inverse variance, with a Q that only falls.
 
@@ -69,7 +73,6 @@ class LSVIUCBPlusPlus(Algorithm):
         object.__setattr__(self, "memory", whole_number("memory", self.memory, high=1024))
 
     def init(self, task: Task, *, episodes: int | None = None) -> State:
-        self.check(task)
         data = Regression.empty(task, self.ridge, episodes=episodes, keep=["widths", "log_det"])
         cap = jnp.float32(task.horizon * task.max_reward)
         if task.states is None:
@@ -87,7 +90,7 @@ class LSVIUCBPlusPlus(Algorithm):
             return Fits(data.fit(h, data.zero_values()), *later)
 
         def q(h: Array, fits: Fits, phi: Any) -> Pair:
-            return tightened(state.bounds.at(h, scales, phi), due, fits.of_q(), scales, phi)
+            return _tightened(state.bounds.at(h, scales, phi), due, fits.of_q(), scales, phi)
 
         return backward_pass(task, data, fit, q, tables=2)
 
@@ -115,3 +118,71 @@ class LSVIUCBPlusPlus(Algorithm):
         variance = jnp.maximum(v + self.error_scale * E + self.gap_scale * D, 0)
         least = jnp.maximum(self.variance_floor, self.width_scale * jnp.sqrt(u))
         return jnp.maximum(jnp.sqrt(variance + self.variance_floor), least)
+
+
+def _bounds(weights: Pair, scales: Pair, phi: Any, width: Array) -> Pair:
+    return phi.predict(weights[0]) + scales[0] * width, phi.predict(weights[1]) - scales[1] * width
+
+
+def _tightened(old: Pair, due: Array, weights: Pair, scales: Pair, phi: Any) -> Pair:
+    """Return min(Q, φ·w + βu) and max(Q̌, φ·w̌ − β̄u) if that is `due`, and else Q and Q̌."""
+    upper, lower = _bounds(weights, scales, phi, phi.width())
+    return (
+        jnp.where(due, jnp.minimum(old[0], upper), old[0]),
+        jnp.where(due, jnp.maximum(old[1], lower), old[1]),
+    )
+
+
+class TableEnvelope(NamedTuple):
+    """In a finite model the bounds are tables."""
+
+    upper: Float[Array, "steps states actions"]
+    lower: Float[Array, "steps states actions"]
+
+    @classmethod
+    def loose(cls, task: Task, cap: Array) -> Self:
+        zero = jnp.zeros((task.horizon, task.states, task.actions), jnp.float32)
+        return cls(zero + cap, zero)
+
+    def at(self, h: Array, scales: Pair, phi: Any) -> Pair:
+        return self.upper[h], self.lower[h]
+
+    def add(self, task: Task, data: Any, due: Array, weights: Pair, scales: Pair) -> Self:
+        def step(row: tuple[Array, Any, Pair]) -> Pair:
+            h, old, weights = row
+            return _tightened(old, due, weights, scales, data.points(task, h))
+
+        steps = jnp.arange(task.horizon, dtype=jnp.int32)
+        return type(self)(*jax.lax.map(step, (steps, self, weights)))
+
+
+class RecentEnvelope(NamedTuple):
+    """A simulator's states cannot be listed, so the latest bounds are kept as functions."""
+
+    cap: Float[Array, ""]
+    used: Bool[Array, " memory"]
+    weights: Float[Array, "memory 2 steps dim"]
+    roots: Float[Array, "memory steps dim dim"]  # a width is ‖root·φ‖
+
+    @classmethod
+    def loose(cls, task: Task, cap: Array, memory: int) -> Self:
+        weights = jnp.zeros((memory, 2, task.horizon, task.dim), jnp.float32)
+        roots = jnp.zeros((memory, task.horizon, task.dim, task.dim), jnp.float32)
+        return cls(cap, jnp.zeros(memory, bool), weights, roots)
+
+    def at(self, h: Array, scales: Pair, phi: Any) -> Pair:
+        def one(used: Array, weights: Any, root: Array) -> Pair:
+            width = jnp.linalg.norm(jax.vmap(phi.predict)(root), axis=0)
+            upper, lower = _bounds(weights, scales, phi, width)
+            return jnp.where(used, upper, self.cap), jnp.where(used, lower, 0)
+
+        upper, lower = jax.vmap(one)(self.used, self.weights[:, :, h], self.roots[:, h])
+        return jnp.minimum(upper.min(axis=0), self.cap), jnp.maximum(lower.max(axis=0), 0)
+
+    def add(self, task: Task, data: Any, due: Array, weights: Pair, scales: Pair) -> Self:
+        def pushed(stack: Array, new: Any) -> Array:
+            return jnp.where(
+                due, jnp.concatenate([jnp.array([new], stack.dtype), stack[:-1]]), stack
+            )
+
+        return type(self)(self.cap, *map(pushed, self[1:], (True, weights, data.width_roots())))

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from lsvi_jax.agents.ucbvi import require_tabular
+from lsvi_jax.blocks.backward import backward_pass
+from lsvi_jax.blocks.by_hand import callable_by_hand
 from lsvi_jax.blocks.fields import POSITIVE, Range, traced
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import Algorithm
@@ -29,6 +31,7 @@ def _steps(task: Task) -> int:
     return 1 if task.stationary else task.horizon
 
 
+@callable_by_hand
 class PSRL(Algorithm):
     """Draw a tabular model from the posterior before each episode, and play its best policy.
 
@@ -59,7 +62,6 @@ class PSRL(Algorithm):
             )
 
     def init(self, task: Task, *, episodes: int | None = None) -> Counts:
-        self.check(task)
         pairs = _steps(task), task.states, task.actions
         return Counts(
             jnp.zeros((task.states, *pairs), jnp.int32), jnp.zeros(pairs), jnp.zeros(pairs)
@@ -83,16 +85,22 @@ class PSRL(Algorithm):
     def plan(self, task: Task, state: Counts, key: PRNGKeyArray) -> Plan:
         transitions, rewards = self.draw_model(state, key)
 
-        def backup(next_values: Array, h: Array) -> tuple[Array, Array]:
+        # A vague prior's draws can pass the largest float32, and H of them are added up.
+        limit = float(jnp.finfo(jnp.float32).max) / (2 * task.horizon)
+        rewards = jnp.clip(rewards, -limit, limit)
+
+        def backup(h: Array, next_values: Array) -> Array:
             step = 0 if task.stationary else h
-            q = rewards[step] + jnp.sum(transitions[:, step] * next_values[:, None, None], axis=0)
-            return jnp.where(task.available_at(h), q, -jnp.inf).max(axis=1), q
+            return rewards[step] + jnp.sum(
+                transitions[:, step] * next_values[:, None, None], axis=0
+            )
 
-        zero, steps = jnp.zeros(task.states, jnp.float32), jnp.arange(task.horizon, dtype=jnp.int32)
-        return Plan.from_q(jax.lax.scan(backup, zero, steps, reverse=True)[1]).settled(task)
+        return backward_pass(task, None, backup, lambda h, q, _: q).replace(extra=None)
 
-    def update(self, task: Task, state: Counts, trajectory: Trajectory, plan: Plan) -> Counts:
-        s, a, r, s_next = map(jnp.asarray, trajectory)
+    def update(
+        self, task: Task, state: Counts, trajectory: Trajectory, plan: Plan | None = None
+    ) -> Counts:
+        s, a, r, s_next = trajectory
         pair = jnp.arange(task.horizon, dtype=jnp.int32) % _steps(task), s, a
         return Counts(
             state.moves.at[s_next, *pair].add(1),

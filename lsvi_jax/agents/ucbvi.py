@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from lsvi_jax.blocks.backward import backward_pass
+from lsvi_jax.blocks.by_hand import callable_by_hand
 from lsvi_jax.blocks.fields import NON_NEGATIVE, traced
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import Algorithm
@@ -24,6 +25,7 @@ def require_tabular(agent: Algorithm, task: Task) -> None:
         )
 
 
+@callable_by_hand
 class UCBVI(Algorithm):
     """Optimistic value iteration on the observed frequencies of a tabular model.
 
@@ -39,7 +41,6 @@ class UCBVI(Algorithm):
         require_tabular(self, task)
 
     def init(self, task: Task, *, episodes: int | None = None) -> Regression:
-        self.check(task)
         return Regression.empty(task, 1.0, keep=["gram"], weighted=False)
 
     def plan(self, task: Task, state: Regression, key: PRNGKeyArray) -> Plan:
@@ -58,6 +59,6 @@ class UCBVI(Algorithm):
         return plan.replace(extra=None)
 
     def update(
-        self, task: Task, state: Regression, trajectory: Trajectory, plan: Plan
+        self, task: Task, state: Regression, trajectory: Trajectory, plan: Plan | None = None
     ) -> Regression:
         return state.add(task, trajectory)

@@ -14,15 +14,16 @@ from lsvi_jax.blocks.points import Points
 from lsvi_jax.blocks.regression import Regression
 from lsvi_jax.blocks.tables import Elementwise, checked_q
 from lsvi_jax.kernels.backup import backward
-from lsvi_jax.kernels.policy import Soft, follow
+from lsvi_jax.kernels.policy import Soft, follow, greedy, masked
 from lsvi_jax.primitives.indexing import take
+from lsvi_jax.primitives.precision import narrowed
 from lsvi_jax.primitives.pytrees import pytree
 from lsvi_jax.task import Task, View
 
 
 def backward_pass(
     task: Task,
-    data: Regression,
+    data: Regression | None,
     fit: Callable[[Array, Any], Any],
     q: Callable[[Array, Any, Points], Any],
     *,
@@ -32,6 +33,9 @@ def backward_pass(
     """For h = H − 1 … 0, fit the next step's values, evaluate Q, and take V_h = max_a Q.
 
     Args:
+        task: the problem, as the algorithm's methods get it.
+        data: the regression that supplies `phi`. An algorithm with its own estimate of a finite
+            model passes None: `phi` is then None, and `next_values` is an array [S].
         fit: `fit(h, next_values)` returns any pytree, usually from `data.fit(h, next_values)`.
             The plan's `extra` holds the results of all steps, stacked.
         q: `q(h, fitted, phi)` returns Q at some pairs, from `phi.predict(weights)` and
@@ -45,44 +49,46 @@ def backward_pass(
     """
     if policy is not None and not callable(policy):
         raise TypeError("policy must be a function of (h, q). For a table, lambda h, q: table[h]")
-    zero = data.zero_values() if tables == 1 else (data.zero_values(),) * tables
+    if data is None and task.states is None:
+        raise ValueError("a simulator's states cannot be listed, so data must be a Regression")
+    zero = jnp.zeros(task.states, jnp.float32) if data is None else data.zero_values()
+    tolerance = jnp.asarray(task.tolerance, jnp.float32)
+
+    def evaluate(h: Array, q_h: Callable[[Any], Any]) -> tuple[Any, Any]:
+        """Return each table's V_h, and what a finite model's plan keeps of the step."""
+        if data is not None and policy is None:
+            values, found = data.evaluate(task, h, q_h)
+            return values, found and found[0]
+        if isinstance(data, HistoryRegression) and policy is not None:
+            return data.evaluate(
+                task, h, q_h, lambda qs, mask: follow(partial(policy, h), qs, mask).values
+            )
+        mask = None if task.available is None else take(task.available, h)
+        qs = q_h(None if data is None else data.points(task, h))
+        qs = jax.tree.map(lambda x: checked_q(x, (task.states or 0, task.actions)), qs)
+        if policy is not None:
+            soft = follow(partial(policy, h), qs, mask)
+            return soft.values, soft
+        leaves, structure = jax.tree.flatten(qs)
+        found = [greedy(masked(table, mask), tolerance) for table in leaves]
+        return jax.tree.unflatten(structure, [x.values for x in found]), found[0]
 
     def backup(next_values: Any, h: Array) -> tuple[Any, Any]:
         fitted = fit(h, next_values)
-        q_h = (Elementwise if isinstance(q, Elementwise) else partial)(q, h, narrowed(fitted))
-        if policy is None:
-            values, found = data.evaluate(task, h, q_h)
-            found = found and found[0]
-        elif isinstance(data, HistoryRegression):
-            values, found = data.evaluate(
-                task, h, q_h, lambda qs, mask: follow(partial(policy, h), qs, mask).values
-            )
-        else:
-            mask = None if task.available is None else take(task.available, h)
-            found = follow(partial(policy, h), _tables(q_h, data.points(task, h), task), mask)
-            values = found.values
+        bind = Elementwise if isinstance(q, Elementwise) else partial
+        values, found = evaluate(h, bind(q, h, narrowed(fitted)))
         if jax.tree.structure(values) != jax.tree.structure(next_values):
             wanted = "one array" if tables == 1 else f"a tuple of {tables} arrays"
             raise ValueError(f"with tables={tables}, q must return {wanted}")
         return values, (fitted, found)
 
-    _, (fits, found) = backward(backup, zero, task.horizon)
-    tolerance = jnp.asarray(task.tolerance, jnp.float32)
-    plan = Plan(fits, None, tolerance, None, data.log_det, actions=task.actions, masked=task.masked)
+    _, (fits, found) = backward(backup, zero if tables == 1 else (zero,) * tables, task.horizon)
+    log_det = None if data is None else data.log_det
+    plan = Plan(fits, None, tolerance, None, log_det, actions=task.actions, masked=task.masked)
     if isinstance(data, HistoryRegression):
         roots = narrowed(data.width_roots())
         return plan.replace(function=FittedQ.of(task, q, policy, narrowed(fits), roots))
     return plan.replace(tables=found) if policy is None else plan.replace(soft=found)
-
-
-def _tables(q: Callable[[Points], Any], phi: Points, task: Task) -> Any:
-    return jax.tree.map(lambda x: checked_q(x, (task.states or 0, task.actions)), q(phi))
-
-
-def narrowed(tree: Any) -> Any:
-    """Return `tree` with float32 in the place of float64."""
-    leaves = jax.tree.map(jnp.asarray, tree)
-    return jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype == jnp.float64 else x, leaves)
 
 
 @pytree

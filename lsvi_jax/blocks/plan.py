@@ -24,6 +24,7 @@ from lsvi_jax.kernels.policy import (
 from lsvi_jax.kernels.sampling import draw
 from lsvi_jax.kernels.ties import RELATIVE
 from lsvi_jax.primitives.indexing import take
+from lsvi_jax.primitives.precision import in_float64, is_packed, narrowed, unpacked
 from lsvi_jax.primitives.pytrees import pytree, static
 from lsvi_jax.task import Task, View
 
@@ -151,7 +152,7 @@ class Plan:
         """Return Q for a state's index or, in a simulator, its features [A,d]."""
         if self.function is None:
             return take(self.q_values, step, state)
-        view = state if isinstance(state, View) else self.seen(state)
+        view = state if isinstance(state, View) else self.view(state)
         q = self.function(jnp.asarray(step, jnp.int32), view).astype(jnp.float32)
         return masked(q, view.available)
 
@@ -167,12 +168,13 @@ class Plan:
         function: Any = self.function
         if getattr(function, "policy", None) is None:
             return None
-        view = state if isinstance(state, View) else self.seen(state)
+        view = state if isinstance(state, View) else self.view(state)
         if self.masked and view.available is None:
             view = view._replace(available=jnp.ones(self.actions, bool))
         return function.followed(jnp.asarray(step, jnp.int32), view)
 
-    def seen(self, state: Any, available: Any = None, observation: Any = None) -> Any:
+    def view(self, state: Any, available: Any = None, observation: Any = None) -> Any:
+        """Return a state as `q` and `value` take it, with a simulator's mask and observation."""
         if self.function is None:
             return jnp.asarray(state)
         mask = None if available is None else jnp.asarray(available, bool)
@@ -274,7 +276,15 @@ class Closure:
         return cls(captured, _Program(traced.jaxpr), jax.tree.structure(shapes))
 
     def __call__(self, *arguments: Any) -> Any:
+        if is_packed(self.captured):  # by an agent that is called with float64 off
+            return _call_in_float64(self, *arguments)
         leaves = jax.tree.leaves(arguments)
         return self.result.unflatten(
             jax.core.eval_jaxpr(self.program.jaxpr, self.captured, *leaves)
         )
+
+
+@jax.jit
+@in_float64
+def _call_in_float64(closure: Closure, *arguments: Any) -> Any:
+    return narrowed(unpacked(closure)(*arguments))

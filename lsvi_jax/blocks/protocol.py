@@ -64,7 +64,7 @@ class Algorithm:
         Only a simulator that has a mask or observations needs the last two arguments.
         """
         u = jax.random.uniform(key, (), jnp.float32)
-        return plan.act(jnp.asarray(step), plan.seen(state, available, observation), u)
+        return plan.act(jnp.asarray(step), plan.view(state, available, observation), u)
 
     def check(self, task: Task) -> None:
         """Raise a ValueError if this algorithm does not suit the task. Overrides call this too."""

@@ -16,7 +16,8 @@ def log_gamma(key: PRNGKeyArray, shape: Float[Array, "*entries"]) -> Float[Array
 
     It draws for shape + 1 and multiplies by U^(1/shape), so a tiny shape does not underflow.
     """
-    flat = shape.ravel()  # short last axes would leave the vector units idle
+    # Short last axes would leave the vector units idle. Below the floor, log(U)/shape overflows.
+    flat = jnp.maximum(shape.ravel(), 1e-36)
     d = flat + 2 / 3
 
     def uniforms(key: PRNGKeyArray) -> list[Array]:

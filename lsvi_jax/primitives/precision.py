@@ -73,6 +73,12 @@ def in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
     return scoped
 
 
+def narrowed(tree: Any) -> Any:
+    """Return `tree` with float32 in the place of float64."""
+    leaves = jax.tree.map(jnp.asarray, tree)
+    return jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype == jnp.float64 else x, leaves)
+
+
 class _Bits(NamedTuple):
     halves: UInt32[Array, "... 2"]
 
@@ -81,13 +87,17 @@ def packed(tree: Any) -> Any:
     """Turn float64 arrays into raw bits, to cross code without float64, which would round them."""
 
     def pack(x: Any) -> Any:
-        if x.dtype != np.float64:
+        if getattr(x, "dtype", None) != np.float64:
             return x
         if isinstance(x, jax.Array):
             return _Bits(lax.bitcast_convert_type(x, jnp.uint32))
         return _Bits(np.ascontiguousarray(x[..., None]).view(np.uint32))  # pyright: ignore[reportArgumentType]
 
     return jax.tree.map(pack, tree)
+
+
+def is_packed(tree: Any) -> bool:
+    return jax.tree.structure(tree) != jax.tree.structure(tree, lambda x: isinstance(x, _Bits))
 
 
 def unpacked(tree: Any) -> Any:

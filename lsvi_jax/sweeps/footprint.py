@@ -8,8 +8,6 @@ import jax
 import numpy as np
 
 from lsvi_jax import records, rollout
-from lsvi_jax.blocks.base import Agent
-from lsvi_jax.blocks.protocol import overrides
 from lsvi_jax.mistakes import explain_mistakes
 from lsvi_jax.primitives.precision import float64_scope
 from lsvi_jax.primitives.pytrees import nbytes, signature
@@ -36,8 +34,8 @@ class Footprint(NamedTuple):
 
 def capacity(run: Run, episodes: int) -> int:
     """Return the `episodes` for `init`: a constant where it cannot matter, which compiles once."""
-    plain = isinstance(run.agent, Agent) and not overrides(run.agent, "init", Agent)
-    return 1 if plain and run.world.task.states is not None else episodes
+    sized = getattr(run.agent.init, "sized_by_episodes", True) or run.world.task.states is None
+    return episodes if sized else 1
 
 
 def footprint(request: Request, run: int, episodes: int | None = None) -> Footprint:

@@ -17,7 +17,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from lsvi_jax.blocks.base import Agent
+from lsvi_jax.agents.lin_ucb import LinUCB
+from lsvi_jax.agents.lsvi import Agent
+from lsvi_jax.agents.lsvi_ucb import LSVIUCB
 from lsvi_jax.blocks.protocol import Algorithm, overrides
 from lsvi_jax.kernels.policy import greedy
 from lsvi_jax.models.finite import LinearMDP
@@ -113,11 +115,10 @@ def corrections(request: Request) -> list[str]:
 
 
 def _perturbs(agent: Algorithm) -> bool:
-    return hasattr(agent, "perturbed") or overrides(agent, "_draw_weights", Agent)
+    return isinstance(agent, Agent) and overrides(agent, "_draw_weights", Agent)
 
 
 def _was_ignored(agent: Algorithm) -> bool:
-    unseen_bonus = overrides(agent, "_bonus_scales", Agent) and not (
-        hasattr(agent, "_has_bonus") or hasattr(agent, "bonus_scales")
-    )
+    declared = isinstance(agent, LSVIUCB | LinUCB) or overrides(agent, "_has_bonus", Agent)
+    unseen_bonus = overrides(agent, "_bonus_scales", Agent) and not declared
     return unseen_bonus or any(overrides(agent, name, Agent) for name in ("plan", "act", "update"))

@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from lsvi_jax.blocks.base import Agent
+from lsvi_jax.agents.lsvi import Agent
 from lsvi_jax.checks import probability_level, whole_number, whole_numbers
 from lsvi_jax.models.finite import LinearMDP
 from lsvi_jax.models.switching import Switching

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from lsvi_jax.agents.lsvi import Fit
 from lsvi_jax.blocks.dense import DenseRegression
-from lsvi_jax.blocks.fit import Fit
 from lsvi_jax.blocks.one_hot import OneHotRegression
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.kernels.backup import backward

@@ -12,8 +12,8 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from lsvi_jax.agents.lsvi import Agent
 from lsvi_jax.backends.internals import eval_context
-from lsvi_jax.blocks.base import Agent
 from lsvi_jax.blocks.fields import ANY, map_reals, traced_fields
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import whole_number

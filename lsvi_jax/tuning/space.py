@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lsvi_jax.blocks.base import Agent
+from lsvi_jax.agents.lsvi import Agent
 from lsvi_jax.blocks.fields import Range, continuous_fields, traced_fields
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import real_array

@@ -1,0 +1,243 @@
+"""Least-squares value iteration, which LSVI-UCB and four other agents share."""
+
+import dataclasses
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from lsvi_jax.blocks.backward import backward_pass
+from lsvi_jax.blocks.by_hand import callable_by_hand
+from lsvi_jax.blocks.fields import ABOVE_ONE, ANY, FRACTION, traced
+from lsvi_jax.blocks.plan import Plan
+from lsvi_jax.blocks.points import Points
+from lsvi_jax.blocks.protocol import Algorithm, overrides
+from lsvi_jax.blocks.regression import Regression
+from lsvi_jax.blocks.tables import Elementwise
+from lsvi_jax.checks import real_number, whole_number
+from lsvi_jax.kernels.backup import capped
+from lsvi_jax.kernels.ties import tolerance_under
+from lsvi_jax.primitives.pytrees import static
+from lsvi_jax.task import Task, Trajectory
+
+Noise = Callable[[PRNGKeyArray], Array]  # draws from N(0, Σ⁻¹)
+_SLACK = 1e-9  # lets growth by exactly a factor count, however the logarithms round
+_NEAR_MISSES = {
+    "make_plan": "plan",
+    "bonus_scales": "_bonus_scales",
+    "perturbed": "_draw_weights",
+    "random_share": "_random_share",
+}
+
+
+class Fit(NamedTuple):
+    """What a plan holds for each step, in `plan.extra`."""
+
+    weights: Array  # as fitted, before any perturbation
+    cap: Array
+    bonus_scale: Array | None = None
+    draws: Array | None = None  # a stack of perturbed weights, of which Q takes the best
+
+
+def value_iteration(
+    task: Task,
+    data: Regression,  # holds Σ_h = ridge·I + Σ_i φ_i φ_iᵀ
+    caps: Float[Array, " steps"],
+    bonus_scales: Float[Array, " steps"] | None,
+    perturbed: Callable[[Array, Array], Array] | None,
+) -> Plan:
+    """With a bonus and no perturbation, this is Algorithm 1 of Jin et al. (2020)."""
+
+    def fit(h: Array, next_values: Array) -> Fit:
+        # w_h = Σ_h⁻¹ Σ_i φ_i (r_i + V_{h+1}(s'_i))
+        weights = data.fit(h, next_values)
+        draws = None if perturbed is None else perturbed(h, weights)
+        return Fit(weights, caps[h], None if bonus_scales is None else bonus_scales[h], draws)
+
+    def q(h: Array, fit: Fit, phi: Points) -> Array:
+        # Q_h = min(cap, φ·w_h + β·‖φ‖ in the Σ_h⁻¹ norm)
+        candidates = [fit.weights] if fit.draws is None else fit.draws
+        value = functools.reduce(jnp.maximum, map(phi.predict, candidates))
+        if fit.bonus_scale is not None:
+            value += phi.width() * fit.bonus_scale
+        return capped(value, fit.cap)
+
+    # V_h = max_a Q_h, from h = H − 1 down to 0.
+    return backward_pass(task, data, fit, Elementwise(q))
+
+
+@callable_by_hand
+class Agent(Algorithm):
+    """Least-squares value iteration, whose state is a `Regression`.
+
+    A subclass adds a `ridge` field, and says how it explores by overriding any of three hooks:
+    `_bonus_scales`, `_draw_weights` and `_random_share`.
+
+    Args:
+        cap: the upper limit of Q; by default H·max(1, largest mean reward).
+        tight_cap: shrink the cap with the steps that remain, to cap·(H − h)/H.
+        pooled: fit every step on the data of all steps. Needs a stationary problem.
+        replan_every: plan only before every n-th episode.
+        replan_growth: plan only when the episodes played reach a power of this factor.
+        replan_determinant: plan again only when some det Σ_h has grown by this factor.
+        discount: multiply the weight of all earlier data by this in each episode.
+        restart_every: forget everything after every n-th episode.
+    """
+
+    cap: Any = traced(default=None, valid=ANY, kw_only=True)
+    tight_cap: bool = static(default=False, kw_only=True)
+    pooled: bool = static(default=False, kw_only=True)
+    replan_every: int = static(default=1, kw_only=True)
+    replan_growth: float | None = static(default=None, kw_only=True)
+    replan_determinant: Any = traced(default=None, valid=ABOVE_ONE, kw_only=True)
+    discount: Any = traced(default=None, valid=FRACTION, kw_only=True)
+    restart_every: int | None = static(default=None, kw_only=True)
+
+    keep: ClassVar[tuple[str, ...]] = ()  # as for `Regression.empty`
+
+    def _bonus_scales(self, task: Task, state: Regression, episode: Array) -> Array:
+        """Return the multiplier of ‖φ‖ in the Σ⁻¹ norm, a scalar or [H], after `episode` ones."""
+        return jnp.zeros(())
+
+    def _draw_weights(self, weights: Array, noise: Noise, key: PRNGKeyArray) -> Array:
+        """Return a stack of weights; Q takes their maximum. `noise(key)` draws from N(0, Σ⁻¹)."""
+        return weights[None]
+
+    def _random_share(self) -> Array | None:
+        """Return the chance of a uniformly random action, if there is one."""
+        return None
+
+    def init(self, task: Task, *, episodes: int | None = None) -> Regression:
+        """Return the state before any data. A simulator needs the most `episodes` to be stored."""
+        return self._empty(task, episodes)
+
+    def plan(self, task: Task, state: Regression, key: PRNGKeyArray) -> Plan:
+        """Return the plan made from all the data. In your own loop, you decide when to plan."""
+        data, caps, scales = state.factorised(), self.caps(task), None
+        if self._has_bonus:
+            scales = jnp.broadcast_to(self._bonus_scales(task, data, data.episodes), caps.shape)
+        if self.cap is not None:
+            tolerance = tolerance_under(self.cap, task.horizon, task.reward_size)
+            task = dataclasses.replace(task, tolerance=tolerance)
+
+        def perturbed(h: Array, weights: Array) -> Array:
+            noise = functools.partial(data.draw, h)
+            return self._draw_weights(weights, noise, jax.random.fold_in(key, h))
+
+        perturbs = overrides(self, "_draw_weights", Agent)
+        plan = value_iteration(task, data, caps, scales, perturbed if perturbs else None)
+        return plan.replace(epsilon=self._random_share()).settled(task)
+
+    def update(
+        self, task: Task, state: Regression, trajectory: Trajectory, plan: Plan | None = None
+    ) -> Regression:
+        """Return the state after one more episode of exactly H steps. `plan` is not read."""
+        data = state.add(task, trajectory)
+        if self.restart_every is None:
+            return data
+        empty = self._empty(task, self.restart_every)
+        # A short run stores less history than a whole period's.
+        empty = jax.tree.map(lambda x, like: x[tuple(map(slice, like.shape))], empty, data)
+        return lax.cond(data.episodes < self.restart_every, lambda: data, lambda: empty)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        _adapt(cls)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("tight_cap", "pooled"):
+            if not isinstance(getattr(self, name), bool | np.bool_):
+                raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        object.__setattr__(self, "replan_every", whole_number("replan_every", self.replan_every))
+        if self.restart_every is not None:
+            period = whole_number("restart_every", self.restart_every)
+            object.__setattr__(self, "restart_every", period)
+        if self.replan_growth is not None:
+            growth = real_number("replan_growth", self.replan_growth)
+            if growth <= 1:
+                raise ValueError(f"replan_growth must be above 1, not {growth:g}")
+            object.__setattr__(self, "replan_growth", growth)
+        if sum(self._schedules) > 1:
+            raise ValueError("choose one of replan_every, replan_growth and replan_determinant")
+        if self.discount is not None and self.replan_determinant is not None:
+            raise ValueError(
+                "with a discount det Σ stops growing, so replan_determinant would stop planning. "
+                "Use replan_every"
+            )
+
+    def check(self, task: Task) -> None:
+        super().check(task)
+        if not hasattr(self, "ridge"):
+            raise TypeError(f"{type(self).__name__} is an Agent, so it needs a field `ridge`")
+        if self.pooled and not task.stationary:
+            raise ValueError("pooled=True needs a model that is the same at every step")
+
+    def caps(self, task: Task) -> Float[Array, " steps"]:
+        """Return the upper limit of Q at each step."""
+        cap = task.horizon * task.max_reward if self.cap is None else self.cap
+        remaining = jnp.arange(task.horizon, 0, -1, dtype=jnp.float64) / task.horizon
+        return jnp.broadcast_to(cap * remaining if self.tight_cap else cap, (task.horizon,))
+
+    def plan_is_due(self, task: Task, state: Any, plan: Plan) -> ArrayLike:
+        episode = state.episodes
+        if self.replan_determinant is not None:
+            growth = jnp.max(state.log_det - plan.log_det)
+            return (episode == 0) | (growth + _SLACK >= jnp.log(self.replan_determinant))
+        if self.replan_growth is not None:
+            k = jnp.maximum(jnp.stack([episode - 1, episode]), 1).astype(jnp.float64)
+            powers = jnp.floor(jnp.log(k) / math.log(self.replan_growth) + _SLACK)
+            return (episode <= 1) | (powers[1] > powers[0])
+        return episode % self.replan_every == 0
+
+    @property
+    def keeps_plans(self) -> bool:
+        return any(self._schedules) or overrides(self, "plan_is_due", Agent)
+
+    @property
+    def _has_bonus(self) -> bool:
+        return overrides(self, "_bonus_scales", Agent)
+
+    @property
+    def _schedules(self) -> tuple[bool, ...]:
+        growth, determinant = self.replan_growth, self.replan_determinant
+        return self.replan_every > 1, growth is not None, determinant is not None
+
+    def _empty(self, task: Task, episodes: int | None) -> Regression:
+        keep = {*self.keep, *["widths"] * self._has_bonus}
+        keep |= {"log_det"} if self.replan_determinant is not None else set()
+        return Regression.empty(
+            task,
+            self.ridge,  # pyright: ignore[reportAttributeAccessIssue]
+            episodes=episodes and min(episodes, self.restart_every or episodes),
+            discount=self.discount,
+            pooled=self.pooled,
+            keep=keep,
+            weighted=False,
+            plan_every=math.inf if any(self._schedules[1:]) else self.replan_every,
+        )
+
+
+def _adapt(cls: Any) -> None:
+    """Let every caller pass the plan to a subclass's `update`, and let no override go unused."""
+    for name, right in _NEAR_MISSES.items():
+        if inspect.isfunction(vars(cls).get(name)) and right not in vars(cls):
+            raise TypeError(f"{cls.__name__}.{name} would never be called. Override `{right}`")
+    update = cls.update
+    try:
+        inspect.signature(update).bind("self", "task", "state", "trajectory", "plan")
+    except TypeError:
+
+        def with_plan(
+            self: Agent, task: Task, state: Any, trajectory: Any, plan: Any = None
+        ) -> Any:
+            return update(self, task, state, trajectory)
+
+        cls.update = with_plan
