@@ -29,6 +29,9 @@ def resumed_state(
             state = migrated(request, piece, wanted)
         except (KeyError, ValueError, IndexError) as error:
             raise _refuse(f"it is not what format 1 stores ({error})") from error
+    # Version 0.1.0 stored a copy of the weights as the draws of an `Agent` that does not perturb.
+    copies = {"standing.plan.extra.draws", "standing.plan.function.fits.draws"} - wanted.keys()
+    state = {name: x for name, x in state.items() if name not in copies}
     if odd := state.keys() ^ wanted.keys():
         raise _refuse(f"only one of them has {', '.join(sorted(odd))}")
 
