@@ -1,5 +1,7 @@
 """The public regression statistics, in each of their forms, against NumPy on the raw samples."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +14,15 @@ H, K, RIDGE = 4, 12, 1e-3
 STATIONARY = lj.LinearMDP(
     DENSE.features, DENSE.transition_factors[0], DENSE.reward_weights[0], horizon=H
 )
-MODELS = {"dense": rank_deficient(STATIONARY), "one-hot": lj.envs.river_swim(4, H)}
+_RNG = np.random.default_rng(1)
+PSI = jnp.asarray(_RNG.dirichlet([1, 1], 5), jnp.float32)
+OWN_COORDINATES = lj.features.from_function(lambda s: PSI[s], 3, max_norm=1)
+_OWN = np.einsum("ab,sk->sabk", np.eye(3), PSI).reshape(5, 3, 6)
+MODELS = {
+    "dense": rank_deficient(STATIONARY),
+    "one-hot": lj.envs.river_swim(4, H),
+    "per-action": lj.LinearMDP(_OWN, _RNG.dirichlet([1] * 5, 6), _RNG.random(6), horizon=H),
+}
 slow = pytest.mark.slow
 
 
@@ -57,6 +67,9 @@ def by_numpy(mdp, data, discount, pooled):
         pytest.param("one-hot", {"pooled": True}, marks=slow),
         pytest.param("simulator", {}, marks=slow),
         pytest.param("simulator", {"pooled": True}, marks=slow),
+        ("per-action", {}),
+        pytest.param("per-action", {"discount": 0.8}, marks=slow),
+        pytest.param("per-action", {"pooled": True}, marks=slow),
     ],
     ids=str,
 )
@@ -64,9 +77,12 @@ def by_numpy(mdp, data, discount, pooled):
 def test_weights_discounts_and_several_targets(form, options):
     mdp = MODELS.get(form, MODELS["dense"])
     task = as_simulator(mdp).task if form == "simulator" else mdp.task
+    if form == "per-action":
+        task = dataclasses.replace(as_simulator(mdp), features=OWN_COORDINATES).task
+        assert task.action_dim == 2
     data, table = samples(mdp), jnp.asarray(mdp.features)
     options = {"keep": ["widths", "gram", "log_det"]} | options
-    shown = (lambda s: table[s].astype(jnp.float32)) if form == "simulator" else (lambda s: s)
+    shown = (lambda s: table[s].astype(jnp.float32)) if task.states is None else (lambda s: s)
 
     def episode(s, a, r, s_next):
         return lj.Trajectory(shown(s), a, r, shown(s_next))
@@ -105,6 +121,30 @@ def test_weights_discounts_and_several_targets(form, options):
         np.testing.assert_allclose(
             log_det, np.linalg.slogdet(sigma / RIDGE)[1][: len(log_det)], 1e-5
         )
+
+
+@pytest.mark.parametrize("form", ["dense", "one-hot"])
+@jax.enable_x64(True)
+def test_a_million_steps_of_horizon_one_stay_accurate(form):
+    full, steps = MODELS[form], 10**6
+    mdp = lj.LinearMDP(full.features, full.transition_factors[0], full.reward_weights[0], horizon=1)
+    rng, chances = np.random.default_rng(0), table_of(mdp)[0].clip(0).cumsum(axis=-1)
+    s, a = rng.integers(mdp.states, size=steps), rng.integers(mdp.actions, size=steps)
+    r, s_next = rng.random(steps), (chances[s, a, :-1] < rng.random((steps, 1))).sum(axis=1)
+    values = 1000 + np.arange(mdp.states)  # as large as under a discount of 0.999
+    empty = lj.Regression.empty(mdp.task, RIDGE, pooled=True, weighted=False)  # with no capacity
+    assert mdp.task.tabular == (form == "one-hot")
+
+    def add(data, step):
+        return data.add(mdp.task, lj.Trajectory(*step)), None
+
+    data = jax.lax.scan(add, empty, [x[:, None] for x in (s, a, r, s_next)])[0]
+    phi, table = mdp.features[s, a], mdp.features
+    solved = table @ np.linalg.inv(RIDGE * np.eye(mdp.dim) + phi.T @ phi)
+    points = data.points(mdp.task, 0)
+    expected = solved @ (phi.T @ (r + values[s_next]))
+    np.testing.assert_allclose(points.predict(data.fit(0, values)), expected, rtol=2e-6)
+    np.testing.assert_allclose(points.variance(), (solved * table).sum(axis=2), rtol=1e-4)
 
 
 def test_next_states_that_a_one_hot_model_cannot_produce_are_flagged():

@@ -86,7 +86,7 @@ def backward_pass(
     log_det = None if data is None else data.log_det
     plan = Plan(fits, None, tolerance, None, log_det, actions=task.actions, masked=task.masked)
     if isinstance(data, HistoryRegression):
-        roots = narrowed(data.width_roots())
+        roots = narrowed(data.root_blocks())
         return plan.replace(function=FittedQ.of(task, q, policy, narrowed(fits), roots))
     return plan.replace(tables=found) if policy is None else plan.replace(soft=found)
 
@@ -96,7 +96,7 @@ class FittedQ:
     """A simulator's Q, and the policy if it is not greedy, at states not yet seen."""
 
     fits: Any
-    roots: Float[Array, "steps dim dim"]
+    roots: Float[Array, "steps dim block"]
     closure: Closure
     policy: Closure | None = None
 
@@ -104,7 +104,7 @@ class FittedQ:
     def of(cls, task: Task, q: Callable[..., Any], policy: Any, fits: Any, roots: Array) -> Self:
         def tables(h: Array, fits: Any, roots: Array, features: Array) -> Any:
             fitted = jax.tree.map(lambda x: take(x, h), fits)
-            return q(h, fitted, Points.of(features.T, take(roots, h)))
+            return q(h, fitted, Points.of(features, roots, h))
 
         def first(*arguments: Any) -> Array:
             return jax.tree.leaves(tables(*arguments))[0]

@@ -43,8 +43,9 @@ class DenseRegression(FeatureRegression):
         variances = jnp.broadcast_to(prior, (steps, prior.shape[1]))
         needs_roots = options.discounted or "log_det" in options.keep or steps < task.horizon
         many = task.states >= _MANY_STATES and steps == task.horizon
+        defer = options.plan_every > task.dim and not needs_roots
         return cls(
-            **cls._prior(task, shared, options, options.plan_every > task.dim and not needs_roots),
+            **cls._prior(task, shared, options, task.dim, defer),
             next_sums=jnp.zeros((steps, task.states, task.dim), jnp.float64),
             arrivals=jnp.full((steps, task.states), FREE, jnp.int32) if many else None,
             variances=variances if cls._tracks_variances(task, options) else None,
@@ -84,7 +85,7 @@ class DenseRegression(FeatureRegression):
         self, task: Task, seen: Trajectory, weights: Array | None
     ) -> tuple[Self, Array | None]:
         phi = take_each(_features(task).rows, seen.actions, seen.states)
-        new, gains, leverages = self._observe(phi, seen.rewards, weights)
+        new, gains, leverages = self._observe(phi, None, seen.rewards, weights)
         moved = phi if weights is None else weights[:, None] * phi
         arrivals, rows = self.arrivals, seen.next_states
         if arrivals is not None:

@@ -1,7 +1,4 @@
-"""`Regression` for a simulator: the features of every next state, stored in blocks.
-
-Only blocks that hold data are visited, so a plan's cost follows the episodes played so far.
-"""
+"""`Regression` for a simulator: the features of every next state, stored in pages."""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,48 +7,60 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from lsvi_jax.blocks.covariance import FeatureRegression
-from lsvi_jax.blocks.points import Points
+from lsvi_jax.blocks.points import Points, as_rows, row_variances
 from lsvi_jax.blocks.regression import Options, Regression
 from lsvi_jax.blocks.tables import checked_q
 from lsvi_jax.kernels.policy import maxima
-from lsvi_jax.primitives.feature_table import history_block
+from lsvi_jax.primitives.block_diagonal import spread
 from lsvi_jax.primitives.indexing import add, put, take
-from lsvi_jax.primitives.products import dot, most_of_any_run, vecmat
+from lsvi_jax.primitives.precision import is_traced
+from lsvi_jax.primitives.products import grouped_sums, most_of_any_run, vecmat
 from lsvi_jax.primitives.pytrees import pytree, static
 from lsvi_jax.task import Task, Trajectory
 
 
 @pytree
 class HistoryRegression(FeatureRegression):
-    """Index h holds the moves that led to step h. Nothing leads to step 0, which is never read.
+    """A simulator's, which stores every move. A plan reads only the pages that hold some.
 
+    Index h holds the moves that led to step h. Nothing leads to step 0, which is never read.
     Pooled, the only index holds the moves of all steps, one after another.
+
+    A state is stored as rows of one block's length. With general features it has a row for each
+    action. With a block for each action it has the one row ψ, which every block reads.
     """
 
-    # φ of the action taken, or zero if the episode ended there, so that V(s') drops out.
-    taken: Float[Array, "steps blocks block dim"]
-    reached: Float[Array, "steps blocks dim actions block"]
-    weights: Float[Array, "steps blocks block"] | None
-    forbidden: Bool[Array, "steps blocks actions block"] | None
+    # The row of the action taken, or zero if the episode ended there, so that V(s') drops out.
+    taken: Float[Array, "steps pages page block"]
+    played: Int[Array, "steps pages page"] | None  # the block of that row, if there are several
+    reached: Float[Array, "steps pages block rows page"]
+    weights: Float[Array, "steps pages page"] | None
+    forbidden: Bool[Array, "steps pages actions page"] | None
     # ‖φ‖² in the Σ⁻¹ norm, kept current; None where it is cheaper to rebuild it for each plan.
-    variances: Float[Array, "steps blocks actions block"] | None
+    variances: Float[Array, "steps pages actions page"] | None
     horizon: int = static()
 
     @classmethod
     def _empty(cls, task: Task, shared: Regression, options: Options) -> Self:
         assert options.episodes is not None
-        block, moves = history_block(task.actions * task.dim), task.horizon // options.steps
-        lead = (options.steps, -(-options.episodes * moves // block))
-        pairs = (*lead, task.actions, block)
-        track = cls._tracks_variances(task, options) and moves == 1
+        # A task whose sizes were replaced has other features than the simulator's.
+        blocks = task.actions if task.dim == task.actions * (task.action_dim or 0) else 1
+        block, rows = task.dim // blocks, task.actions // blocks
+        # A page pays for a turn of the loop and fits the cache. The run's length has no say, so
+        # that a continued run rounds exactly like a longer one.
+        page = min(256, max(32, 2**14 // (task.dim * rows) // 16 * 16, 128 * (blocks > 1)))
+        lead = options.steps, -(-options.episodes * (task.horizon // options.steps) // page)
+        pairs = (*lead, task.actions, page)
+        track = cls._tracks_variances(task, options) and options.steps == task.horizon
         return cls(
-            **cls._prior(task, shared, options, defer=False),
-            taken=jnp.zeros((*lead, block, task.dim), jnp.float32),
-            reached=jnp.zeros((*lead, task.dim, task.actions, block), jnp.float32),
-            weights=jnp.zeros((*lead, block), jnp.float64) if options.weighted else None,
+            **cls._prior(task, shared, options, block, defer=False),
+            taken=jnp.zeros((*lead, page, block), jnp.float32),
+            played=jnp.zeros((*lead, page), jnp.int32) if blocks > 1 else None,
+            reached=jnp.zeros((*lead, block, rows, page), jnp.float32),
+            weights=jnp.zeros((*lead, page), jnp.float64) if options.weighted else None,
             forbidden=jnp.zeros(pairs, bool) if task.masked else None,
             variances=jnp.zeros(pairs, jnp.float64) if track else None,
             horizon=task.horizon,
@@ -65,62 +74,82 @@ class HistoryRegression(FeatureRegression):
     def zero_values(self) -> Array:
         return jnp.zeros(self.taken.shape[1:3], jnp.float32)
 
-    def _over_blocks(self, h: Array, body: Callable[[Array, Any], Any], start: Any) -> Any:
-        """Loop over the filled blocks of the moves that lead to step h."""
-        _, blocks, block, _ = self.taken.shape
-        used = lax.div(most_of_any_run(self.episodes) * self._moves + (block - 1), jnp.int32(block))
-        used = jnp.where((h > 0) & (h < self.horizon), jnp.minimum(used, blocks), 0)
+    def _over_pages(self, h: Array, body: Callable[[Array, Any], Any], start: Any) -> Any:
+        """Loop over the filled pages of the moves that lead to step h."""
+        _, pages, page, _ = self.taken.shape
+        used = lax.div(most_of_any_run(self.episodes) * self._moves + (page - 1), jnp.int32(page))
+        used = jnp.where((h > 0) & (h < self.horizon), jnp.minimum(used, pages), 0)
         return lax.fori_loop(jnp.int32(0), used, body, start)
 
     def _sums(self, h: Any, next_values: Array, rewards: bool) -> Array:
-        def accumulate(b: Array, sofar: Array) -> Array:
-            values = take(next_values, b).astype(jnp.float64)
+        def accumulate(p: Array, sofar: Array) -> Array:
+            values = take(next_values, p).astype(jnp.float64)
             if self.weights is not None:
-                values *= take(self.weights, h + 1, b)
-            return sofar + vecmat(values, self.taken, h + 1, b)
+                values *= take(self.weights, h + 1, p)
+            if self.played is None:
+                return sofar + vecmat(values, self.taken, h + 1, p)
+            return grouped_sums(
+                sofar, values, take(self.taken, h + 1, p), take(self.played, h + 1, p)
+            )
 
-        later = self._over_blocks(h + 1, accumulate, jnp.zeros(self.weight_shape, jnp.float64))
-        return self._with_rewards(h, later, rewards)
+        zero = jnp.zeros(self.weight_shape, jnp.float64).reshape(-1, self.taken.shape[3])
+        return self._with_rewards(h, self._over_pages(h + 1, accumulate, zero).ravel(), rewards)
 
-    def _block(self, h: Array, b: Array) -> Points:
+    def _page(self, h: Array, p: Array) -> Points:
+        _, _, page, block = self.taken.shape
+
+        def predict(weights: Array) -> Array:
+            each = jax.vmap(lambda w: vecmat(w, self.reached, h, p))
+            return each(weights.astype(jnp.float32).reshape(-1, block)).reshape(-1, page).T
+
         def variance() -> Array:
             if self.variances is None:
-                return Points.of(take(self.reached, h, b), self._width_root(h)).variance()
-            return jnp.abs(take(self.variances, h, b).astype(jnp.float32)).T
+                return row_variances(take(self.reached, h, p), self._width_root(h)).T
+            return jnp.abs(take(self.variances, h, p).astype(jnp.float32)).T
 
-        return Points(lambda w: vecmat(w.astype(jnp.float32), self.reached, h, b).T, variance)
+        return Points(predict, variance)
 
     def along(self, task: Task, trajectory: Trajectory) -> Points:
-        return self._along(_taken(trajectory).astype(jnp.float64))
+        return self._along(_of_actions(trajectory.states, trajectory.actions).astype(jnp.float64))
 
     def evaluate(
         self, task: Task, h: Array, q: Callable[[Points], Any], value: Callable[..., Any] = maxima
     ) -> tuple[Any, None]:
-        def one_block(b: Array, values: Any) -> Any:
+        def one_page(p: Array, values: Any) -> Any:
             shape = self.taken.shape[2], task.actions
-            tables = jax.tree.map(lambda x: checked_q(x, shape), q(self._block(h, b)))
-            found = value(tables, None if self.forbidden is None else ~take(self.forbidden, h, b))
-            return jax.tree.map(lambda sofar, new: put(sofar, new, b), values, found)
+            tables = jax.tree.map(lambda x: checked_q(x, shape), q(self._page(h, p)))
+            found = value(tables, None if self.forbidden is None else ~take(self.forbidden, h, p))
+            return jax.tree.map(lambda sofar, new: put(sofar, new, p), values, found)
 
-        tables = jax.eval_shape(lambda: q(self._block(h, h)))
-        return self._over_blocks(
-            h, one_block, jax.tree.map(lambda _: self.zero_values(), tables)
-        ), None
+        tables = jax.eval_shape(lambda: q(self._page(h, h)))
+        zeros = jax.tree.map(lambda _: self.zero_values(), tables)
+        return self._over_pages(h, one_page, zeros), None
 
     def _add(
         self, task: Task, seen: Trajectory, weights: Array | None
     ) -> tuple[Self, Array | None]:
-        phi, (_, blocks, block, _) = _taken(seen), self.taken.shape
-        room = (self.episodes + 1) * self._moves <= blocks * block
+        phi, block = _of_actions(seen.states, seen.actions), self.taken.shape[3]
+        (rows, whole), psi, which = as_rows(jnp.asarray(seen.next_states), block), phi, None
+        if self.played is not None:
+            which = jnp.asarray(seen.actions, jnp.int32)
+            psi = _of_actions(phi.reshape(len(phi), -1, block), which)
+            whole &= (phi == spread(psi, which, phi.shape[1])).all()
+            if not is_traced(whole) and not whole:
+                raise ValueError(
+                    "these features are not e_a ⊗ ψ(s) with a finite ψ, as the simulator's are. "
+                    "For others, make the regression from "
+                    "dataclasses.replace(task, action_dim=None)"
+                )
+            psi = jnp.where(whole, psi, jnp.nan)
+        room = (self.episodes + 1) * self._moves <= self.zero_values().size
         rewards = jnp.where(room, seen.rewards, jnp.nan)  # nothing can be raised under jit
-        new, gains, leverages = self._observe(phi.astype(jnp.float64), rewards, weights)
-        goes_on = seen.next_states.any(axis=(1, 2))
-        moves = {
-            "taken": jnp.where(goes_on[:, None], phi, 0),
-            "reached": seen.next_states.swapaxes(1, 2),
-        }
+        new, gains, leverages = self._observe(psi.astype(jnp.float64), which, rewards, weights)
+        goes_on = rows.any(axis=(1, 2))
+        moves = {"taken": jnp.where(goes_on[:, None], psi, 0), "reached": rows}
+        if which is not None:
+            moves["played"] = which
         if self.weights is not None:
-            moves["weights"] = jnp.ones(task.horizon) if weights is None else weights
+            moves["weights"] = jnp.ones(len(psi)) if weights is None else weights
             new = dataclasses.replace(new, weights=self._decayed(self.weights))
         if self.forbidden is not None:
             if seen.next_available is None:
@@ -132,33 +161,37 @@ class HistoryRegression(FeatureRegression):
                 move = {name: take(x, h)[None] for name, x in moves.items()}
                 return data._stored(move, self.episodes * self._moves + h)
 
-            return lax.fori_loop(jnp.int32(0), jnp.int32(task.horizon), one, new), leverages
+            return lax.fori_loop(jnp.int32(0), jnp.int32(self._moves), one, new), leverages
         moves = {name: jnp.roll(x, 1, axis=0) for name, x in moves.items()}
         new = new._stored(moves, self.episodes)
         if self.variances is not None:
-            whitened = dot(new.width_roots(), moves["reached"].astype(jnp.float64))
-            new = new._shrunk(gains)._stored({"variances": (whitened**2).sum(1)}, self.episodes)
+            fresh = jax.vmap(row_variances)(jnp.float64(moves["reached"]), new.root_blocks())
+            new = new._shrunk(gains, which)._stored({"variances": fresh}, self.episodes)
         return new, leverages
 
     def _stored(self, moves: dict[str, Array], position: Array) -> Self:
-        block, slot = jnp.divmod(position, self.taken.shape[2])
+        page, slot = jnp.divmod(position, self.taken.shape[2])
 
         def store(name: str, move: Array) -> Array:
             between = () if name == "taken" else (None,) * (move.ndim - 1)
-            return put(getattr(self, name), move, None, block, *between, slot)
+            return put(getattr(self, name), move, None, page, *between, slot)
 
         return dataclasses.replace(self, **{name: store(name, x) for name, x in moves.items()})
 
-    def _shrunk(self, gains: Array) -> Self:
-        def one_step(h: Array, table: Array) -> Array:
-            def one_block(b: Array, table: Array) -> Array:
-                return add(table, -(vecmat(take(gains, h), self.reached, h, b) ** 2), h, b)
+    def _shrunk(self, gains: Array, which: Array | None) -> Self:
+        """Lower each stored variance by (φ·gain)², which is zero outside the block that changed."""
 
-            return self._over_blocks(h, one_block, table)
+        def one_step(h: Array, table: Array) -> Array:
+            def one_page(p: Array, table: Array) -> Array:
+                drops = vecmat(take(gains, h), self.reached, h, p) ** 2
+                actions = None if which is None else take(which, h)
+                return add(table, -drops, h, p, actions)
+
+            return self._over_pages(h, one_page, table)
 
         table = lax.fori_loop(jnp.int32(1), jnp.int32(self.horizon), one_step, self.variances)
         return dataclasses.replace(self, variances=table)
 
 
-def _taken(seen: Trajectory) -> Float[Array, "steps dim"]:
-    return seen.states[jnp.arange(len(seen.actions), dtype=jnp.int32), seen.actions]
+def _of_actions(rows: Float[Array, "steps actions n"], actions: Array) -> Float[Array, "steps n"]:
+    return jnp.asarray(rows)[jnp.arange(len(actions), dtype=jnp.int32), actions]

@@ -137,7 +137,7 @@ class Regression:
         def one(values: Array) -> Array:
             if jnp.shape(values) != (shape := self.zero_values().shape):
                 raise ValueError(f"next_values must have shape {shape}, not {jnp.shape(values)}")
-            return self._sums(h, values, rewards)
+            return self._sums(h, jnp.asarray(values, jnp.result_type(values, jnp.float32)), rewards)
 
         return jax.tree.map(one, next_values)
 

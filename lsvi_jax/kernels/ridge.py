@@ -182,6 +182,15 @@ class Ridge:
         return function(self, *arguments)
 
 
+def learn(
+    old: Ridge, x: Float[Array, "steps dim"], y: Array, c: Array | None
+) -> tuple[Ridge, RootUpdate]:
+    """Add one sample to each regression of a stack. It is `Ridge.add` and `Regression.add` both."""
+    update = update_roots(old.root, x if c is None else x * jnp.sqrt(c)[:, None])
+    sums = old.sums + x * (y if c is None else c * y)[:, None]
+    return Ridge(update.roots, sums, old.information + jnp.log1p(update.leverages)), update
+
+
 def _prior(shape: tuple[int, ...], ridge: Array) -> Ridge:
     root = jnp.eye(shape[-1], dtype=jnp.float64) / jnp.sqrt(ridge.astype(jnp.float64))
     sums = jnp.zeros(shape, jnp.float64)
@@ -195,10 +204,10 @@ def _added(old: Ridge, x: Array, y: Array, c: Array) -> Ridge:
     for name, value in (("y", y), ("weight", c)):
         if value.shape not in ((), shape[:-1]):
             raise ValueError(f"{name} must have shape {shape[:-1]}, not {value.shape}")
-    x, y, c = (value.astype(jnp.float64) for value in (x, y[..., None], c[..., None]))
-    new = update_roots(old.root.reshape(-1, dim, dim), (jnp.sqrt(c) * x).reshape(-1, dim))
-    information = old.information + jnp.log1p(new.leverages).reshape(stack)
-    return Ridge(new.roots.reshape(old.root.shape), old.sums + c * x * y, information)
+    x, y, c = (value.astype(jnp.float64) for value in (x, y, c))
+    flat = jax.tree.map(lambda part: part.reshape(-1, *part.shape[len(stack) :]), old)
+    new, _ = learn(flat, x.reshape(-1, dim), y.ravel(), c.ravel())
+    return jax.tree.map(lambda part, like: part.reshape(like.shape), new, old)
 
 
 def _weights(fitted: Ridge) -> Array:

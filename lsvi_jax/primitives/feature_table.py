@@ -41,12 +41,3 @@ class FeatureTable:
     def table(self, pairs: Float[Array, " pairs"]) -> Float[Array, "actions states"]:
         _, actions, states, _ = self.rows.shape
         return pairs[: actions * states].reshape(actions, states)
-
-
-def history_block(numbers: int) -> int:
-    """Return how many stored states, of this many numbers each, a simulator's loop takes at once.
-
-    It is enough to pay for a turn and few enough for the cache. The run's length has no say, so
-    that a continued run rounds exactly like a longer one.
-    """
-    return min(256, max(32, 2**14 // numbers // 16 * 16))

@@ -22,6 +22,21 @@ def vecmat(weights: Array, rows: Array, *index: Any) -> Array:
     return jnp.tensordot(weights, matrix, 1, precision="highest")
 
 
+def grouped_sums(sums: Array, weights: Array, rows: Array, groups: Array) -> Array:
+    """Return `sums` with weights[i]·rows[i] added to its row groups[i], for every i."""
+
+    def in_turn() -> Array:
+        terms = weights[:, None] * rows
+        return sums.at[groups].add(terms, mode="promise_in_bounds", wrap_negative_indices=False)
+
+    def as_product() -> Array:
+        members = groups == jnp.arange(len(sums), dtype=groups.dtype)[:, None]
+        return sums + dot(jnp.where(members, weights, 0), rows.astype(sums.dtype))
+
+    # A GPU's scatter adds in no fixed order, so a run would not repeat bit for bit.
+    return jax.lax.platform_dependent(cpu=in_turn, default=as_product)
+
+
 @replaceable
 def project(weights: Array, rows: Array, *index: Any) -> Array:
     """Return the same as `vecmat` in the rows' dtype, for rows of the model, which runs share."""

@@ -24,6 +24,7 @@ from lsvi_jax.blocks.protocol import Algorithm, overrides
 from lsvi_jax.kernels.policy import greedy
 from lsvi_jax.models.finite import LinearMDP
 from lsvi_jax.results.pieces import Piece
+from lsvi_jax.sweeps.per_action import repaged
 from lsvi_jax.sweeps.request import Request
 from lsvi_jax.sweeps.states import Named
 
@@ -56,7 +57,7 @@ def migrated(request: Request, piece: Piece, wanted: Named) -> Named:
             return np.broadcast_to(np.arange(like.shape[2]), (count, *like.shape[1:]))
         stored = old[f"agent.statistics.{name}"]
         if task.states is None and name in _WITHIN_BLOCK:
-            return _reblocked(stored, _WITHIN_BLOCK[name], like.shape[_WITHIN_BLOCK[name]])
+            return repaged(stored, _WITHIN_BLOCK[name], like.shape[_WITHIN_BLOCK[name]])
         if name == "variances":
             pairs = (task.states or 0) * task.actions
             return np.pad(stored[..., :pairs], ((0, 0), (0, 0), (0, like.shape[2] - pairs)))
@@ -87,14 +88,8 @@ def migrated(request: Request, piece: Piece, wanted: Named) -> Named:
             return planned(name.removeprefix("standing.plan."), like)
         return old[name]
 
-    return {name: np.asarray(one(name, like), like.dtype) for name, like in wanted.items()}
-
-
-def _reblocked(history: np.ndarray, axis: int, block: int) -> np.ndarray:
-    episodes = np.moveaxis(history, (2, axis), (0, 1))
-    episodes = episodes.reshape(-1, *episodes.shape[2:])
-    padded = np.pad(episodes, [(0, -len(episodes) % block)] + [(0, 0)] * (episodes.ndim - 1))
-    return np.moveaxis(padded.reshape(-1, block, *padded.shape[1:]), (0, 1), (2, axis))
+    known = {k: x for k, x in wanted.items() if k != "agent.played"}  # `in_blocks` adds that
+    return {name: np.asarray(one(name, like), like.dtype) for name, like in known.items()}
 
 
 def corrections(request: Request) -> list[str]:

@@ -8,6 +8,7 @@ import numpy as np
 from lsvi_jax.results.pieces import Piece
 from lsvi_jax.sweeps.footprint import footprint
 from lsvi_jax.sweeps.format1 import migrated
+from lsvi_jax.sweeps.per_action import in_blocks
 from lsvi_jax.sweeps.request import Request
 from lsvi_jax.sweeps.states import Named
 
@@ -32,6 +33,10 @@ def resumed_state(
     # Version 0.1.0 stored a copy of the weights as the draws of an `Agent` that does not perturb.
     copies = {"standing.plan.extra.draws", "standing.plan.function.fits.draws"} - wanted.keys()
     state = {name: x for name, x in state.items() if name not in copies}
+    try:
+        state = in_blocks(state, wanted)
+    except ValueError as error:
+        raise _refuse(str(error)) from error
     if odd := state.keys() ^ wanted.keys():
         raise _refuse(f"only one of them has {', '.join(sorted(odd))}")
 
