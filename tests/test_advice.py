@@ -3,19 +3,15 @@
 import io
 import sys
 import warnings
-from types import SimpleNamespace
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-import proclimits
 import pytest
 from support import DENSE, RIVER, finish, history, python, rank_deficient, sweep, table_of
 
 import lsvi_jax as lj
 from lsvi_jax.progress import progress_bar
 from lsvi_jax.sweeps.advice import MAX_CONDITION, advise
-from lsvi_jax.sweeps.machine import Machine
 from lsvi_jax.sweeps.request import make_request
 
 U = lj.LSVIUCB()
@@ -71,21 +67,6 @@ def test_q_is_accurate_at_the_last_setting_without_a_warning():
     run = sweep(mdp, U.replace(ridge=ridge), episodes=3000, seeds=1, keep=keep).isel(seed=0)
     expected = lj.reference.q_values(mdp.features, history(run), bonus_scale=0.3, ridge=ridge)
     assert np.abs(run["q_values"] - expected).max() < 0.001 * mdp.horizon
-
-
-def test_a_container_s_limit_bounds_the_budget_and_the_output(monkeypatch):
-    limited = proclimits.MemoryBudget(limit=2**30, used=2**30 - 2**22, available=2**22)
-    monkeypatch.setattr(proclimits, "get_memory_budget", lambda: limited)
-    assert Machine.local().memory == 2**20
-    with pytest.raises(ValueError, match="Pass out="):
-        sweep(DENSE, U, episodes=1000, seeds=1000)
-
-
-@pytest.mark.parametrize("stats", [None, {}])
-def test_a_gpu_that_reports_no_memory(monkeypatch, stats):
-    device = SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
-    monkeypatch.setattr(jax, "local_devices", lambda backend: [device])
-    assert Machine.local() == Machine("gpu", 1, 2, 3 * 2**30)
 
 
 @pytest.mark.parametrize("terminal", [False, True])

@@ -11,7 +11,7 @@ import xarray as xr
 from support import DENSE, RIVER, final, sweep, table_of
 
 import lsvi_jax as lj
-from lsvi_jax.cli import options
+from lsvi_jax.cli import options, run
 
 SIZES = "--episodes 30 --seeds 4 --no-progress"
 LAKE = "gym:FrozenLake-v1 --horizon 6"
@@ -217,3 +217,11 @@ def test_only_a_command_that_can_resume_says_so(cli, monkeypatch, command, resum
     monkeypatch.setattr(options, "env_from", interrupt)
     status, _, err = cli(f"{command} river-swim --episodes 1 --seeds 1 --out a")
     assert (status, "carries on" in err) == (130, resumes)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("2Gi", 2**31), ("2 GiB", 2**31), ("1.5mi", 3 * 2**19), ("2G", 2 * 10**9), ("1e6", 10**6)],
+)
+def test_sizes_as_schedulers_write_them(text, size):
+    assert run._size(text) == size

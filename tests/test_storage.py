@@ -1,6 +1,5 @@
 """Directories: storing, extending, damage, shards and other experiments."""
 
-import errno
 import fcntl
 import json
 import pickle
@@ -249,21 +248,6 @@ def test_a_configuration_can_gain_keys(tmp_path, played):
         run(tmp_path, agent=AGENT.replace(replan_every=2))
     xr.testing.assert_identical(run(tmp_path), expected)
     assert sum(played) == 6 * 30
-
-
-@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
-def test_a_file_system_without_locks(tmp_path, monkeypatch, code):
-    def unsupported(*_):
-        raise OSError(code, "no locks here")
-
-    monkeypatch.setattr(fcntl, "flock", unsupported)
-    run(tmp_path, shard="0/2")
-    for name in ("directory", "shard1of2"):  # as a killed job left them
-        (tmp_path / "pieces" / f".{name}.lock").write_text("1\nanother host\n")
-    with pytest.raises(ValueError, match="incomplete"):
-        lj.load(tmp_path)
-    run(tmp_path, shard="1/2")
-    xr.testing.assert_identical(lj.load(tmp_path), run())
 
 
 def test_reading_takes_no_lock(tmp_path):

@@ -46,6 +46,13 @@ def test_any_optimiser_follows_the_slope_within_the_bounds():
     assert found.agent.ridge == 0.1
 
 
+def test_multi_steps_moves_by_the_mean_of_two_slopes():
+    optimizer = optax.MultiSteps(optax.sgd(0.5), 2)
+    path = tune(DENSE, lj.LSVIUCB(2), optimizer=optimizer, fields=["bonus_scale"], **QUICK).history
+    slope = (path["bonus_scale_slope"] / path["value"])[:2].mean().item()
+    np.testing.assert_allclose(path["bonus_scale"][:3], [2, 2, 2 * np.exp(-0.5 * slope)])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("agent", [lj.EpsilonGreedy(0.9), lj.RLSVI(5), lj.LSVIPHE(5)], ids=repr)
 def test_every_agent_can_be_tuned(agent):
@@ -189,6 +196,8 @@ def test_on_a_cluster(played):
         ({"max_memory": 100}, "Raise max_memory"),
         ({"batch": 3}, "must be even"),
         ({"optimizer": "adam"}, "optax optimiser"),
+        ({"optimizer": optax.lbfgs()}, "A line search needs more evaluations"),
+        ({"optimizer": optax.lookahead(optax.sgd(1), 2, 0.5)}, "lookahead a second point"),
         ({"agent": lj.LSVIUCB(1, 1e-300)}, "gradient is not finite"),
     ],
 )

@@ -5,6 +5,7 @@ import contextlib
 import errno
 import functools
 import logging
+import re
 import string
 from typing import Any
 
@@ -23,7 +24,8 @@ def _size(text: str) -> int:
     with contextlib.suppress(argparse.ArgumentTypeError):
         return options.count(text)
     try:
-        return humanfriendly.parse_size(text)
+        # Kubernetes writes 2Gi for 2GiB, which would be read as 2GB.
+        return humanfriendly.parse_size(re.sub(r"[iI]\s*$", "iB", text))
     except humanfriendly.InvalidSize:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500MB or 2GiB") from None
 

@@ -67,6 +67,14 @@ def _name(table: dict[str, Any], key: str, example: str) -> str:
     return name.strip()
 
 
+def _refuse_dotted(section: str, name: str, table: Any, key: str) -> None:
+    """In TOML, [agents.UCB-0.3] is a table 3 inside a table UCB-0."""
+    for part, inner in table.items() if isinstance(table, dict) else ():
+        if isinstance(inner, dict) and key in map(str.lower, inner):
+            raise ValueError(f'a name with a dot needs quotes: write [{section}."{name}.{part}"]')
+        _refuse_dotted(section, f"{name}.{part}", inner, key)
+
+
 def _problem(given: Any, folder: Path) -> tuple[Any, int | None]:
     """Return a problem as `compare` takes it, and how many of its instances choose."""
     counted = ("horizon", "instances", "selection_instances")
@@ -143,6 +151,9 @@ def read_study(path: Path) -> dict[str, Any]:
                     study[key] = _count(value) if key in _COUNTS else _value(value)
                 elif not isinstance(value, dict):
                     raise ValueError(f"give each one a heading with its name: [{key}.NAME]")
+        for section, key in zip(_SECTIONS, ("env", "agent"), strict=True):
+            for name, table in study[section].items():
+                _refuse_dotted(section, name, table, key)
         sys.path.insert(0, str(path.parent.absolute()))
         problems, agents, choosing = {}, {}, {}
         for name, table in study["problems"].items():

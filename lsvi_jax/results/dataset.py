@@ -282,20 +282,35 @@ def _close_open_files() -> None:
         file.close()
 
 
-def open_netcdf(path: Path) -> xr.Dataset:
+def _opened(path: Path, closing: contextlib.ExitStack) -> xr.Dataset:
+    """Open and check a result. A small one is read at once; a large one lasts until `closing`."""
     with _reporting_damage(path):
-        held = _HeldFile(path)
+        held = closing.enter_context(_HeldFile(path))
         _check_seal(held)
         store = H5NetCDFStore.open(held)
         _open_files[id(held)] = store.ds
+        closing.callback(store.close)
         dataset = xr.open_dataset(store, cache=False)
     require_known_format(dataset.attrs.get("format_version"), path)
     with _reporting_damage(path):
         if path.name == RESULTS:  # under another name it may be a selection
             _check_skeleton(dataset, path)
         if dataset.nbytes <= EAGER_BYTES:
-            with held, dataset:
-                dataset.load()
-    # A held file cannot be opened again, so it is closed only when its last array is dropped.
+            dataset.load()
+            closing.close()
+    return dataset
+
+
+def stored_attributes(path: Path) -> dict[str, Any]:
+    """Return the attributes of an undamaged result, and leave its file closed."""
+    with contextlib.ExitStack() as closing:
+        return dict(_opened(path, closing).attrs)
+
+
+def open_netcdf(path: Path) -> xr.Dataset:
+    with contextlib.ExitStack() as closing:
+        dataset = _opened(path, closing)
+        # A held file cannot be opened again, so it is closed only when its last array is dropped.
+        closing.pop_all()
     dataset.set_close(None)
     return dataset

@@ -6,28 +6,33 @@ work but cannot corrupt anything.
 
 import contextlib
 import dataclasses
-import errno
+import gc
 import os
+import platform
+import re
 import shutil
+import time
 import uuid
 import warnings
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 import xarray as xr
 from filelock import FileLock, Timeout
 
 from lsvi_jax.results import pieces
 from lsvi_jax.results.config import Config
-from lsvi_jax.results.dataset import RESULTS, open_netcdf, write_netcdf
+from lsvi_jax.results.dataset import RESULTS, open_netcdf, stored_attributes, write_netcdf
 from lsvi_jax.results.pieces import DamagedPieceError, Piece
 
 DESCENT = "descent.npz"  # a tuning's own file
 _OUTPUTS = (RESULTS, "summary.csv", "regret.png", "pieces")
-# A file system without locks (524 is the kernel's own ENOTSUPP), or one that may only be read.
-_NO_LOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524, errno.EROFS, errno.EACCES)
+_WINDOWS_PATH = 248  # the length at which it refuses a folder; a file may have 12 more characters
+_ABANDONED_SECONDS = 24 * 3600
 
 
 class IncompleteSweepError(ValueError):
@@ -37,14 +42,58 @@ class IncompleteSweepError(ValueError):
 @contextlib.contextmanager
 def atomic(path: Path, owner: str = "") -> Iterator[Path]:
     """Yield a temporary path that replaces `path` once it is safely on disk."""
-    temporary = path.with_name(f".{owner}-{uuid.uuid4().hex}.part")
+    temporary = path.with_name(f".{owner}-{_host()}-{os.getpid()}-{uuid.uuid4().hex[:8]}.part")
     try:
-        yield temporary
+        with _explaining_long_paths():
+            yield temporary
         with temporary.open("rb+") as file:
             os.fsync(file.fileno())
-        temporary.replace(path)
+        _replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _replace(temporary: Path, path: Path) -> None:
+    """Rename a file over another, which Windows refuses while anything has the other open."""
+    for pause in (0, 0.1, 0.5):
+        with contextlib.suppress(PermissionError):
+            temporary.replace(path)
+            return
+        gc.collect()  # a result that was dropped may still wait for the collector
+        time.sleep(pause)  # and another shard reads only for a moment
+    raise PermissionError(
+        f"{path} cannot be replaced: it is protected, or still open. Close any program that shows "
+        "it, `del` any result that was read from it, and try again. Finished runs are saved"
+    )
+
+
+@contextlib.contextmanager
+def _explaining_long_paths() -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError as error:  # which is all that Windows says
+        if (length := len(os.path.abspath(error.filename or ""))) < _WINDOWS_PATH:
+            raise
+        raise OSError(
+            f"{error.filename} cannot be made. It has {length} characters, more than Windows takes "
+            "unless long paths are enabled. Choose a directory with a shorter path"
+        ) from error
+
+
+def _host() -> str:
+    return f"{zlib.crc32(platform.node().encode()):08x}"
+
+
+def _remove_if_abandoned(part: Path) -> None:
+    """Delete a temporary file if its writer has died, or has not touched it for a day.
+
+    Holding a lock does not show that, since on some file systems a lock binds one node only.
+    """
+    writer = re.search(rf"-{_host()}-(\d+)-", part.name)
+    with contextlib.suppress(OSError):
+        idle = time.time() - part.stat().st_mtime
+        if idle > _ABANDONED_SECONDS or (writer and not psutil.pid_exists(int(writer[1]))):
+            part.unlink()
 
 
 def shard_runs(runs: int, index: int, count: int) -> range:
@@ -89,9 +138,8 @@ class Directory:
                     f"another process is already running this sweep in {self.path}. Wait for it, "
                     "or give each process its own shard"
                 ) from None
-            except OSError as error:
-                if error.errno not in _NO_LOCK:
-                    raise
+            except OSError:  # there are no locks here, for which each system has its own error
+                pass
             yield lock.is_locked
 
     def requested(self) -> Config | None:
@@ -103,8 +151,7 @@ class Directory:
     def finished(self) -> Config | None:
         """Return the configuration of the joined dataset, if that is there and readable."""
         try:
-            with open_netcdf(self.results) as dataset:
-                return Config.from_json(dataset.attrs["config"], self.results)
+            return Config.from_json(stored_attributes(self.results)["config"], self.results)
         except (ValueError, KeyError):
             return None
 
@@ -149,14 +196,15 @@ class Directory:
         if self.path.exists() and not self.path.is_dir():
             raise ValueError(f"{self.path} is a file; the output must be a directory")
         self._admit(config)  # before anything is created in what may be a stranger's directory
-        self.pieces.mkdir(parents=True, exist_ok=True)
+        with _explaining_long_paths():
+            self.pieces.mkdir(parents=True, exist_ok=True)
         with self._lock(owner, blocking=False):
             with self._lock("directory") as alone:
                 if (stored := self._admit(config)[0]) is not None:
                     config = dataclasses.replace(config, format1_versions=stored.format1_versions)
                 leftovers = (*self.path.glob(".join-*.part"), *self.pieces.glob(f".{owner}-*"))
                 for leftover in leftovers if alone else ():
-                    leftover.unlink()
+                    _remove_if_abandoned(leftover)
                 with atomic(self.manifest, "join") as temporary:
                     temporary.write_text(config.to_json(), "utf-8")
             yield config
@@ -206,10 +254,16 @@ class Directory:
                 found = survey.pieces(config, everything, state=False)
                 write_netcdf(temporary, config.made_with(survey.libraries), found)
                 if finished is not None and len(config.unrecorded(finished)):
-                    with atomic(self.path / f"results-{finished.episodes}.nc", "join") as earlier:
-                        shutil.copyfile(self.results, earlier)
+                    self._set_aside(finished.episodes)
             for path in survey.spare if alone else ():
-                path.unlink(missing_ok=True)
+                with contextlib.suppress(FileNotFoundError, PermissionError):  # gone, or being read
+                    path.unlink()
+
+    def _set_aside(self, episodes: int) -> None:
+        """Keep a copy of the result of that length, unless a join on another node came first."""
+        if (finished := self.finished()) is not None and finished.episodes == episodes:
+            with atomic(self.path / f"results-{episodes}.nc", "join") as earlier:
+                shutil.copyfile(self.results, earlier)
 
     def _missing(self, config: Config, survey: Survey) -> str:
         missing = survey.done < config.episodes

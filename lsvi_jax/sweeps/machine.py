@@ -1,6 +1,10 @@
 """The hardware that does the runs, and its memory."""
 
-from typing import NamedTuple
+import contextlib
+import re
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import joblib
@@ -20,13 +24,7 @@ class Machine(NamedTuple):
         cls, cores: int | None = None, neighbours: int = 1, device: str | None = None
     ) -> "Machine":
         """Describe this process, which may share its host's memory with others like it."""
-        try:
-            devices = jax.local_devices(backend=device)
-        except RuntimeError as error:
-            remedy = '. Install the cuda extra: pip install ".[cuda]"' * (device == "gpu")
-            raise ValueError(
-                f"JAX has no {device or 'device'} to run on ({error}){remedy}"
-            ) from error
+        devices = local_devices(device)
         host = free_memory() // (4 * neighbours)
         if devices[0].platform == "cpu":
             # XLA keeps a loop on one core, so each core is given its own chunk.
@@ -42,7 +40,36 @@ class Machine(NamedTuple):
         return cls(backend, devices, 2, limit * devices * 3 // 4)
 
 
+def local_devices(device: str | None = None) -> list[Any]:
+    """Return this process's devices of a kind: by default JAX's own choice, if that has float64."""
+    try:
+        devices = jax.local_devices(backend=device)
+    except RuntimeError as error:
+        remedy = '. Install the cuda extra: pip install ".[cuda]"' * (device == "gpu")
+        raise ValueError(f"JAX has no {device or 'device'} to run on ({error}){remedy}") from error
+    if device is not None or devices[0].platform in ("cpu", "gpu"):
+        return devices
+    warnings.warn(
+        f"runs need float64, which JAX's {devices[0].platform} device is not known to have, so "
+        "they use the CPU. Set the environment variable JAX_PLATFORMS=cpu to keep all else there",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return local_devices("cpu")
+
+
 def free_memory() -> int:
     """Return the bytes that are free on the host, and under a container's or a job's limit."""
-    free, limited = psutil.virtual_memory().available, proclimits.get_memory_budget()
-    return free if limited is None else min(free, limited.available)
+    free, job = psutil.virtual_memory().available, proclimits.get_memory_budget()
+    return free if job is None else min(free, job.limit, job.available + _active_page_cache())
+
+
+def _active_page_cache() -> int:
+    """Return the job's recently read files: proclimits counts them as used, yet they give way."""
+    if (cgroup := proclimits.describe().memory_limit_level) is not None:
+        with contextlib.suppress(OSError):  # a job on Windows has no such file
+            counts = Path(cgroup, "memory.stat").read_text()
+            # Version 1 of cgroups also has a total, which includes the groups below.
+            sizes = re.findall(r"(?m)^(?:total_)?active_file (\d+)", counts)
+            return max(map(int, sizes), default=0)
+    return 0

@@ -20,6 +20,8 @@ class Descent:
         if optimizer is None:
             schedule = optax.cosine_decay_schedule(0.6, iterations, alpha=0.05)
             optimizer = optax.adam(schedule, b1=0.5, b2=0.7)
+        if isinstance(optimizer, optax.MultiSteps):
+            optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)  # pyright: ignore[reportArgumentType]
         if not isinstance(optimizer, optax.GradientTransformation):
             raise TypeError(
                 f"optimizer must be an optax optimiser such as optax.adam(0.3), not "
@@ -29,13 +31,14 @@ class Descent:
         self._update = jax.jit(optax.with_extra_args_support(optimizer).update)
         with float64_scope():
             start = self._coordinates()
-            self._state = optimizer.init(start)
             try:
+                self._state = optimizer.init(start)
                 self._update.eval_shape(start, self._state, start, value=np.float64(0))
-            except TypeError as error:
+            except (TypeError, AttributeError) as error:
                 raise TypeError(
-                    "the optimizer must do with the gradient and the value, since every other "
-                    f"evaluation costs runs. Turn off any line search ({error})"
+                    "the optimizer must take a step from one point, its gradient and its value. "
+                    "A line search needs more evaluations, which cost runs, and optax.lookahead "
+                    f"a second point ({error})"
                 ) from error
 
     def _coordinates(self) -> Values:
