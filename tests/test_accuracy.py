@@ -1,5 +1,6 @@
 """The fast path's own trajectories, replayed through the NumPy reference."""
 
+import itertools
 import math
 
 import numpy as np
@@ -55,20 +56,25 @@ def test_q_and_regret_at_every_episode(name):
     replay(MODELS[name])
 
 
-@pytest.mark.parametrize("layout", ["tiled", "wide"])
-@pytest.mark.parametrize("name", ["larger", "many states", "one-hot"])
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        *((name, "lanes") for name in MODELS if name != "many actions and features"),
+        *itertools.product(["larger", "many states", "one-hot"], ["tiled", "wide"]),
+    ],
+)
 @pytest.mark.slow
-def test_the_layouts_of_large_models_and_of_a_gpu(name, layout):
+def test_the_layouts_of_many_runs_of_large_models_and_of_a_gpu(name, layout):
     replay(MODELS[name], layout, episodes=25)
 
 
+@pytest.mark.parametrize("layout", [None, "lanes"])
 @pytest.mark.parametrize("name", ["dense", "rank-deficient", "one-hot"])
 @pytest.mark.slow
-def test_q_after_100_000_episodes(name, **options):
+def test_q_after_100_000_episodes(name, layout, **options):
     mdp, keep = MODELS[name], ["trajectories", "q_values"]
-    result = sweep(
-        mdp, lj.LSVIUCB(**options), episodes=10**5, seeds=1, grid={"ridge": [1e-4, 10]}, keep=keep
-    )
+    settings = {"grid": {"ridge": [1e-4, 10]}, "keep": keep, "layout": layout}
+    result = sweep(mdp, lj.LSVIUCB(**options), episodes=10**5, seeds=1, **settings)
     for ridge in (1e-4, 10):
         run = result.sel(ridge=ridge, seed=0)
         expected = reference.q_values(mdp.features, history(run), bonus_scale=0.3, ridge=ridge)
@@ -78,7 +84,7 @@ def test_q_after_100_000_episodes(name, **options):
 @pytest.mark.parametrize("name", ["rank-deficient", "larger"])
 @pytest.mark.slow
 def test_q_of_rare_plans_after_100_000_episodes(name):
-    test_q_after_100_000_episodes(name, replan_every=50)
+    test_q_after_100_000_episodes(name, None, replan_every=50)
 
 
 def test_the_reference_on_a_case_worked_on_paper():

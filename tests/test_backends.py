@@ -12,8 +12,9 @@ from jax import lax
 from support import DENSE, MANY_STATES, RIVER, finish, python, sweep
 
 import lsvi_jax as lj
-from lsvi_jax.backends import choices, layouts, xla
-from lsvi_jax.primitives.precision import float64_scope
+from lsvi_jax.backends import choices, lanes, layouts, xla
+from lsvi_jax.primitives.precision import float64_scope, in_scope
+from lsvi_jax.primitives.replaceable import replaceable, replaced
 from lsvi_jax.sweeps import engine, machine, request, tiling
 
 slow = pytest.mark.slow
@@ -58,6 +59,65 @@ def test_a_tuned_layout_gives_the_plain_one_s_runs(case, tuned):
         np.testing.assert_allclose(found["cumulative_reward"], plain["cumulative_reward"], 1e-9)
         # A near tie in a state that is not visited can move the regret a little.
         np.testing.assert_allclose(found["regret"], plain["regret"], rtol=1e-3)
+
+
+BONUSES = np.array([3.0, 1.0, 0.5])
+PRIOR = np.random.default_rng(0).random((5, 3)) / 10
+
+
+@jax.custom_vjp
+def halved(x):
+    return x / 2
+
+
+halved.defvjp(lambda x: (x / 2, None), lambda _, g: (g / 2,))
+
+
+class Counting(lj.Algorithm):
+    """Reads a NumPy table past its end, and holds a custom derivative and a narrow index."""
+
+    def init(self, task, *, episodes):
+        return jnp.zeros((task.horizon, task.states, task.actions), jnp.uint8)
+
+    def plan(self, task, visits, key):
+        own = jax.random.uniform(key, (3,), jnp.float32) + BONUSES
+        ramp = jnp.arange(300.0)[visits[0, 0, 0] + 98] / 300
+        prior = jnp.asarray(PRIOR)[visits[0, 0, 1], visits[0, 0, 2]]
+        return lj.Plan.from_q(halved(own[visits]) + jnp.cos(9 * (ramp + prior) * PRIOR))
+
+    def update(self, task, visits, trajectory, plan):
+        return visits.at[jnp.arange(task.horizon), trajectory.states, trajectory.actions].add(1)
+
+
+@slow
+def test_a_user_s_indexing_means_the_same_in_every_layout():
+    plain = sweep(DENSE, Counting(), episodes=20, seeds=5, layout="plain")
+    for name in layouts.tuned_layouts(finite=True):
+        found = sweep(DENSE, Counting(), episodes=20, seeds=5, layout=name)
+        np.testing.assert_allclose(found["regret"], plain["regret"], rtol=1e-5)
+
+
+@slow
+def test_the_public_check_catches_a_layout_that_changes_the_meaning(monkeypatch):
+    monkeypatch.setitem(lanes.RULES, "cos", lambda _, eqn, x: jnp.sin(9 * x))
+    model = lj.envs.random_linear(5, 3, 2, 2)  # compiled by no other test
+    with pytest.raises(AssertionError, match="between the layouts 'plain' and 'lanes'"):
+        lj.check_algorithm(Counting(), model)
+
+
+def test_jit_never_serves_code_that_was_traced_for_another_layout_or_scope():
+    one = replaceable(lambda: 1)
+    read = jax.jit(lambda: (one(), in_scope()))
+    with float64_scope():
+        with replaced({one: lambda: 2}):
+            assert read() == (2, True)
+        assert read() == (1, True)
+    with (
+        jax.enable_x64(True),
+        jax.default_prng_impl("threefry2x32"),
+        jax.default_matmul_precision("highest"),
+    ):
+        assert read() == (1, False)
 
 
 @slow

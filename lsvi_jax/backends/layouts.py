@@ -12,6 +12,11 @@ T = TypeVar("T")
 LAYOUTS = ("plain", "serial", "lanes", "tiled", "wide")
 
 
+def tuned_layouts(finite: bool) -> tuple[str, ...]:
+    """Return the layouts that a sweep may choose. On a simulator the other two mean "tiled"."""
+    return LAYOUTS[1:] if finite else ("serial", "tiled")
+
+
 class SlowLayoutWarning(RuntimeWarning):
     """A tuned layout does not work with this JAX."""
 

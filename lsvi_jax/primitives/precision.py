@@ -1,7 +1,6 @@
 """Float64 around our own code, whatever the caller's JAX settings and without changing them."""
 
 import contextlib
-import contextvars
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,30 +12,27 @@ from jaxtyping import Array, UInt32
 
 from lsvi_jax.backends.internals import is_tracer
 
-_inside = contextvars.ContextVar("inside", default=False)
+_inside = jax.make_user_context(False)  # which jit's cache sees
 
 
 @contextlib.contextmanager
 def float64_scope() -> Iterator[None]:
     """Enable float64 in this thread, and pin the other settings that our results depend on."""
-    token = _inside.set(True)
-    try:
-        with (
-            jax.enable_x64(True),
-            jax.threefry_partitionable(True),
-            jax.default_prng_impl("threefry2x32"),
-            jax.default_matmul_precision("highest"),
-            jax.numpy_rank_promotion("allow"),
-            jax.numpy_dtype_promotion("standard"),
-        ):
-            yield
-    finally:
-        _inside.reset(token)
+    with (
+        _inside(True),
+        jax.enable_x64(True),
+        jax.threefry_partitionable(True),
+        jax.default_prng_impl("threefry2x32"),
+        jax.default_matmul_precision("highest"),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
 
 
 def in_scope() -> bool:
     """Say whether the library's own loop is the caller."""
-    return _inside.get()
+    return _inside.value
 
 
 def unshared(tree: Any) -> Any:

@@ -1,15 +1,18 @@
 """Functions for which a back end may have a faster form with the same meaning."""
 
-import contextlib
-import contextvars
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, TypeVar
+
+import jax
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Forms = Mapping[Callable[..., Any], Callable[..., Any]]
-_forms: contextvars.ContextVar[Forms | None] = contextvars.ContextVar("forms", default=None)
+# Part of the key of jit's cache, so code traced with one layout's forms never serves another.
+_forms = jax.make_user_context(frozenset())
+_as_dict = functools.cache(dict)
 
 
 def replaceable(function: Callable[P, T]) -> Callable[P, T]:
@@ -17,7 +20,7 @@ def replaceable(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        return (_forms.get() or {}).get(call, function)(*args, **kwargs)
+        return _as_dict(_forms.value).get(call, function)(*args, **kwargs)
 
     return call
 
@@ -27,10 +30,6 @@ def as_written(function: Callable[P, T]) -> Callable[P, T]:
     return vars(function)["__wrapped__"]
 
 
-@contextlib.contextmanager
-def replaced(forms: Forms) -> Iterator[None]:
-    token = _forms.set(forms)
-    try:
-        yield
-    finally:
-        _forms.reset(token)
+def replaced(forms: Forms) -> AbstractContextManager[None]:
+    """Have each function among the keys of `forms` call its value, in this thread."""
+    return _forms(frozenset(forms.items()))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from lsvi_jax.backends.layouts import tuned_layouts
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.envs import continuous_linear, random_linear, river_swim
 from lsvi_jax.sweeps.request import models_of
@@ -22,10 +23,11 @@ def check_algorithm(
     """Run an algorithm briefly, and raise an error that explains any promise that it breaks.
 
     On each model, the shapes must be right and no run may meet a NaN. A run must not depend on
-    its neighbours or on earlier calls, must come out the same in the plain layout, and must carry
-    on from a checkpoint. Whether the algorithm learns is not tested.
+    its neighbours or on earlier calls, must come out the same in every layout that a sweep may
+    choose, and must carry on from a checkpoint. Whether the algorithm learns is not tested.
 
     Args:
+        agent: the algorithm, with the values of its fields to try.
         models: by default a small model with general features, a tabular one and a simulator.
         episodes: the length of each run.
     """
@@ -37,8 +39,8 @@ def check_algorithm(
 
 def _check_on(agent: Algorithm, model: Model, episodes: int) -> None:
     def run(**changes: Any) -> xr.Dataset:
-        settings: Any = {"episodes": episodes, "seeds": _SEEDS, "progress": False} | changes
-        return sweep(model, agent, **settings)
+        settings: Any = {"episodes": episodes, "seeds": _SEEDS, "layout": "serial"} | changes
+        return sweep(model, agent, **settings, progress=False)
 
     def require(holds: Any, fault: str) -> None:
         if not holds:
@@ -55,11 +57,14 @@ def _check_on(agent: Algorithm, model: Model, episodes: int) -> None:
         "a run depends on more than its seed. Draw random numbers only from the key",
     )
     # Tracing anew shows Python that is not pure. Rounding may send a few runs another way.
-    require(
-        agreeing(first, run(layout="plain")).mean() > 0.5,
-        "most runs differ in the plain layout. The methods must be pure: no NumPy random numbers, "
-        "no counters in Python, and no decisions that hang on the last digits",
-    )
+    plain = run(layout="plain")
+    for layout in tuned_layouts(model.task.states is not None):
+        require(
+            agreeing(plain, first if layout == "serial" else run(layout=layout)).mean() > 0.5,
+            f"most runs differ between the layouts 'plain' and {layout!r}. The methods must be "
+            "pure: no NumPy random numbers, no counters in Python, and no decisions that hang on "
+            "the last digits",
+        )
     with tempfile.TemporaryDirectory() as out:
         require(agreeing(first, run(keep=["state"], out=out)).all(), "a stored run differs")
         longer = run(episodes=episodes + 1, keep=["state"], out=out)
