@@ -5,11 +5,12 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from lsvi_jax.kernels.bonus import variances
-from lsvi_jax.primitives.block_diagonal import blocks, spread
+from lsvi_jax.primitives.block_diagonal import blocks
 from lsvi_jax.primitives.indexing import take
 from lsvi_jax.primitives.products import dot, matvec, most_of_any_run, vecmat
 
@@ -55,8 +56,9 @@ def as_rows(
     actions, dim = features.shape[-2:]
     if block == dim:
         return features.mT, jnp.asarray(True)
-    psi = features[..., :1, :block]
-    return psi.mT, (features == spread(psi, jnp.arange(actions, dtype=jnp.int32), dim)).all()
+    psi, own = features[..., :1, :block], np.eye(actions, dtype=bool)[:, :, None]
+    parts = features.reshape(*features.shape[:-1], actions, block)
+    return psi.mT, jnp.abs(parts - jnp.where(own, psi[..., None, :], 0)).sum() == 0
 
 
 def row_variances(
