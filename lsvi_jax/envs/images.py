@@ -77,7 +77,8 @@ def image_lock(
         hidden = jnp.where(on_track, choices[0], BAD)
         corner = take(jnp.asarray(corners), h, hidden) + choices[1:]
         offsets = np.arange(SIDE, dtype=np.int32)[None] - corner[:, None]
-        rows, columns = (offsets >= 0) & (offsets < SQUARE)
+        # Without the barrier, the square's place is looked up again for each pixel.
+        rows, columns = jax.lax.optimization_barrier((offsets >= 0) & (offsets < SQUARE))
         levels = (words[None, 16:] >> np.array([[0], [8], [16], [24]], np.uint32)) & 255
         speckle = (levels.astype(jnp.float32).reshape(SIDE, SIDE) - 127.5) * (noise / 128)
         return LockState(hidden, (rows[:, None] & columns[None]).astype(jnp.float32) + speckle)
