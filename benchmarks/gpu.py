@@ -64,6 +64,7 @@ def every_branch():
     homes["decoder-ucb"] = lj.envs.rotated_lock(2)
     cases = [(homes.get(name, dense), kind()) for name, kind in AGENTS.items()]
     cases += [(lj.envs.continuous_linear(horizon=2), lj.LSVIUCB(replan_growth=2))]
+    cases += [(lj.envs.image_lock(2), lj.LSVIUCB())]  # per-action features
     cases += [(lj.envs.random_linear(260, 2, 3, 2), lj.LSVIUCB())]  # reads reached states only
     for env, agent in cases:
         h100.compiled(env, agent, 64, 256)

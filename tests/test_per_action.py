@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support import history, sweep
 
 import lsvi_jax as lj
+from lsvi_jax import reference
 from lsvi_jax.primitives.pytrees import by_path, nbytes
 from lsvi_jax.sweeps.per_action import in_blocks
 
@@ -123,3 +125,25 @@ def test_ten_actions_take_a_tenth_of_the_memory():
 
     task = idle(lj.features.random_fourier([0], [1], 10, size=64), horizon=10).task
     assert 25 * state_bytes(task) < state_bytes(dataclasses.replace(task, action_dim=None))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("layout", "every"), [(None, 1), ("wide", 20)])
+def test_a_sweep_acts_on_the_reference_s_q(layout, every):
+    def step(key, s, a, h):
+        return (s + a + jax.random.randint(key, (), 0, 2, jnp.int32)) % 5, (s * a % 3) / 2, False
+
+    bumps = lj.features.radial_basis([0], [4], A, centres=3)
+    env = lj.Simulator(lambda key: jnp.int32(0), step, bumps, horizon=H)
+    settings = {"grid": {"ridge": [1e-4, 10]}, "keep": ["trajectories", "weights"], "seeds": 1}
+    result = sweep(env, lj.LSVIUCB(replan_every=every), episodes=300, layout=layout, **settings)
+    table = np.array([bumps(s) for s in range(5)])
+    for ridge in (1e-4, 10):
+        run = result.sel(ridge=ridge, seed=0)
+        q_of = functools.partial(reference.q_values, table, bonus_scale=0.3, ridge=ridge)
+        widths = np.linalg.norm(np.einsum("hij,saj->hsai", run["inverse_root"], table), axis=3)
+        q = np.einsum("hd,sad->hsa", run["weights"], table) + 0.3 * widths
+        np.testing.assert_allclose(np.minimum(q, H), q_of(history(run)), atol=1e-4)
+        for k in range(0, 300, 20):
+            rows = q_of(history(run, k))[range(H), run["states"][k]]
+            assert (rows[range(H), run["actions"][k]] > rows.max(axis=1) - 1e-4).all()

@@ -2,6 +2,9 @@
 
 It has three forms, for one-hot features, other finite models and simulators, which answer the same
 questions. Sums and anything that can cancel are float64. Tables made afresh for a plan are float32.
+
+`fit` is `solve` of `sums`. The sums are each form's own: one_hot.py, dense.py and history.py. With
+counts, solving is a division. The other two share covariance.py, which calls kernels/ridge.py.
 """
 
 import dataclasses
