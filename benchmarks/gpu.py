@@ -16,7 +16,7 @@ from workloads import BONUS_SCALE, RIDGE, WORKLOADS, simplex_model
 
 import lsvi_jax as lj
 from lsvi_jax.backends.layouts import SlowLayoutWarning
-from lsvi_jax.cli.options import AGENTS
+from lsvi_jax.cli.names import AGENTS
 
 COMPILED_RUNS = 16384
 # Kernel launches in an episode, and bytes moved in an episode of one run.

@@ -89,7 +89,7 @@ def replanning(report, repeats):
 
 def agents(report, repeats):
     """One line for each agent. Those for tables see the same model through one-hot features."""
-    from lsvi_jax.cli.options import AGENTS
+    from lsvi_jax.cli.names import AGENTS
 
     mdp = model("small")
     table = lj.from_tables(

@@ -52,10 +52,10 @@ def _close_figures():
 @pytest.fixture
 def cli(capsys, tmp_path, monkeypatch):
     """Run a command line in this process, in an empty directory. Return (status, out, err)."""
-    from lsvi_jax.cli import main
+    from lsvi_jax.cli import cache, main
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(main, "use_compilation_cache", lambda: None)
+    monkeypatch.setattr(cache, "use_compilation_cache", lambda: None)
 
     def run(words):
         try:

@@ -11,7 +11,7 @@ import xarray as xr
 from support import DENSE, RIVER, final, sweep, table_of
 
 import lsvi_jax as lj
-from lsvi_jax.cli import options, run
+from lsvi_jax.cli import options
 
 SIZES = "--episodes 30 --seeds 4 --no-progress"
 LAKE = "gym:FrozenLake-v1 --horizon 6"
@@ -159,7 +159,9 @@ def test_every_way_to_ask_for_the_dry_lake(word):
     parser = argparse.ArgumentParser()
     options.add_env_arguments(parser)
     arguments = parser.parse_args(f"{LAKE} --env-arg is_slippery={word}".split())
-    assert lj.optimal_value(options.env_from(arguments)) == 1  # the goal is six sure steps away
+    assert (
+        lj.optimal_value(options.problem_from(arguments).make()) == 1
+    )  # the goal is six sure steps away
 
 
 @pytest.mark.parametrize(
@@ -214,7 +216,7 @@ def test_only_a_command_that_can_resume_says_so(cli, monkeypatch, command, resum
     def interrupt(_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(options, "env_from", interrupt)
+    monkeypatch.setattr(options, "problem_from", interrupt)
     status, _, err = cli(f"{command} river-swim --episodes 1 --seeds 1 --out a")
     assert (status, "carries on" in err) == (130, resumes)
 
@@ -224,4 +226,4 @@ def test_only_a_command_that_can_resume_says_so(cli, monkeypatch, command, resum
     [("2Gi", 2**31), ("2 GiB", 2**31), ("1.5mi", 3 * 2**19), ("2G", 2 * 10**9), ("1e6", 10**6)],
 )
 def test_sizes_as_schedulers_write_them(text, size):
-    assert run._size(text) == size
+    assert options.size(text) == size

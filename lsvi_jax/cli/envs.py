@@ -2,9 +2,8 @@
 
 import argparse
 import inspect
-from typing import Any
 
-from lsvi_jax.cli.options import bundled
+from lsvi_jax.cli.names import bundled
 
 _OTHERS = {
     "gym:ID": "A Gymnasium toy-text table, such as gym:FrozenLake-v1; needs --horizon.",
@@ -13,11 +12,11 @@ _OTHERS = {
 }
 
 
-def add_command(commands: Any) -> None:
-    commands.add_parser("envs", help="list the problems").set_defaults(handler=_list)
+def add_arguments(_: argparse.ArgumentParser) -> None:
+    """It has none."""
 
 
-def _list(_: argparse.Namespace) -> None:
+def execute(_: argparse.Namespace) -> None:
     for name, make in bundled().items():
         parameters = inspect.signature(make).parameters.values()
         defaults = (p.name if p.default is None else f"{p.name}={p.default}" for p in parameters)

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib
 import os
 import signal
 import sys
@@ -10,11 +11,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import lsvi_jax
-from lsvi_jax.cli import check, compare, envs, report, run, tune
-from lsvi_jax.cli.cache import discard_if_damaged, use_compilation_cache
 from lsvi_jax.cli.output import tolerant_streams
 
-_COMMANDS = (run, compare, report, tune, check, envs)
+# Each is a module here, with `add_arguments` and `execute`.
+_COMMANDS = {
+    "run": "run a sweep, or resume one",
+    "compare": "run the study in a file, or resume it",
+    "report": "compare stored sweeps, or show a study",
+    "tune": "tune an agent by gradient",
+    "check": "check the theory on a model",
+    "envs": "list the problems",
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -34,28 +41,41 @@ def _without_display() -> Iterator[None]:
 
 
 def _show_warning(message: Any, *_: Any, **__: Any) -> None:
+    from lsvi_jax.cli.cache import discard_if_damaged
+
     if not discard_if_damaged(str(message)):
         _say(f"warning: {message}")
 
 
-@_without_display()
-@tolerant_streams()
-def main(argv: Sequence[str] | None = None) -> int:
+def _parse(words: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(prog="lsvi-jax", description=lsvi_jax.__doc__)
     parser.add_argument("--version", action="version", version=lsvi_jax.__version__)
     commands = parser.add_subparsers(
         title="commands", dest="command", required=True, metavar="COMMAND"
     )
-    for module in _COMMANDS:
-        module.add_command(commands)
-    arguments = parser.parse_args(argv)
+    for name, what in _COMMANDS.items():
+        command = commands.add_parser(name, help=what)
+        if name in words[:1]:  # only it is imported, so that --help need not wait for JAX
+            module = importlib.import_module(f"lsvi_jax.cli.{name}")
+            command.description = module.__doc__
+            command.set_defaults(execute=module.execute)
+            module.add_arguments(command)
+    return parser.parse_args(words)
+
+
+@_without_display()
+@tolerant_streams()
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parse(sys.argv[1:] if argv is None else argv)
+    from lsvi_jax.cli.cache import use_compilation_cache
+
     use_compilation_cache()
     # A pre-empted job gets SIGTERM: stop as for Ctrl-C, which saves the progress made.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            return arguments.handler(arguments) or 0
+            return arguments.execute(arguments) or 0
     except KeyboardInterrupt:
         resumes = arguments.command in ("run", "compare")
         _say("interrupted" + ". It carries on when the same command is run again" * resumes)

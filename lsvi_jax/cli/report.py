@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lsvi_jax.checks import probability_level
+from lsvi_jax.cli import options
 from lsvi_jax.results.curves import Maximize, Measures, Results, shown_measures
 from lsvi_jax.results.directory import atomic
 from lsvi_jax.results.plots import FEW_CURVES, plot_regret
@@ -19,20 +20,20 @@ from lsvi_jax.studies.study import Study
 _PICTURES = ("pdf", "png")
 
 
-def add_command(commands: Any) -> None:
-    parser = commands.add_parser(
-        "report", help="compare stored sweeps, or show a study", description=__doc__
-    )
-    parser.set_defaults(handler=_report)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("directories", nargs="+", metavar="DIR", help="sweeps, or one study")
-    add("--out", type=Path, default=Path(), metavar="DIR", help="gets report.csv and report.png")
+    add(
+        "--out",
+        type=options.path,
+        default=Path(),
+        metavar="DIR",
+        help="gets report.csv and .png",
+    )
     add("--band", choices=BANDS, default="pointwise", help="the kind of confidence band")
     add("--level", type=float, help="the confidence level (default: 0.95, or the study's)")
     add("--log", action="store_true", help="plot on logarithmic axes")
-    add("--measure", nargs="+", metavar="NAME", help="what to show, if not regret")
-    add("--maximize", nargs="*", metavar="NAME", help="more is better: of these, or all measures")
-    add("--minimize", nargs="*", metavar="NAME", help="less is better, although it is a reward")
+    options.add_measure_arguments(parser)
     add("--chosen", action="store_true", help="show a study's chosen values in LaTeX and Markdown")
     add("--statistic", choices=STATISTICS, help="of a study's LaTeX and Markdown (default: mean)")
     add("--figsize", choices=WIDTHS, help="the width of a study's figures (default: page)")
@@ -106,22 +107,11 @@ def write_study(
     return [folder / name for name in (*texts, *pictures)]
 
 
-def _measures(arguments: argparse.Namespace) -> tuple[Measures, Maximize]:
-    names, flags = arguments.measure, {True: arguments.maximize, False: arguments.minimize}
-    given = {more: own or names or [None] for more, own in flags.items() if own is not None}
-    if set(given.get(True, ())) & set(given.get(False, ())):
-        raise ValueError("--maximize and --minimize name the same measure")
-    directions = {name: more for more, own in given.items() for name in own}
-    if None in directions:
-        return names, directions[None]
-    return names or list(directions) or None, directions or None
-
-
-def _report(arguments: argparse.Namespace) -> None:
+def execute(arguments: argparse.Namespace) -> None:
     results, out = {name: load(name) for name in arguments.directories}, arguments.out
     style = {"band": arguments.band, "log": arguments.log}
     paper = {k: x for k in ("statistic", "figsize", "chosen") if (x := getattr(arguments, k))}
-    measures = _measures(arguments)
+    measures = options.measures_from(arguments)
     if studies := [name for name, found in results.items() if isinstance(found, Study)]:
         if len(results) > 1:
             raise ValueError(f"{studies[0]} holds a study, which is reported alone")

@@ -1,97 +1,60 @@
 """`lsvi-jax run`: a sweep into a directory, with its table and plot."""
 
 import argparse
-import contextlib
 import errno
-import functools
-import logging
-import re
-import string
 from typing import Any
 
-import humanfriendly
-
-from lsvi_jax.backends.layouts import LAYOUTS
 from lsvi_jax.cli import options
+from lsvi_jax.cli.names import agent_fields
 from lsvi_jax.cli.report import write_report
-from lsvi_jax.results.directory import Directory
 from lsvi_jax.sweeps.request import KEEP
 from lsvi_jax.sweeps.sweep import sweep
 
 
-def _size(text: str) -> int:
-    options.refuse_grouping(text.rstrip(string.ascii_letters + " "))
-    with contextlib.suppress(argparse.ArgumentTypeError):
-        return options.count(text)
-    try:
-        # Kubernetes writes 2Gi for 2GiB, which would be read as 2GB.
-        return humanfriendly.parse_size(re.sub(r"[iI]\s*$", "iB", text))
-    except humanfriendly.InvalidSize:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500MB or 2GiB") from None
-
-
-def add_command(commands: Any) -> None:
-    parser = commands.add_parser("run", help="run a sweep, or resume one", description=__doc__)
-    parser.set_defaults(handler=_run)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, count = parser.add_argument, options.count
     options.add_env_arguments(parser)
     add("--episodes", type=count, required=True, metavar="N", help="episodes in each run")
     add("--seeds", type=count, required=True, metavar="N", help="use seeds 0 … N−1")
-    add("--out", required=True, metavar="DIR", help="gets results.nc, summary.csv and regret.png")
+    add(
+        "--out",
+        type=options.path,
+        required=True,
+        metavar="DIR",
+        help="gets results.nc, summary.csv and regret.png",
+    )
     options.add_agent_arguments(parser)
+    what = "try each of these values for a field of the agent, or a parameter of ENV"
+    add("--grid", type=options.axis, action="append", default=[], metavar="NAME=V1,V2", help=what)
     add("--record-at", type=count, nargs="+", metavar="K", help="the episodes to record")
     add("--keep", nargs="+", choices=KEEP, default=[], metavar="WHAT", help=", ".join(KEEP))
     add("--shard", metavar="I/N", help="do share I of N; I may count from 0 or from 1")
-    add_resources(parser)
-    add("--no-progress", action="store_true", help="show no progress bar")
+    options.add_measure_arguments(parser)
+    options.add_resources(parser)
 
 
-def add_resources(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--max-memory", type=_size, metavar="SIZE", help="for runs in progress, such as 500MB")
-    add("--scheduler", metavar="ADDRESS", help="send the work to this Dask scheduler's workers")
-    add("--layout", choices=LAYOUTS, help="override the choice made for the backend")
-    add("--same-code", action="store_true", help="edits to your own code changed no result")
-    add("--device", choices=("cpu", "gpu"), help="by default a GPU if JAX has one")
+def _experiment(arguments: argparse.Namespace) -> tuple[Any, Any, dict[str, Any]]:
+    """Return the env, the agent or agents, and the grid, whose axes may belong to either."""
+    problem, fields = options.problem_from(arguments), agent_fields(arguments.agent)
+    axes = dict(arguments.grid)
+    taken = problem.takes(axes, fields)
+    for twice in fields.intersection(taken):
+        raise ValueError(f"both {problem.name} and an agent take {twice!r}. Rename one")
+    agents, grid = options.agents_from(arguments, [x for x in arguments.grid if x[0] not in taken])
+    return (
+        problem.make if taken else problem.make(),
+        agents if len(agents) > 1 else agents[arguments.agent[0]],
+        {name: axes[name] for name in taken} | grid,
+    )
 
 
-def connected(address: str | None) -> Any:
-    if address is None:
-        return contextlib.nullcontext()
+def execute(arguments: argparse.Namespace) -> None:
+    measure, maximize = options.measures_from(arguments)
+    (env, agent, grid), directory = _experiment(arguments), arguments.out
+    given = {k: getattr(arguments, k) for k in ("episodes", "seeds", "record_at", "keep", "shard")}
     try:
-        from distributed import Client
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            "--scheduler needs the cluster extra: pip install distributed"
-        ) from error
-    for name in ("distributed", "distributed.client"):  # the sweep reports what matters
-        logging.getLogger(name).setLevel(logging.CRITICAL)
-    return Client(address)
-
-
-def _run(arguments: argparse.Namespace) -> None:
-    parameters = options.problem_axes(arguments)
-    agents, grid = options.agents_from(arguments)
-    env, directory = functools.partial(options.env_from, arguments), Directory(arguments.out).path
-    try:
-        with connected(arguments.scheduler) as client:
-            result = sweep(
-                env if parameters else env(),
-                agents if len(agents) > 1 else agents[arguments.agent[0]],
-                episodes=arguments.episodes,
-                seeds=arguments.seeds,
-                grid=parameters | grid,
-                record_at=arguments.record_at,
-                keep=arguments.keep,
-                out=directory,
-                progress=not arguments.no_progress,
-                max_memory=arguments.max_memory,
-                client=client,
-                shard=arguments.shard,
-                layout=arguments.layout,
-                device=arguments.device,
-                same_code=arguments.same_code,
-            )
+        with options.resources_from(arguments) as resources:
+            result = sweep(env, agent, grid=grid, out=directory, **given, **resources)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
@@ -102,5 +65,6 @@ def _run(arguments: argparse.Namespace) -> None:
     if "incomplete" in result.attrs:
         print(f"Shard {arguments.shard} is done; {result.attrs['incomplete']}")
         return
-    write_report(result, directory / "summary.csv", directory / "regret.png")
+    table, plot = directory / "summary.csv", directory / "regret.png"
+    write_report(result, table, plot, measure=measure, maximize=maximize)
     print(f"Results, table and plot are in {directory}")

@@ -1,6 +1,5 @@
 """Read a study's TOML file as the arguments of `compare`."""
 
-import argparse
 import difflib
 import sys
 import tomllib
@@ -8,12 +7,12 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Self
 
-from lsvi_jax.checks import whole_number
 from lsvi_jax.cli import options
+from lsvi_jax.cli.names import NamedProblem, agent_name, make_agents
 from lsvi_jax.studies.plan import blamed
 
 _COUNTS = ("episodes", "seeds", "selection_seeds", "record_at")
-_SETTINGS = (*_COUNTS, "level", "solved_within")
+_SETTINGS = (*_COUNTS, "level", "solved_within", "measure", "maximize")
 _SECTIONS = ("problems", "agents")
 
 
@@ -92,30 +91,20 @@ def _problem(given: Any, folder: Path) -> tuple[Any, int | None]:
         raise ValueError(f"{twice} is also set by {'grid' if twice in grid else 'instances'}")
     if name.lower().endswith(".npz"):
         name = str(folder / Path(name).expanduser())
-
-    def make(**parameters: Any) -> Any:
-        count = None if instances is None else whole_number("instances", instances, 1, 10**6)
-        arguments = [*table.items(), *parameters.items()]
-        return options.env_from(
-            argparse.Namespace(env=name, env_arg=arguments, horizon=None, instances=count)
-        )
-
-    return ((make, grid) if grid else make()), choosing
+    problem = NamedProblem(name, table, instances)
+    return ((problem.make, grid) if grid else problem.make()), choosing
 
 
 def _agent(given: Any) -> tuple[Any, dict[str, Any]]:
     table = _keys(given, ("agent",))
-    name = _name(table, "agent", "lsvi-ucb")
+    name = agent_name(_name(table, "agent", "lsvi-ucb"))
     table = _value(table)
     lists = {key: values for key, values in table.items() if isinstance(values, list)}
     for key in [key for key, values in lists.items() if not values]:
         raise ValueError(f"{key} is an empty list; give at least one value")
-    options.add_agent_arguments(parser := argparse.ArgumentParser())
-    arguments = parser.parse_args([])
-    arguments.agent = [options._agent_name(name)]
-    arguments.agent_arg = (table | {key: values[0] for key, values in lists.items()}).items()
+    first = table | {key: values[0] for key, values in lists.items()}
     grid = {key: values for key, values in lists.items() if len(values) > 1}
-    return options.agent_from(arguments), grid
+    return make_agents([name], first)[name], grid
 
 
 def _parsed(path: Path) -> dict[str, Any]:

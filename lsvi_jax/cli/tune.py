@@ -1,22 +1,13 @@
 """`lsvi-jax tune`: follow the gradient of expected regret from an agent's settings."""
 
 import argparse
-import functools
-from pathlib import Path
 from typing import Any
 
 from lsvi_jax.checks import real_number
 from lsvi_jax.cli import options
-from lsvi_jax.cli.run import add_resources, connected
-from lsvi_jax.results.config import FORMAT_VERSION, strict_json
-from lsvi_jax.results.directory import atomic
-from lsvi_jax.results.tables import write_csv
-from lsvi_jax.sweeps.identity import field_values
-from lsvi_jax.tuning.result import Tuning
+from lsvi_jax.tuning import files
 from lsvi_jax.tuning.tune import tune
 from lsvi_jax.tuning.variables import DEFAULT_SMOOTHING
-
-_FILES = ("tuning.json", "history.csv", "tuning.png")
 
 
 def _bound(text: str) -> tuple[str, tuple[float, float]]:
@@ -32,14 +23,17 @@ def _field(text: str) -> str:
     return text.replace("-", "_")
 
 
-def add_command(commands: Any) -> None:
-    parser = commands.add_parser("tune", help="tune an agent by gradient", description=__doc__)
-    parser.set_defaults(handler=_tune)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, count = parser.add_argument, options.count
     options.add_env_arguments(parser)
     add("--episodes", type=count, required=True, metavar="N", help="episodes in each run")
     add("--budget", type=count, required=True, metavar="N", help="the most runs to tune with")
-    add("--out", type=Path, metavar="DIR", help=f"resumes there, and gets {', '.join(_FILES)}")
+    add(
+        "--out",
+        type=options.path,
+        metavar="DIR",
+        help="resumes there, and gets a summary and a plot",
+    )
     options.add_agent_arguments(parser, several=False)
     add("--fields", type=_field, nargs="+", metavar="FIELD", help="the fields to tune")
     options.add_assignments(parser, "--parameter", "tune this parameter of ENV, starting here")
@@ -53,8 +47,7 @@ def add_command(commands: Any) -> None:
     add("--held-out", type=count, metavar="N", help="instances that only judge the result")
     add("--evaluation-runs", type=count, default=64, metavar="N", help="for before and for after")
     add("--seed", type=count, default=0, metavar="N", help="decides every random number")
-    add_resources(parser)
-    add("--no-progress", action="store_true", help="show no progress bar")
+    options.add_resources(parser)
 
 
 def _optimizer(name: str | None, rate: float | None) -> Any:
@@ -72,62 +65,23 @@ def _optimizer(name: str | None, rate: float | None) -> Any:
         ) from error
 
 
-def _require_unused(directory: Path) -> None:
-    for name in _FILES:
-        if (directory / name).exists():
-            raise ValueError(f"{directory} already holds a {name}. Choose another --out")
-
-
-def _tune(arguments: argparse.Namespace) -> None:
-    env, parameters = functools.partial(options.env_from, arguments), dict(arguments.parameter)
-    env, agent, out = env if parameters else env(), options.agent_from(arguments), arguments.out
+def execute(arguments: argparse.Namespace) -> None:
+    problem, parameters = options.problem_from(arguments), dict(arguments.parameter)
+    env, agent = problem.make if parameters else problem.make(), options.agent_from(arguments)
     optimizer = _optimizer(arguments.optimizer, arguments.learning_rate)
-    if out is not None:
-        out.mkdir(parents=True, exist_ok=True)  # fails before the runs, not after them
-        _require_unused(out)
+    if (out := arguments.out) is not None:
+        files.claim(out)
     passed = "episodes budget seed fields smoothing batch held_out evaluation_runs".split()  # noqa: SIM905
     settings = {name: getattr(arguments, name) for name in passed}
     settings |= {"parameters": parameters, "additive": arguments.additive}
     settings["modes"] = not arguments.no_modes
-    with connected(arguments.scheduler) as client:
+    bounds = dict(arguments.bounds or ())
+    with options.resources_from(arguments) as resources:
         result = tune(
-            env,
-            agent,
-            **settings,
-            **{k: getattr(arguments, k) for k in ("max_memory", "layout", "device", "same_code")},
-            bounds=dict(arguments.bounds or ()),
-            optimizer=optimizer,
-            progress=not arguments.no_progress,
-            out=out,
-            client=client,
+            env, agent, bounds=bounds, optimizer=optimizer, out=out, **settings, **resources
         )
     print(result)
     if out is not None:
         given = "env", "horizon", "env_arg", "instances", "optimizer", "learning_rate"
-        _save(result, settings | {name: getattr(arguments, name) for name in given}, out)
-        print(f"Wrote {', '.join(_FILES)} in {out}")
-
-
-def _save(result: Tuning, settings: dict[str, Any], directory: Path) -> None:
-    from matplotlib.figure import Figure
-
-    record = {
-        "format_version": FORMAT_VERSION,
-        "settings": settings,
-        "type": type(result.agent).__name__,
-        "initial": field_values(result.initial),
-        "agent": field_values(result.agent),
-        "parameters": result.parameters,
-        **{name: getattr(result, name) for name in ("bounds", "runs", "measure", "level")},
-        **{name: getattr(result, name)._asdict() for name in ("before", "after", "change")},
-    }
-    table = result.history.to_dataframe().reset_index()
-    figure = result.plot(figure=Figure(layout="constrained"))  # needs no display
-    _require_unused(directory)  # another command may have finished here meanwhile
-    summary, history, plot = (directory / name for name in _FILES)
-    with atomic(summary) as temporary:
-        temporary.write_text(strict_json(record, indent=2) + "\n")
-    with atomic(history) as temporary:
-        write_csv(table, temporary)
-    with atomic(plot) as temporary:
-        figure.savefig(temporary, format="png", dpi=130)
+        files.save(result, settings | {name: getattr(arguments, name) for name in given}, out)
+        print(f"Wrote {', '.join(files.FILES)} in {out}")

@@ -1,0 +1,177 @@
+"""The problems and agents that a command line or a study file names."""
+
+import argparse
+import contextlib
+import dataclasses
+import inspect
+import pkgutil
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from lsvi_jax import envs
+from lsvi_jax.agents.decoder_ucb import DecoderUCB
+from lsvi_jax.agents.epsilon_greedy import EpsilonGreedy
+from lsvi_jax.agents.lin_ucb import LinUCB
+from lsvi_jax.agents.lmc_lsvi import LMCLSVI
+from lsvi_jax.agents.lsvi_ucb import LSVIUCB
+from lsvi_jax.agents.lsvi_ucb_plus_plus import LSVIUCBPlusPlus
+from lsvi_jax.agents.psrl import PSRL
+from lsvi_jax.agents.randomised import LSVIPHE, RLSVI
+from lsvi_jax.agents.ucbvi import UCBVI
+from lsvi_jax.blocks.protocol import Algorithm
+from lsvi_jax.checks import whole_number
+from lsvi_jax.envs.files import from_npz
+from lsvi_jax.envs.gym import from_gymnasium, make_gymnasium
+from lsvi_jax.models.parametric import names_taken
+
+AGENTS: dict[str, type[Algorithm]] = {
+    "lsvi-ucb": LSVIUCB,
+    "epsilon-greedy": EpsilonGreedy,
+    "rlsvi": RLSVI,
+    "lsvi-phe": LSVIPHE,
+    "linucb": LinUCB,
+    "lsvi-ucb++": LSVIUCBPlusPlus,
+    "lmc-lsvi": LMCLSVI,
+    "ucbvi": UCBVI,
+    "psrl": PSRL,
+    "decoder-ucb": DecoderUCB,
+}
+_SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
+
+
+def bundled() -> dict[str, Callable[..., Any]]:
+    return {name.replace("_", "-"): getattr(envs, name) for name in envs.__all__}
+
+
+@dataclasses.dataclass(frozen=True)
+class NamedProblem:
+    """A bundled name, gym:ID, FILE.npz or module:name, with the arguments given for it."""
+
+    name: str
+    arguments: Mapping[str, Any]
+    instances: int | None = None
+
+    def make(self, /, **parameters: Any) -> Any:
+        """Return the problem at these further arguments, or with `instances` a list of them."""
+        for twice in parameters.keys() & self.arguments.keys():
+            raise ValueError(f"{twice} is given in two ways. Keep one")
+        given = {**self.arguments, **parameters}
+        if self.instances is None:
+            return self._one(given)
+        if "seed" in given:
+            raise ValueError("seed is also set by instances")
+        seeds = range(whole_number("instances", self.instances, 1, 10**6))
+        return [self._one(given | {"seed": seed}) for seed in seeds]
+
+    def takes(self, names: Collection[str], others: Collection[str]) -> list[str]:
+        """Return the `names` that are arguments of the problem. If any may be, all but `others`."""
+        if self._is_file or self.name.startswith("gym:"):
+            return [name for name in names if name not in others]
+        return names_taken(maker, names, others) if callable(maker := self._maker()) else []
+
+    @property
+    def _is_file(self) -> bool:
+        return self.name.lower().endswith(".npz") or Path(self.name).is_file()
+
+    def _maker(self) -> Any:
+        if ":" in self.name:
+            with _users_code(f"{self.name} made no model"):
+                return pkgutil.resolve_name(self.name)
+        if (maker := bundled().get(self.name.lower().replace("_", "-"))) is None:
+            raise ValueError(
+                f"there is no problem {self.name!r}. Choose from {', '.join(bundled())}, or give "
+                "gym:ID, FILE.npz or module:name"
+            )
+        return maker
+
+    def _one(self, given: dict[str, Any]) -> Any:
+        if self._is_file:
+            return from_npz(Path(self.name).expanduser(), **given)
+        if self.name.startswith("gym:"):
+            if "horizon" not in given:
+                raise ValueError(f"{self.name} needs --horizon")
+            return _gymnasium(self.name.removeprefix("gym:"), **given)
+        maker = self._maker()
+        if ":" in self.name:
+            with _users_code(f"{self.name} made no model"):
+                return maker(**_with_switches(maker, given))
+        accepted = inspect.signature(maker).parameters
+        for unknown in given.keys() - accepted.keys():
+            raise ValueError(
+                f"{self.name} has no {unknown!r}; its arguments are {', '.join(accepted)}"
+            )
+        return maker(**_with_switches(maker, given))
+
+
+def _gymnasium(name: str, horizon: int, **options: Any) -> Any:
+    if any(isinstance(value, str) for value in options.values()):
+        options = _with_switches(type(make_gymnasium(name).unwrapped), options)
+    return from_gymnasium(make_gymnasium(name, **options) if options else name, horizon=horizon)
+
+
+def agent_name(text: str) -> str:
+    if ":" in text:
+        return text
+    if (name := text.lower().replace("_", "-")) not in AGENTS:
+        raise argparse.ArgumentTypeError(
+            f"invalid choice: {text!r}. Choose from {', '.join(AGENTS)}, or give module:Class"
+        )
+    return name
+
+
+def _agent_class(name: str) -> type[Any]:
+    if name in AGENTS:
+        return AGENTS[name]
+    with _users_code(f"{name} cannot be loaded"):
+        found = pkgutil.resolve_name(name)
+    if not isinstance(found, type) or not dataclasses.is_dataclass(found):
+        raise TypeError(f"{name} must be the class of an agent, such as LSVIUCB, not {found!r:.60}")
+    return found
+
+
+def agent_fields(names: Sequence[str]) -> set[str]:
+    """Return the fields that any of these agents can be given."""
+    return {f.name for name in names for f in dataclasses.fields(_agent_class(name)) if f.init}
+
+
+def make_agents(names: Sequence[str], given: Mapping[str, Any]) -> dict[str, Algorithm]:
+    """Return the agents by name. Each is given those of the fields that it has."""
+    for unknown in given.keys() - (known := agent_fields(names)):
+        raise ValueError(
+            f"{' or '.join(names)} has no {unknown!r}; the fields are {', '.join(sorted(known))}"
+        )
+    agents = {}
+    for name in names:
+        cls, fields = _agent_class(name), agent_fields([name])
+        own = _with_switches(cls, {k: v for k, v in given.items() if k in fields})
+        with contextlib.nullcontext() if name in AGENTS else _users_code(f"{name} cannot be made"):
+            agents[name] = cls(**own)
+    return agents
+
+
+def _with_switches(function: Callable[..., Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Read text as yes or no where the default is True or False: to Python, any text is true."""
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:  # a built-in function
+        return given
+    settled = dict(given)
+    for name in given.keys() & parameters.keys():
+        if isinstance(given[name], str) and isinstance(parameters[name].default, bool):
+            if (word := given[name].strip().lower()) not in _SWITCHES:
+                raise ValueError(f"{name} must be true or false, not {given[name]!r}")
+            settled[name] = _SWITCHES[word]
+    return settled
+
+
+@contextlib.contextmanager
+def _users_code(failure: str) -> Iterator[None]:
+    # As with `python -m`, a module in the current directory can be named.
+    if str(Path.cwd()) not in sys.path:
+        sys.path.insert(0, str(Path.cwd()))
+    try:
+        yield
+    except Exception as error:  # the user's code can raise anything
+        raise ValueError(f"{failure}: {type(error).__name__}: {error}") from error

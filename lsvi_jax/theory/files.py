@@ -1,0 +1,94 @@
+"""The directory of `lsvi-jax check`: the results of one check, and their picture."""
+
+import ast
+import contextlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import xarray as xr
+
+from lsvi_jax import theory
+from lsvi_jax.results.config import (
+    FORMAT_VERSION,
+    code_edits,
+    differences,
+    require_known_format,
+    strict_json,
+    without_code,
+)
+from lsvi_jax.results.dataset import checksummed
+from lsvi_jax.results.directory import atomic
+from lsvi_jax.sweeps.identity import describe_agent, describe_model, fields_at_defaults
+
+DATA, PLOT = "check.nc", "check.png"
+
+
+def _literal(text: str) -> Any:
+    for parse in (ast.literal_eval, float):
+        with contextlib.suppress(ValueError, SyntaxError):
+            return parse(text)
+    return text
+
+
+def _agent_of_format_1(text: str) -> dict[str, Any]:
+    """Read the repr that format 1 stored, of a bundled agent."""
+    pairs = re.findall(r"(\w+)=(?:array\()?(\[.*?\]|[^,)]+)", text, re.DOTALL)
+    return {"type": text.partition("(")[0]} | {k: _literal(x) for k, x in pairs}
+
+
+def claim(
+    directory: Path, mdp: Any, agent: Any, sizes: dict[str, int], delta: float, *, search: bool
+) -> str:
+    """Refuse a directory that holds another check's files, or more than this one would write.
+
+    Return the description of this check, for `save`.
+    """
+    experiment = [describe_model(mdp), describe_agent(agent, {}), sizes, delta]
+    defaults = fields_at_defaults(agent)
+    directory.mkdir(parents=True, exist_ok=True)
+    path, found = directory / DATA, []
+    if path.exists():
+        with path.open("rb") as file, xr.open_datatree(file, engine="h5netcdf") as tree:
+            attrs, searched = dict(tree.attrs), "optimism" in tree.children
+        require_known_format(attrs.get("format_version"), path)
+        model, agent, *settings = json.loads(attrs.get("experiment", "[{}, {}]"))
+        agent = _agent_of_format_1(agent) if isinstance(agent, str) else agent
+        agent = {name: experiment[1].get(name) for name in defaults} | agent
+
+        def named(model: Any, agent: Any, *settings: Any) -> dict[str, Any]:
+            return {"model": model, "agent": without_code(agent), "the setting": settings}
+
+        found = differences(named(model, agent, *settings), named(*experiment))
+        found = found or code_edits("the agent", agent, experiment[1])
+        found += ["it has the results of --search"] * (searched and not search)
+    elif (directory / PLOT).exists():
+        found = [f"it has a {PLOT} without its {DATA}"]
+    if found:
+        raise ValueError(
+            f"{directory} holds a different check: {found[0]}. Choose another --out, or remove it"
+        )
+    return strict_json(experiment)
+
+
+def save(directory: Path, experiment: str, results: dict[str, xr.Dataset]) -> None:
+    from matplotlib.figure import Figure
+
+    panels = [
+        (theory.plot_linearity, "linearity"),
+        (theory.plot_concentration, "diagnose"),
+        (theory.plot_regret_bound, "diagnose"),
+        *[(theory.plot_optimism, "optimism")] * ("optimism" in results),
+    ]
+    figure = Figure(figsize=(7, 3.8 * len(panels)), layout="constrained")  # needs no display
+    for ax, (plot, name) in zip(figure.subplots(len(panels)), panels, strict=True):
+        plot(results[name], ax=ax)
+    root = xr.Dataset(attrs={"format_version": FORMAT_VERSION, "experiment": experiment})
+    tree = xr.DataTree.from_dict({"/": root, **results})
+    encoding = {f"/{name}": checksummed(result) for name, result in results.items()}
+    # Given a path, HDF5 would ask for a lock, which not every file system has.
+    with atomic(directory / DATA) as temporary, temporary.open("w+b") as file:
+        tree.to_netcdf(file, engine="h5netcdf", encoding=encoding)
+    with atomic(directory / PLOT) as temporary:
+        figure.savefig(temporary, format="png", dpi=110)
