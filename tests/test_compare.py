@@ -1,10 +1,12 @@
 """`compare` and its command, against sweeps written out by hand."""
 
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -90,6 +92,54 @@ def test_a_stored_study_computes_only_what_is_new(tmp_path, played):
 
 
 @pytest.mark.slow
+def test_an_edited_agent_is_redone_alone_as_the_message_says(tmp_path, played, compilations):
+    problems = {"a": DENSE, "b": FAMILY[1]}
+    before = compare(problems, out=tmp_path).table
+    edited = AGENTS | {"Fixed": lj.LSVIUCB(0.01)}
+    with pytest.raises(ValueError, match="To run only this agent again") as refusal:
+        compare(problems, edited, out=tmp_path)
+    pattern = re.search(r"or delete (\S+)\. If", str(refusal.value))[1]
+    for folder in tmp_path.glob(str(Path(pattern).relative_to(tmp_path))):
+        shutil.rmtree(folder)
+    played.clear()
+    after = compare(problems, edited, out=tmp_path).table
+    assert sum(played) == 30 * 2 * 4
+    assert (after["final"] == before["final"]).tolist() == [True, False] * 2
+
+    jax.clear_caches()
+    compilations.clear()
+    compare(problems, edited, out=tmp_path)
+    assert not compilations  # so a stored agent costs a new process none either
+
+
+@pytest.mark.slow
+def test_an_observed_measure_chooses_and_is_stored(tmp_path, cli):
+    def observe(episode):
+        return {"lefts": (episode.trajectory.actions == 0).sum()}
+
+    options = {"observe": observe, "measure": ["lefts", "regret"], "maximize": {"lefts": True}}
+    study = compare(agents={"UCB": AGENTS["UCB"]}, out=tmp_path / "s", **options)
+    tried = study.selection["Dense"]["UCB"]["lefts"].isel(episode=-1).mean("seed")
+    assert tried.max() > tried.min()
+    assert study.table["bonus_scale"].item() == tried.idxmax().item()
+    assert study.table["lefts_final"].item() == study.results["Dense"]["lefts"][..., -1].mean()
+    assert lj.load(tmp_path / "s").to_latex() == study.to_latex()
+    assert cli("report s --measure lefts --minimize --chosen")[0] == 0
+    assert "Mean lefts after 30" in Path("report.md").read_text("utf-8")
+    stored = next(tmp_path.glob("s/runs/*/*/evaluation*"))
+    out = cli(["report", str(stored), "--measure", "regret", "lefts", "--maximize", "lefts"])[1]
+    assert "cumulative regret and lefts (higher is better)" in out
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's limit of 4,096 characters")
+def test_a_path_that_is_too_long_is_refused_before_anything_runs(tmp_path, played):
+    out = tmp_path.joinpath(*["x" * 19] * ((4040 - len(str(tmp_path))) // 20))
+    with pytest.raises(ValueError, match="Choose a shorter out="):
+        compare(out=out)
+    assert not played
+
+
+@pytest.mark.slow
 def test_shards_and_interruptions_give_the_same_study(tmp_path, played, monkeypatch):
     problems = {"a": DENSE, "b": FAMILY[1]}
     expected = compare(problems).table
@@ -143,6 +193,11 @@ def test_a_problem_s_parameters_are_never_pooled():
         ({"selection_seeds": [3, 9]}, "overlap, first at 3"),
         ({"seeds": [2**31 + 1]}, "overlap"),
         ({"selection_seeds": 0}, "selection_seeds must be between"),
+        ({"selection_seeds": 10**8}, "selection_seeds must be between 1 and 10,000,000"),
+        ({"selection_seeds": range(9, 10**8)}, "selection_seeds is limited to 10,000,000"),
+        ({"seeds": range(10**9)}, "runs"),
+        ({"measure": ["regret", "regret"]}, "distinct names"),
+        ({"maximize": "yes"}, "maximize must be"),
         ({"problems": {"F": [DENSE]}}, "agent 'UCB' on 'F': a grid needs instances to choose on"),
         ({"problems": {"F": [*FAMILY, FAMILY[1]]}}, "instance 1 chooses and instance 5 judges"),
         ({"problems": {"F": FAMILY}, "selection_instances": 5}, "'F': selection_instances"),

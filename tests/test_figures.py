@@ -105,6 +105,37 @@ def test_every_value_of_a_parameter_is_shown(caps):
     assert [ticks[f"{cap:g}"] for cap in caps] == pytest.approx(x)
 
 
+def test_a_model_that_always_switches_leaves_the_bands_in_view():
+    (ax,) = lj.plot_regret(ending_at([1, 2], switch_episodes=np.arange(1, 100))).axes
+    (ticks,) = ax.lines[1:]
+    assert (ticks.get_linestyle(), set(ticks.get_ydata())) == ("None", {1})
+
+
+@pytest.mark.parametrize("log", [False, True])
+@pytest.mark.parametrize("first", [0, 20, 60])
+def test_no_tick_labels_overprint_in_a_column(log, first):
+    agents = {
+        n: ending_at([x, x + 1]).isel(episode=slice(first, None)) for n, x in enumerate((3, 4))
+    }
+    agents = {str(name): result for name, result in agents.items()}
+    figure = study_of({"p": agents, "q": agents}).plot(figsize="column", log=log)
+    figure.draw_without_rendering()
+    for axis in (axis for ax in figure.axes for axis in (ax.xaxis, ax.yaxis)):
+        labels = [tick.label1 for tick in axis._update_ticks() if tick.label1.get_text()]
+        boxes = [label.get_window_extent() for label in labels]
+        assert len(boxes) >= 2
+        assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
+
+
+def test_one_bad_value_does_not_squash_the_optima():
+    def scale(worst, **options):
+        selection = tried([[2, 2], [1, 1], [worst, worst]], cap=[1.0, 2, 3])
+        made = study_of({"p": {"a": ending_at([1, 2])}}, {"a": selection})
+        return made.plot_sensitivity(**options).axes[0].get_yscale()
+
+    assert (scale(500), scale(5), scale(500, log=False)) == ("log", "linear", "linear")
+
+
 def test_sensitivity_runs_through_the_chosen_point():
     finals = np.array([[9, 7, 8], [6, 1, 4]])[..., None] + [0, 1]
     selections = {

@@ -3,6 +3,7 @@
 import io
 import shutil
 import subprocess
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,7 @@ import pytest
 from made_up import EPISODES, ending_at, runs, study_of, tried
 from scipy import stats
 
-from lsvi_jax.results import ranking
+from lsvi_jax.results import markup, ranking
 from lsvi_jax.results.curves import curves
 from lsvi_jax.results.ranking import rank, solved_at
 from lsvi_jax.studies.entries import choose
@@ -106,9 +107,11 @@ def false_alarms(draw, agents, seeds, statistic, trials):
     ("draw", "agents", "seeds", "statistic", "trials"),
     [
         (normal, 2, 16, "mean", 1000),
-        (normal, 3, 3, "mean", 1000),
+        (normal, 3, 4, "mean", 1000),
         (normal, 10, 16, "mean", 500),
         (normal, 20, 120, "mean", 400),
+        (stuck_or_not, 2, 3, "mean", 1000),
+        (stuck_or_not, 5, 2, "mean", 100),
         (skewed, 5, 8, "mean", 500),
         (stuck_or_not, 20, 5, "mean", 150),
         (normal, 2, 12, "iqm", 200),
@@ -206,12 +209,35 @@ def test_names_stay_text_in_csv_and_markdown():
         study.to_latex("mode")
 
 
+def test_latex_spells_accents_and_stars_and_warns_of_what_it_cannot_print():
+    def name(text, **options):
+        return study_of({"p": {text: ending_at([1, 2])}}).to_latex(**options).splitlines()[5]
+
+    with warnings.catch_warnings(action="error"):
+        assert name("β̂★").startswith(r"\ensuremath{\hat{\ensuremath{\beta}}}\ensuremath{\star} &")
+        assert name("探索", labels={"探索": "Explore"}).startswith("Explore &")
+    for text in ("探", "ℝ", "þ"):
+        with pytest.warns(UserWarning, match=f"may not print '{text}'.*labels="):
+            name(text)
+
+
+def test_the_table_can_show_the_chosen_values_and_what_they_cost():
+    selection = tried([[[4] * 3, [5] * 3], [[3] * 3, [1] * 3]], ridge=[2.0, 1], cap=[1, np.inf])
+    study = study_of({"p": {"a": ending_at([1, 2]), "b": ending_at([1, 2])}}, {"a": selection})
+    head, _, a, b = study.to_latex(chosen=True, labels={"ridge": r"$\lambda$"}).splitlines()[3:7]
+    assert head == r"Agent & p & p (chosen) \\"
+    assert a.endswith(r"& $\lambda$ = 1, cap = $\infty$ (12 runs) \\")
+    assert b.endswith(r"& -- \\")
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
 def test_latex_compiles_the_tables(tmp_path):
     study = awkward()
     solving = study_of({"p": {"a": stuck_until(*range(30, 110, 10), np.nan)}})
     tables = study.to_latex(), study.to_latex("iqm", transpose=True), solving.to_latex("solved_at")
+    letters = [*filter(markup._PRINTABLE.match, map(chr, range(0x3000))), "β̂", "x̄", "Σ̃", "★"]
+    tables += (markup.latex_text(" ".join(letters)),)
     body = "\n".join([r"\documentclass{article}\usepackage{booktabs}\begin{document}", *tables])
     (tmp_path / "t.tex").write_text(body + r"\end{document}", "utf-8")
     command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "t.tex"]

@@ -116,6 +116,10 @@ def _standings(
     joint = bonferroni(level, math.comb(agents, 2))
     # Whether one agent losing on every unit would be too rare to be luck.
     exact = float(agents) ** (1 - units) < 1 - level
+    # Short of that, Student's t decides alone. Runs that either learn or do not must then seldom
+    # split some pair of equal agents the same way on every unit.
+    if not exact and agents * (agents - 1) * 0.25**units > 1 - level:
+        return [""] * agents
 
     def standing(i: int) -> str:
         pair = np.abs(scores[[i, best]])

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import textwrap
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
+
+from lsvi_jax.results.curves import value_text
+from lsvi_jax.results.styles import literal, spans_a_decade
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
     from lsvi_jax.tuning.result import Tuning
+
+_BATCHES = "each batch of perturbed runs"
 
 
 def draw(tuning: Tuning, landscape: xr.DataArray | None, figure: Figure | None) -> Figure:
@@ -31,10 +37,18 @@ def draw(tuning: Tuning, landscape: xr.DataArray | None, figure: Figure | None) 
     axes = iter(figure.subplots(1, panels, squeeze=False)[0])
     _progress(next(axes), tuning)
     if landscape is not None:
-        (_curve if landscape.ndim == 1 else _map)(next(axes), tuning, landscape)
+        (_curve if landscape.ndim == 1 else _map)(ax := next(axes), tuning, landscape)
+        ax.set_title(_held(landscape), size="small")
     for name, ax in zip(arrays, axes, strict=True):
         _entries(ax, tuning, name)
     return figure
+
+
+def _held(landscape: xr.DataArray) -> str:
+    """Say where the landscape holds the other parameters, which the path does move."""
+    held = [f"{k} = {value_text(x.item(), 3)}" for k, x in landscape.coords.items() if not x.ndim]
+    lines = textwrap.wrap(f"landscape at {', '.join(held)}", 60) if held else []
+    return "\n".join(map(literal, lines))
 
 
 def _spacing(tuning: Tuning, name: str) -> str:
@@ -58,12 +72,12 @@ def _entries(ax: Axes, tuning: Tuning, name: str) -> None:
 
 
 def _scale(values: Any) -> str:
-    return "log" if 0 < 10 * np.nanmin(values) <= np.nanmax(values) else "linear"
+    return "log" if spans_a_decade(values) else "linear"
 
 
 def _progress(ax: Axes, tuning: Tuning) -> None:
     history = tuning.history
-    ax.plot(history["runs"], history["value"], ".-", label="each batch, smoothed")
+    ax.plot(history["runs"], history["value"], ".-", label=_BATCHES)
     mean, low, high = np.transpose([tuning.before, tuning.after])
     label = f"fresh seeds, {100 * tuning.level:g}% interval"
     ax.errorbar([0, tuning.runs], mean, (mean - low, high - mean), fmt="o", capsize=4, label=label)
@@ -94,7 +108,7 @@ def _cell_edges(centres: np.ndarray, linear: bool) -> np.ndarray:
 def _curve(ax: Axes, tuning: Tuning, landscape: xr.DataArray) -> None:
     name, history = str(landscape.dims[0]), tuning.history
     ax.plot(landscape[name], landscape, color="grey", label="landscape")
-    ax.plot(history[name], history["value"], ".-", color="tab:red", lw=1, label="path")
+    ax.plot(history[name], history["value"], ".-", color="tab:red", lw=1, label=_BATCHES)
     ax.plot(history[name][-1], tuning.after.mean, "*", color="black", ms=14, label="tuned")
     ax.set(xlabel=name, ylabel=f"mean {tuning.measure}", xscale=_spacing(tuning, name))
     ax.set_yscale(_scale([*landscape.values, *history["value"].values]))

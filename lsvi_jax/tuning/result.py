@@ -84,7 +84,9 @@ class Tuning:
                 ends, spaced = [path.min() / _MARGIN, path.max() * _MARGIN], np.geomspace
             low, high = np.clip(ends, *self.bounds[name])
             grid[name] = spaced(low, high, points)
-        return self._judges.over(grid, self.agent, self.parameters, seeds).rename(self.measure)
+        held = {k: self.history[k].values[-1] if k in scalars else "tuned" for k in self.bounds}
+        means = self._judges.over(grid, self.agent, self.parameters, seeds).rename(self.measure)
+        return means.assign_coords({k: x for k, x in held.items() if k not in grid})
 
     def plot(self, landscape: xr.DataArray | None = None, figure: Figure | None = None) -> Figure:
         """Plot the progress, and the path over a `landscape`, which by default is swept now."""
