@@ -7,6 +7,7 @@ from .agents.decoder_ucb import DecoderUCB
 from .agents.epsilon_greedy import EpsilonGreedy
 from .agents.lin_ucb import LinUCB
 from .agents.lmc_lsvi import LMCLSVI
+from .agents.lscvi_ucb import LSCVIUCB
 from .agents.lsvi import Agent
 from .agents.lsvi_ucb import LSVIUCB
 from .agents.lsvi_ucb_plus_plus import LSVIUCBPlusPlus
@@ -47,6 +48,7 @@ from .tuning.tune import tune
 __version__: str
 __all__ = [
     "LMCLSVI",
+    "LSCVIUCB",
     "LSVIPHE",
     "LSVIUCB",
     "PSRL",

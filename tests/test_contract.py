@@ -7,7 +7,7 @@ import pytest
 from support import DENSE, as_simulator, final, sweep
 
 import lsvi_jax as lj
-from lsvi_jax.cli.options import AGENTS
+from lsvi_jax.cli.names import AGENTS
 from lsvi_jax.primitives.precision import float64_scope
 
 TABLE = lj.envs.river_swim(3, 3)

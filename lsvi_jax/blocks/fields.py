@@ -17,17 +17,22 @@ T = TypeVar("T")
 
 
 class Range(NamedTuple):
+    """The values that a field may take: `words` for a message, and a test of each entry."""
+
     words: str
     holds: Callable[[np.ndarray], Any]
     whole: bool = False  # smoothing would leave the whole numbers, so these are never tuned
+    limits: tuple[float, float] | None = None  # smoothing and tuning stay within these
 
 
 POSITIVE = Range("positive", lambda x: (x > 0) & (x < np.inf))
 NON_NEGATIVE = Range("zero or positive", lambda x: (x >= 0) & (x < np.inf))
-PROBABILITY = Range("between 0 and 1", lambda x: (x >= 0) & (x <= 1))
-OPEN_PROBABILITY = Range("strictly between 0 and 1", lambda x: (x > 0) & (x < 1))
-FRACTION = Range("above 0 and at most 1", lambda x: (x > 0) & (x <= 1))
-ABOVE_ONE = Range("above 1", lambda x: (x > 1) & (x < np.inf))
+PROBABILITY = Range("between 0 and 1", lambda x: (x >= 0) & (x <= 1), limits=(0.0, 1.0))
+OPEN_PROBABILITY = Range(
+    "strictly between 0 and 1", lambda x: (x > 0) & (x < 1), limits=(0.0, 1 - 1e-9)
+)
+FRACTION = Range("above 0 and at most 1", lambda x: (x > 0) & (x <= 1), limits=(0.0, 1.0))
+ABOVE_ONE = Range("above 1", lambda x: (x > 1) & (x < np.inf), limits=(1 + 1e-9, np.inf))
 ANY = Range("a number or +infinity", lambda x: x > -np.inf)
 REAL = Range("a number", lambda x: x >= -np.inf)
 COUNT = Range(
@@ -45,7 +50,14 @@ class Traced(NamedTuple):
 
 
 def traced(*, default: Any, valid: Range, per_step: bool = False, kw_only: bool = False) -> Any:
-    """Declare one number in a valid range or, with `per_step`, one for each step."""
+    """Declare a field that holds one number, whose range is checked.
+
+    Args:
+        default: its value unless one is given. If that is None, the field may be left unset.
+        valid: its range, such as `POSITIVE`. A `COUNT` is never smoothed or tuned.
+        per_step: hold one number for each step instead, [H].
+        kw_only: accept it only by name.
+    """
     metadata = {"traced": Traced(valid, per_step, False, default is None)}
     return dataclasses.field(default=default, kw_only=kw_only, metadata=metadata)
 

@@ -15,6 +15,7 @@ from lsvi_jax.agents.decoder_ucb import DecoderUCB
 from lsvi_jax.agents.epsilon_greedy import EpsilonGreedy
 from lsvi_jax.agents.lin_ucb import LinUCB
 from lsvi_jax.agents.lmc_lsvi import LMCLSVI
+from lsvi_jax.agents.lscvi_ucb import LSCVIUCB
 from lsvi_jax.agents.lsvi_ucb import LSVIUCB
 from lsvi_jax.agents.lsvi_ucb_plus_plus import LSVIUCBPlusPlus
 from lsvi_jax.agents.psrl import PSRL
@@ -37,6 +38,7 @@ AGENTS: dict[str, type[Algorithm]] = {
     "ucbvi": UCBVI,
     "psrl": PSRL,
     "decoder-ucb": DecoderUCB,
+    "lscvi-ucb": LSCVIUCB,
 }
 _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
 

@@ -15,12 +15,6 @@ from lsvi_jax.results.config import vars_of
 Smoothing = float | Mapping[str, float]
 DEFAULT_SMOOTHING = 0.3
 _WIDEST = 10  # for a logarithm
-_LIMITS = {
-    fields.PROBABILITY: (0.0, 1.0),
-    fields.FRACTION: (0.0, 1.0),
-    fields.OPEN_PROBABILITY: (0.0, 1 - 1e-9),
-    fields.ABOVE_ONE: (1 + 1e-9, np.inf),
-}
 
 
 def hyperparameters(agent: Algorithm) -> dict[str, Any]:
@@ -55,7 +49,7 @@ def may_be_negative(valid: Range) -> bool:
 
 
 def limits(valid: Range) -> tuple[float, float]:
-    return _LIMITS.get(valid, (-np.inf if may_be_negative(valid) else 0.0, np.inf))
+    return valid.limits or (-np.inf if may_be_negative(valid) else 0.0, np.inf)
 
 
 def listed(what: str, given: Any) -> list[str]:
