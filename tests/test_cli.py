@@ -159,9 +159,8 @@ def test_every_way_to_ask_for_the_dry_lake(word):
     parser = argparse.ArgumentParser()
     options.add_env_arguments(parser)
     arguments = parser.parse_args(f"{LAKE} --env-arg is_slippery={word}".split())
-    assert (
-        lj.optimal_value(options.problem_from(arguments).make()) == 1
-    )  # the goal is six sure steps away
+    lake = options.problem_from(arguments).make()
+    assert lj.optimal_value(lake) == 1  # the goal is six sure steps away
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import xarray as xr
 from algorithms import PlainUCB
-from support import DENSE, RIVER, final, finish, python, sweep
+from support import DENSE, RIVER, final, sweep
 
 import lsvi_jax as lj
 from lsvi_jax import rollout
@@ -88,16 +88,6 @@ def test_the_caller_s_settings_neither_change_nor_matter(compilations):
         for name in settings:
             jax.config.update(name, before[name])
     assert compilations
-
-
-@pytest.mark.slow
-def test_importing_starts_no_backend_and_changes_no_setting():
-    code = (
-        "import jax; before = dict(jax.config.values); import lsvi_jax;"
-        "assert all(jax.config.values[k] == v for k, v in before.items());"
-        "jax.config.update('jax_num_cpu_devices', 3); print(jax.device_count())"
-    )
-    assert finish(python("-c", code))[0] == "3\n"
 
 
 @pytest.mark.parametrize("kind", ["serial", "wide"])

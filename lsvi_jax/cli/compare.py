@@ -10,19 +10,8 @@ from lsvi_jax.studies.compare import compare
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "file",
-        type=options.path,
-        metavar="STUDY.toml",
-        help="the problems, agents and sizes",
-    )
-    add(
-        "--out",
-        type=options.path,
-        required=True,
-        metavar="DIR",
-        help="gets runs, tables, plots",
-    )
+    add("file", type=options.path, metavar="STUDY.toml", help="the problems, agents and sizes")
+    add("--out", type=options.path, required=True, metavar="DIR", help="gets runs, tables, plots")
     add("--shard", metavar="I/N", help="do every Nth pair of a problem and an agent")
     options.add_measure_arguments(parser)
     options.add_resources(parser)

@@ -23,13 +23,7 @@ _PICTURES = ("pdf", "png")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("directories", nargs="+", metavar="DIR", help="sweeps, or one study")
-    add(
-        "--out",
-        type=options.path,
-        default=Path(),
-        metavar="DIR",
-        help="gets report.csv and .png",
-    )
+    add("--out", type=options.path, default=Path(), metavar="DIR", help="gets report.csv and .png")
     add("--band", choices=BANDS, default="pointwise", help="the kind of confidence band")
     add("--level", type=float, help="the confidence level (default: 0.95, or the study's)")
     add("--log", action="store_true", help="plot on logarithmic axes")

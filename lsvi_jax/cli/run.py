@@ -16,13 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_env_arguments(parser)
     add("--episodes", type=count, required=True, metavar="N", help="episodes in each run")
     add("--seeds", type=count, required=True, metavar="N", help="use seeds 0 … N−1")
-    add(
-        "--out",
-        type=options.path,
-        required=True,
-        metavar="DIR",
-        help="gets results.nc, summary.csv and regret.png",
-    )
+    what = "gets results.nc, summary.csv and regret.png"
+    add("--out", type=options.path, required=True, metavar="DIR", help=what)
     options.add_agent_arguments(parser)
     what = "try each of these values for a field of the agent, or a parameter of ENV"
     add("--grid", type=options.axis, action="append", default=[], metavar="NAME=V1,V2", help=what)

@@ -28,12 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_env_arguments(parser)
     add("--episodes", type=count, required=True, metavar="N", help="episodes in each run")
     add("--budget", type=count, required=True, metavar="N", help="the most runs to tune with")
-    add(
-        "--out",
-        type=options.path,
-        metavar="DIR",
-        help="resumes there, and gets a summary and a plot",
-    )
+    add("--out", type=options.path, metavar="DIR", help="resumes there; gets a summary and a plot")
     options.add_agent_arguments(parser, several=False)
     add("--fields", type=_field, nargs="+", metavar="FIELD", help="the fields to tune")
     options.add_assignments(parser, "--parameter", "tune this parameter of ENV, starting here")

@@ -1,6 +1,5 @@
 """The exploration bonus. A variance is ‖φ‖² in the Σ⁻¹ norm."""
 
-import chex
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
@@ -19,6 +18,8 @@ def elliptical_bonus(
     features: Float[ArrayLike, "*points dim"], root: Float[ArrayLike, "dim dim"], scale: ArrayLike
 ) -> Float[Array, "*points"]:
     """Return scale · ‖φ‖ in the Σ⁻¹ norm for each φ, where `root` is a `RidgeFit`'s."""
+    import chex  # slow to import, and most sweeps never come here
+
     features, root, scale = unshared((features, root, scale))
     features, root = jnp.asarray(features), jnp.asarray(root)
     chex.assert_shape(root, (features.shape[-1],) * 2)

@@ -8,7 +8,6 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -37,6 +36,8 @@ def ridge_regression(
 
     An all-zero row has no effect, so zeros can pad a history to a fixed length.
     """
+    import chex  # slow to import, and most sweeps never come here
+
     features, targets, ridge = unshared((features, targets, ridge))
     dtype = jnp.result_type(jnp.asarray(features), jnp.asarray(targets), float)
     features, targets = jnp.asarray(features, dtype), jnp.asarray(targets, dtype)
