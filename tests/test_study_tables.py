@@ -79,6 +79,17 @@ def test_neither_a_survivor_nor_rounding_earns_a_mark():
     assert standings([5, 5], [6, 6]) == ["", ""]  # two runs that learn, and two that do not
 
 
+@pytest.mark.parametrize(
+    ("agents", "mean", "iqm"), [(2, 3, 6), (3, 4, 7), (5, 3, 9), (10, 3, 11), (20, 3, 13)]
+)
+def test_the_fewest_seeds_that_give_marks_are_those_in_the_manual(agents, mean, iqm):
+    finals = 100 * np.arange(agents)[:, None] + np.random.default_rng(0).random((agents, 13))
+    for statistic, seeds in (("mean", mean), ("iqm", iqm)):
+        assert not any(standings(*finals[:, : seeds - 1], statistic=statistic))
+        marks = standings(*finals[:, :seeds], statistic=statistic)
+        assert (marks[0], marks[-1]) == ("best", "worse")
+
+
 def normal(rng, shape):
     return rng.normal(size=shape[1:]) + rng.normal(size=shape)  # a seed's luck is shared
 

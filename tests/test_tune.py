@@ -25,6 +25,8 @@ def test_river_swim_reaches_its_target():
     assert found.runs == found.history["runs"][-1] == 640
     path = found.plot().axes[1].lines[0]
     np.testing.assert_array_equal(path.get_ydata(), found.history["bonus_scale"])
+    along = found.plot(found.landscape("bonus_scale", points=2)).axes[1]
+    assert along.get_title() == f"landscape at ridge = {found.history['ridge'][-1].item():.3g}"
 
 
 def test_the_same_seed_gives_the_same_answer():

@@ -101,7 +101,8 @@ def _may_all_be_equal(samples: np.ndarray, level: float) -> bool:
     centred, rng = samples - samples.mean(axis=0), np.random.default_rng(0)
     copies = np.broadcast_to(centred, (_RESAMPLES // 10, *centred.shape))
     shuffled = np.concatenate([largest(rng.permuted(copies, axis=1)) for _ in range(10)])
-    return (1 + (shuffled >= largest(centred) - 1e-9).sum()) / (1 + _RESAMPLES) > 1 - level
+    as_large = int((shuffled >= largest(centred) - 1e-9).sum())
+    return (1 + as_large) / (1 + _RESAMPLES) > 1 - level
 
 
 def _standings(
@@ -114,8 +115,8 @@ def _standings(
     """
     (agents, units, _), best = values.shape, int(scores.argmin())
     joint = bonferroni(level, math.comb(agents, 2))
-    # Whether one agent losing on every unit would be too rare to be luck.
-    exact = float(agents) ** (1 - units) < 1 - level
+    # Whether one agent losing on every unit would be clearly too rare to be luck.
+    exact = float(agents) ** (1 - units) < 0.99 * (1 - level)
     # Short of that, Student's t decides alone. Runs that either learn or do not must then seldom
     # split some pair of equal agents the same way on every unit.
     if not exact and agents * (agents - 1) * 0.25**units > 1 - level:

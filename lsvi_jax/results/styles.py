@@ -157,8 +157,8 @@ def short_ticks(axis: Any) -> None:
 
 def axes_or_new(ax: Axes | None) -> tuple[Figure, Axes]:
     """Return `ax` and its figure, or new ones."""
-    figure, (ax,) = row_of_axes(ax, 1)
-    return figure, ax
+    figure, axes = row_of_axes(ax, 1)
+    return figure, axes[0]
 
 
 def row_of_axes(given: Axes | Sequence[Axes] | None, count: int) -> tuple[Figure, list[Any]]:

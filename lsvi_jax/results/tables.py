@@ -172,9 +172,8 @@ def format_summary(table: pd.DataFrame, level: float = 0.95) -> str:
     shown = table.iloc[:, :split].astype(object).fillna("")
     if len(measures) > 1:
         shown["measure"] = table["measure"]
-    shown[unit.replace(" or", "s or") + "s"] = (
-        table.get("steps", table["episodes"]).fillna(table["episodes"]).astype(int)
-    )
+    lengths = table["steps" if "steps" in table else "episodes"].fillna(table["episodes"])
+    shown[unit.replace(" or", "s or") + "s"] = lengths.astype(int)
     for name in ("runs", "failed") if any(table["failed"]) else ("runs",):
         shown[name] = table[name]
     prefixes = [name.removesuffix("q90") for name in columns[split:] if name.endswith("q90")]
@@ -184,9 +183,9 @@ def format_summary(table: pd.DataFrame, level: float = 0.95) -> str:
         shown[prefix[:-1] or "final"] = interval(f"{prefix}final")
         for column in [name for name in details if name in table and not prefix]:
             shown[details[column]] = table[column].map(number)
-        if not prefix and "exponent" in table and table["exponent"].notna().any():
+        if not prefix and "exponent" in table and any(table["exponent"].notna()):
             shown["exponent"] = [number(round(value, 2)) for value in table["exponent"]]
-        if table[f"{prefix}pairs"].any():
+        if any(table[f"{prefix}pairs"] > 0):
             shown[f"{prefix[:-1]} vs first row".strip()] = interval(f"{prefix}difference")
     note = f"{' or '.join(measures)}; ± is a {100 * level:g}% confidence interval of the mean"
     if any(counts := table[f"{prefixes[0]}pairs"]) and not all(counts[1:]):

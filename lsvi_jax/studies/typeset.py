@@ -112,27 +112,27 @@ def _caption(
     rows = pd.concat([own.assign(title=view.title) for view, own in ranked], ignore_index=True)
     units = either(f"{curve.sample_unit}s" for curve in firsts)
     method = f"{100 * level:g}% " + ("Student's t" if statistic == "mean" else "bootstrap")
-    if rows["low"].notna().any():
+    if any(rows["low"].notna()):
         what += f", with a {method} interval over {units}"
     notes = [what]
-    if (rows["standing"] != "").any():
+    if any(rows["standing"]):
         notes += [
             "Bold: the best",
             f"{look.language.tied}: not distinguishable from it by paired differences, with "
             "Bonferroni's correction for all pairs of agents in a problem",
         ]
-    if rows["failed"].any():
+    if any(rows["failed"]):
         notes.append("Failed runs are left out; an agent with any is not ranked, even if it leads")
     unmarked = (rows["standing"] == "") & rows["value"].notna()
     unmarked &= rows["low"].isna() | (rows.groupby("title")["failed"].transform("sum") == 0)
-    if titles := ", ".join(rows["title"][unmarked & (rows["failed"] == 0)].unique()):
+    if titles := ", ".join(dict.fromkeys(rows["title"][unmarked & (rows["failed"] == 0)])):
         cause = f"too few {units}{', or too few that solve it,' * (statistic == 'solved_at')}"
         notes.append(
             f"On {titles} there are {cause} to compare agents by {method} intervals, so marks are "
             "left out"
         )
     if look.chosen:
-        notes.append("With the chosen values stands the number of runs spent on choosing them")
+        notes.append("The runs beside the chosen values are those spent on choosing them")
     return ". ".join(notes) + "."
 
 

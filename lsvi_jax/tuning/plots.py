@@ -38,15 +38,16 @@ def draw(tuning: Tuning, landscape: xr.DataArray | None, figure: Figure | None) 
     _progress(next(axes), tuning)
     if landscape is not None:
         (_curve if landscape.ndim == 1 else _map)(ax := next(axes), tuning, landscape)
-        ax.set_title(_held(landscape), size="small")
+        ax.set_title(_held(tuning, landscape), size="small")
     for name, ax in zip(arrays, axes, strict=True):
         _entries(ax, tuning, name)
     return figure
 
 
-def _held(landscape: xr.DataArray) -> str:
+def _held(tuning: Tuning, landscape: xr.DataArray) -> str:
     """Say where the landscape holds the other parameters, which the path does move."""
-    held = [f"{k} = {value_text(x.item(), 3)}" for k, x in landscape.coords.items() if not x.ndim]
+    names = [k for k in tuning.bounds if k in landscape.coords and k not in landscape.dims]
+    held = [f"{name} = {value_text(landscape[name].item(), 3)}" for name in names]
     lines = textwrap.wrap(f"landscape at {', '.join(held)}", 60) if held else []
     return "\n".join(map(literal, lines))
 
