@@ -169,7 +169,8 @@ def format_summary(table: pd.DataFrame, level: float = 0.95) -> str:
 
     columns, unit = list(table), table.attrs.get("time_unit", "episode")
     split, measures = columns.index("measure"), table["measure"].unique()
-    shown = table.iloc[:, :split].astype(object).fillna("")
+    names = table.iloc[:, :split].astype(object)
+    shown = names.where(names.notna(), "")
     if len(measures) > 1:
         shown["measure"] = table["measure"]
     lengths = table["steps" if "steps" in table else "episodes"].fillna(table["episodes"])
