@@ -38,8 +38,8 @@ def real_array(name: str, value: Any, *, infinite: bool = False) -> np.ndarray:
         raise ValueError(f"{name} is ragged: its rows must all have the same length") from error
     except TypeError as error:
         raise TypeError(
-            f"{name} must hold concrete numbers. A model cannot be built under jit, vmap or grad, "
-            "and there is no gradient with respect to it"
+            f"{name} must hold concrete numbers, not ones traced by jit, vmap or grad. Fix it "
+            "outside them, or mark it static"
         ) from error
     if not np.can_cast(array.dtype, np.float64, "same_kind"):
         raise TypeError(f"{name} must hold real numbers, not {value!r:.60}")

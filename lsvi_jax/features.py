@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 
 from lsvi_jax.backends.internals import is_tracer
 from lsvi_jax.checks import real_array, real_number, seeded, whole_number
-from lsvi_jax.models.arguments import as_vector
+from lsvi_jax.models.reading import as_vector
 
 __all__ = ["from_function", "one_hot", "radial_basis", "random_fourier"]
 

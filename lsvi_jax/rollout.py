@@ -11,13 +11,12 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, UInt32
 
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import Algorithm, overrides
+from lsvi_jax.models.loop import Actor
+from lsvi_jax.models.prepare import Model
+from lsvi_jax.models.simulator import Simulator
+from lsvi_jax.models.switching import Switching
 from lsvi_jax.observers import Episode, Observer
 from lsvi_jax.task import View
-from lsvi_jax.worlds.build import World
-from lsvi_jax.worlds.finite import Actor
-from lsvi_jax.worlds.regret import episode_regret
-from lsvi_jax.worlds.simulated import SimulatedWorld
-from lsvi_jax.worlds.switching import SwitchingWorld
 
 T = TypeVar("T")
 
@@ -25,7 +24,7 @@ T = TypeVar("T")
 class Run(NamedTuple):
     """What stays the same through a run."""
 
-    world: World
+    world: Model  # prepared
     agent: Algorithm  # with float64 leaves
     stream: UInt32[Array, " 2"]  # the instance's index and the seed: the source of every draw
     observer: Observer | None = None
@@ -109,7 +108,7 @@ def _standing(run: Run, state: RunState, episode: Array) -> tuple[Standing, Arra
         return replan(episode), jnp.asarray(True)
     due = (episode == 0) | run.agent.plan_is_due(run.world.task, state.agent, old.plan)
     new = when(due, lambda old: replan(old.plans), old)
-    if isinstance(run.world, SwitchingWorld):  # an old plan has another regret in the new model
+    if isinstance(run.world, Switching):  # an old plan has another regret in the new model
         outdated = run.world.switches_at(episode)
         new = new._replace(
             regret=when(outdated, lambda _: _regret(run, new.plan, episode), new.regret)
@@ -119,8 +118,8 @@ def _standing(run: Run, state: RunState, episode: Array) -> tuple[Standing, Arra
 
 def _regret(run: Run, plan: Plan, episode: Array) -> Float[Array, ""]:
     world, regret = run.world, 0.0
-    if not isinstance(world, SimulatedWorld):
-        regret = world.during(episode, lambda finite: episode_regret(finite, plan.policy))
+    if not isinstance(world, Simulator):
+        regret = world.during(episode, lambda finite: finite.episode_regret(plan.policy))
     return jnp.where(plan.is_finite(), jnp.asarray(regret, jnp.float64), jnp.nan)
 
 

@@ -55,8 +55,8 @@ def test_a_bundled_simulator_keeps_the_identity_that_stored_sweeps_know_it_by():
 
 
 def test_observations():
-    assert counter()._observation is None
-    assert lj.envs.image_lock()._observation == jax.ShapeDtypeStruct((32, 32), jnp.float32)
+    assert counter().task.observation is None
+    assert lj.envs.image_lock().task.observation == jax.ShapeDtypeStruct((32, 32), jnp.float32)
     none, bare, half, third = (
         counter(observe=observe)._traced.digests
         for observe in (None, lambda s, h: s, lambda s, h: s / 2, lambda s, h: s / 3)

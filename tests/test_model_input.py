@@ -130,7 +130,7 @@ def test_sparse_transitions(form):
     transitions, options = SPARSE_FORMS[form]
     mdp = lj.from_tables(transitions, R, horizon=20, **options)
     np.testing.assert_allclose(mdp.optimal_q, RIVER.optimal_q, atol=1e-5)
-    assert (mdp.stationary, mdp._transitions.branching) == (True, 3)
+    assert (mdp.stationary, mdp._parts.successors.shape[-1]) == (True, 3)
 
 
 def test_a_model_as_matlab_saves_it(tmp_path):
@@ -154,7 +154,7 @@ def test_100_000_states_are_never_made_dense():
     mdp, peak = peak_memory(lambda: lj.from_tables(transitions, rewards, horizon=5))
     assert peak < 100e6
     assert lj.optimal_value(mdp) == 2
-    assert mdp._reachable.sum(axis=1).tolist() == [1, 4, 7, 10, 13]
+    assert mdp._parts.reachable().sum(axis=1).tolist() == [1, 4, 7, 10, 13]
     for name in ("features", "transition_factors"):
         with pytest.raises(ValueError, match="above the limit"):
             getattr(mdp, name)
@@ -165,7 +165,7 @@ def test_one_very_long_row_is_refused_unless_it_is_forbidden():
     with pytest.raises(ValueError, match="state 99999, action 3 has 100,000 next states"):
         lj.from_tables(long, np.zeros(100_000), horizon=2)
     rewards = np.append(np.zeros(399_999), -np.inf)
-    assert lj.from_tables(long, rewards, horizon=2)._transitions.branching == 1
+    assert lj.from_tables(long, rewards, horizon=2)._parts.successors.shape[-1] == 1
 
 
 @pytest.mark.parametrize("convert", [np.asarray, lambda p: sp.csr_array(p.reshape(12, 6))])
@@ -176,7 +176,7 @@ def test_a_mask_and_minus_infinity_are_the_same_and_the_row_may_be_empty(convert
     assert masked._identity == marked._identity != lj.from_tables(P, R, horizon=3)._identity
     np.testing.assert_array_equal(marked.available, [NO_LEFT] * 3)
     np.testing.assert_array_equal(marked.optimal_q == -np.inf, ~marked.available)
-    np.testing.assert_allclose(marked._transitions.probabilities.sum(axis=-1), 1)
+    np.testing.assert_allclose(marked._parts.probabilities.sum(axis=-1), 1)
     assert (lj.optimal_value(marked), marked.rewards[0, 0, 0]) == (0, 0)
     with pytest.raises(ValueError, match=r"step 0, state 0, action 0 sum to 0.*pass available="):
         lj.from_tables(emptied, R, available=[NO_LEFT, np.ones((6, 2))])
@@ -184,7 +184,7 @@ def test_a_mask_and_minus_infinity_are_the_same_and_the_row_may_be_empty(convert
 
 def test_what_a_model_does_not_use_leaves_no_trace():
     same = lj.LinearMDP([PHI] * 4, PSI, THETA, available=np.ones((5, 3), bool))
-    assert (same._identity, same._available, same.features.ndim) == (DENSE._identity, None, 3)
+    assert (same._identity, same._parts.available, same.features.ndim) == (DENSE._identity, None, 3)
 
 
 def test_models_keep_the_identity_that_stored_sweeps_know_them_by():

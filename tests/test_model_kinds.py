@@ -59,13 +59,13 @@ def test_values_and_reachable_states_against_plain_loops(seed):
             (best, followed)
         )
         assert reference.regret(mdp, policy) == pytest.approx(best - followed)
-        assert [set(np.flatnonzero(step)) for step in mdp._reachable] == reached
+        assert [set(np.flatnonzero(step)) for step in mdp._parts.reachable()] == reached
 
 
 def test_reachable_states_of_bundled_models():
-    np.testing.assert_array_equal(RIVER._reachable, np.tri(20, 6))
+    np.testing.assert_array_equal(RIVER._parts.reachable(), np.tri(20, 6))
     chain = lj.envs.hard_chain()  # signed factors
-    np.testing.assert_array_equal(chain._reachable[:, :-1], np.eye(5))
+    np.testing.assert_array_equal(chain._parts.reachable()[:, :-1], np.eye(5))
 
 
 def test_stationary_counts_masks_and_features():

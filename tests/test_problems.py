@@ -32,7 +32,7 @@ def test_a_slip_is_a_random_allowed_move():
 def test_a_gridworld_of_100_000_states():
     mdp = gridworld(360, horizon=2)
     assert mdp.states > 100_000
-    assert mdp._transitions.probabilities.shape == (1, mdp.states, 4, 4)
+    assert mdp._parts.probabilities.shape == (1, mdp.states, 4, 4)
 
 
 @pytest.mark.parametrize("size", [2, 5, 10])
@@ -55,7 +55,7 @@ def test_the_switching_linear_model_starts_as_the_plain_one():
 @pytest.mark.parametrize("zeta", [0, 0.01, 0.3])
 def test_the_misspecification_is_the_distance_from_a_linear_model(zeta):
     mdp, exact = lj.envs.misspecified_linear(misspecification=zeta), lj.envs.random_linear()
-    variation = np.abs(mdp._transitions.table() - table_of(exact)).sum(axis=-1).max() / 2
+    variation = np.abs(mdp._parts.table() - table_of(exact)).sum(axis=-1).max() / 2
     for distance in (variation, np.abs(mdp.rewards - exact.rewards).max()):
         assert 0.7 * zeta <= distance <= zeta + 1e-12
     assert lj.theory.linearity(mdp)["linear_transitions"] == (zeta == 0)

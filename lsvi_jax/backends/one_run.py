@@ -15,12 +15,12 @@ from lsvi_jax.backends.xla import fusion_barrier
 from lsvi_jax.kernels.arrivals import FREE, values_at
 from lsvi_jax.kernels.policy import WORD, GreedyPolicy, Policy
 from lsvi_jax.kernels.ridge import RootUpdate
+from lsvi_jax.models import loop
+from lsvi_jax.models.loop import FactoredDynamics, LoopTables
 from lsvi_jax.primitives import products
 from lsvi_jax.primitives.feature_table import FeatureTable
 from lsvi_jax.primitives.indexing import add, gather, put, take
 from lsvi_jax.primitives.replaceable import as_written
-from lsvi_jax.worlds import regret
-from lsvi_jax.worlds.finite import FactoredDynamics, FiniteWorld
 
 _UNROLLED_TERMS = 64
 
@@ -145,7 +145,7 @@ def table_variances(root: Array, columns: Array) -> Array:
     return lax.scan(add_rows, zeros, groups)[0]
 
 
-def goes_forward(world: FiniteWorld, policy: Policy) -> bool:
+def goes_forward(world: LoopTables, policy: Policy) -> bool:
     """Going forward takes a turn for each action that ties, which pays only in a large table."""
     features = world.task.features
     return (
@@ -158,10 +158,10 @@ def goes_forward(world: FiniteWorld, policy: Policy) -> bool:
     )
 
 
-def episode_regret(world: FiniteWorld, policy: Any) -> Array:
+def episode_regret(world: LoopTables, policy: Any) -> Array:
     """Follow the distribution of states forward, which reads only the best actions' features."""
     if not goes_forward(world, policy):
-        return as_written(regret.episode_regret)(world, policy)
+        return as_written(loop.episode_regret)(world, policy)
     dynamics, features, task = world.dynamics, world.task.features, world.task
     assert isinstance(dynamics, FactoredDynamics)
     assert features is not None

@@ -11,12 +11,12 @@ from jaxtyping import Array
 from lsvi_jax.backends import one_run
 from lsvi_jax.backends.xla import fusion_barrier
 from lsvi_jax.kernels.policy import Policy
+from lsvi_jax.models import loop
+from lsvi_jax.models.loop import LoopTables
 from lsvi_jax.primitives.feature_table import FeatureTable
 from lsvi_jax.primitives.indexing import add, take
 from lsvi_jax.primitives.products import dot, project
 from lsvi_jax.primitives.replaceable import as_written
-from lsvi_jax.worlds import regret
-from lsvi_jax.worlds.finite import FiniteWorld
 
 
 def shrink_variances(table: Array, gains: Array, features: FeatureTable) -> Array:
@@ -55,8 +55,8 @@ def _by_block(size: int) -> Any:
     return function
 
 
-def episode_regret(world: FiniteWorld, policy: Policy) -> Array:
+def episode_regret(world: LoopTables, policy: Policy) -> Array:
     """Scoring one run after another beats a matrix product only with many actions and features."""
     if world.task.actions * world.task.dim < 256 or not one_run.goes_forward(world, policy):
-        return as_written(regret.episode_regret)(world, policy)
+        return as_written(loop.episode_regret)(world, policy)
     return jax.custom_batching.sequential_vmap(one_run.episode_regret)(world, policy)

@@ -12,12 +12,12 @@ from lsvi_jax.backends.lanes import Lanes, in_lanes
 from lsvi_jax.backends.plain import PADDING, Function, vmapped
 from lsvi_jax.blocks import tables
 from lsvi_jax.kernels import arrivals, backup, bonus, policy, ridge, sampling
+from lsvi_jax.models import loop
 from lsvi_jax.primitives import indexing
 from lsvi_jax.primitives import products as plain
 from lsvi_jax.primitives.indexing import put, take
 from lsvi_jax.primitives.replaceable import Forms, as_written, replaced
 from lsvi_jax.rollout import Run
-from lsvi_jax.worlds import regret
 
 _SHARED: Forms = {
     backup.capped: choices.capped,
@@ -64,7 +64,7 @@ FORMS: dict[str, Forms] = {
         ridge.update_roots: one_run.update_roots,
         bonus.shrink_variances: one_run.shrink_variances,
         bonus.table_variances: one_run.table_variances,
-        regret.episode_regret: one_run.episode_regret,
+        loop.episode_regret: one_run.episode_regret,
     },
     "tiled": {
         **_CPU,
@@ -72,7 +72,7 @@ FORMS: dict[str, Forms] = {
         ridge.update_roots: one_run.update_roots,
         arrivals.arrived_sums: one_run.arrived_sums,
         bonus.shrink_variances: tiles.shrink_variances,
-        regret.episode_regret: tiles.episode_regret,
+        loop.episode_regret: tiles.episode_regret,
         bonus.table_variances: many_runs.table_variances,
     },
     "lanes": {

@@ -4,10 +4,8 @@ import numpy as np
 
 from lsvi_jax.checks import seeded, whole_number
 from lsvi_jax.models.finite import LinearMDP, from_parts
-from lsvi_jax.models.parts import Parts
-from lsvi_jax.models.sizes import require_entries
+from lsvi_jax.models.parts import Parts, require_entries
 from lsvi_jax.models.source import named_by_call
-from lsvi_jax.models.transitions import Successors
 
 MAX_SIGNS = 16  # a hypercube lists all its 2^n corners as actions
 
@@ -19,13 +17,12 @@ def corners(dim: int) -> np.ndarray:
 
 def _bandit(features: np.ndarray, weights: np.ndarray, reward_noise: float) -> LinearMDP:
     contexts, actions, _ = features.shape
-    features.flags.writeable = False
     # No step follows, so the next state is arbitrary.
     shape = (1, contexts, actions, 1)
-    nowhere = Successors(np.zeros(shape, int), np.ones(shape))
+    nowhere = {"successors": np.zeros(shape, int), "probabilities": np.ones(shape)}
     initial = np.full(contexts, 1 / contexts)
     return from_parts(
-        Parts(nowhere, (features @ weights)[None], 1, features), initial, reward_noise
+        Parts(1, (features @ weights)[None], features[None], **nowhere), initial, reward_noise
     )
 
 

@@ -3,12 +3,10 @@
 import numpy as np
 
 from lsvi_jax.checks import real_number, seeded, whole_number
-from lsvi_jax.models.arguments import Noise, settle_available
 from lsvi_jax.models.finite import LinearMDP, from_parts
-from lsvi_jax.models.parts import Parts
-from lsvi_jax.models.sizes import checked_sizes, require_entries
+from lsvi_jax.models.parts import Parts, checked_sizes, require_entries
+from lsvi_jax.models.reading import Noise
 from lsvi_jax.models.source import named_by_call
-from lsvi_jax.models.transitions import Successors
 
 MOVES = (-1, 0), (0, 1), (1, 0), (0, -1)  # up, right, down, left
 
@@ -65,6 +63,6 @@ def gridworld(
     successors = np.broadcast_to(neighbours[:, None], chances.shape)
     rewards = np.zeros((1, *allowed.shape))
     rewards[0, -1] = 1
-    transitions, available = Successors(successors[None], chances[None]), allowed[None]
-    parts = Parts(transitions, rewards, horizon, available=settle_available(available))
+    moves = {"successors": successors[None], "probabilities": chances[None]}
+    parts = Parts(horizon, rewards, available=allowed[None], **moves)
     return from_parts(parts, reward_noise=reward_noise)

@@ -8,13 +8,10 @@ from typing import Any
 import numpy as np
 
 from lsvi_jax.checks import real_array, whole_number
-from lsvi_jax.models.arguments import settle_available
 from lsvi_jax.models.finite import LinearMDP, from_parts
-from lsvi_jax.models.parts import Parts
-from lsvi_jax.models.sizes import require_size
+from lsvi_jax.models.parts import Parts, check_available, check_rows, require_size
+from lsvi_jax.models.reading import require_even_rows
 from lsvi_jax.models.source import named_by_call
-from lsvi_jax.models.sparse import require_even_rows
-from lsvi_jax.models.transitions import Successors, check_rows
 
 # Gymnasium's wrappers that change no state, action or reward. `horizon` replaces a time limit.
 _HARMLESS = {
@@ -110,7 +107,7 @@ def _read_table(table: Any, horizon: int) -> Parts:
     for (s, a), row in rows.items():
         counts[0, s, a] = len(row)
     allowed = (counts > 0) & (rewards != -np.inf)
-    available = settle_available(allowed)
+    check_available(allowed)
     require_even_rows(counts)
 
     shape = (*counts.shape, counts.max())
@@ -120,6 +117,7 @@ def _read_table(table: Any, horizon: int) -> Parts:
         probabilities[0, s, a, : len(row)] = list(row.values())
     probabilities[~allowed] = np.arange(shape[-1]) == 0
     sums = real_array("the probabilities of P", probabilities).sum(axis=-1, keepdims=True)
-    check_rows(0, sums[0, ..., 0], probabilities[0].min(axis=-1), allowed[0])
+    check_rows(sums[..., 0], probabilities.min(axis=-1), allowed)
     rewards = real_array("the rewards of P", np.where(allowed, rewards, 0))
-    return Parts(Successors(successors, probabilities / sums), rewards, horizon, None, available)
+    moves = {"successors": successors, "probabilities": probabilities / sums}
+    return Parts(horizon, rewards, available=allowed, **moves)

@@ -5,10 +5,8 @@ import numpy as np
 from lsvi_jax.checks import seeded, whole_number
 from lsvi_jax.envs.bandits import MAX_SIGNS, corners
 from lsvi_jax.models.finite import LinearMDP, from_parts
-from lsvi_jax.models.parts import Parts
-from lsvi_jax.models.sizes import checked_sizes
+from lsvi_jax.models.parts import Parts, checked_sizes
 from lsvi_jax.models.source import named_by_call
-from lsvi_jax.models.transitions import Successors
 
 _GAMMA = 0.25
 _DIMS = (16, 32, 64, 128, 256)
@@ -37,14 +35,14 @@ def linear_q_star(dim: int = 16, horizon: int = 5, *, seed: int = 0) -> LinearMD
     # The sink is one more row with p = 0: no features, no reward and no way out.
     target, p = np.pad(target, ((0, 1), (0, 0))), np.pad(p, ((0, 1), (0, 0)))
     features = p[..., None] * vectors[target]
-    features.flags.writeable = False
     rewards = np.tile(np.where(target == hidden, p, -2 * _GAMMA * p), (horizon, 1, 1))
     rewards[-1] = features @ vectors[hidden]
     survives = np.where(target == hidden, 0, p)
     successors = np.stack([target, np.full_like(target, m)], axis=-1)
-    transitions = Successors(successors[None], np.stack([survives, 1 - survives], axis=-1)[None])
+    chances = np.stack([survives, 1 - survives], axis=-1)
     initial = np.append(np.full(m, 1 / m), 0)
-    return from_parts(Parts(transitions, rewards, horizon, features), initial)
+    moves = {"successors": successors[None], "probabilities": chances[None]}
+    return from_parts(Parts(horizon, rewards, features[None], **moves), initial)
 
 
 @named_by_call

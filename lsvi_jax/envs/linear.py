@@ -3,14 +3,11 @@
 import numpy as np
 
 from lsvi_jax.checks import real_number, seeded, whole_number
-from lsvi_jax.models.arguments import Noise
-from lsvi_jax.models.factored import factored_parts
 from lsvi_jax.models.finite import LinearMDP, from_parts
-from lsvi_jax.models.parts import Parts
-from lsvi_jax.models.sizes import MAX_TABLE, checked_sizes, require_entries
+from lsvi_jax.models.parts import MAX_TABLE, Parts, checked_sizes, require_entries
+from lsvi_jax.models.reading import Noise
 from lsvi_jax.models.source import named_by_call
 from lsvi_jax.models.switching import Switching, switching
-from lsvi_jax.models.transitions import Successors, squeeze_steps
 
 
 def _sizes(states: int, actions: int, dim: int, horizon: int) -> tuple[int, int, int, int]:
@@ -27,8 +24,8 @@ def _draw_features(rng: np.random.Generator, states: int, actions: int, dim: int
 
 def _draw_model(rng: np.random.Generator, features: np.ndarray, horizon: int) -> Parts:
     states, _, dim = features.shape
-    factors = squeeze_steps(rng.dirichlet(np.full(states, 0.1), (horizon, dim)))
-    return factored_parts(features, factors, rng.random((horizon, dim)), horizon)
+    factors = rng.dirichlet(np.full(states, 0.1), (horizon, dim))
+    return Parts(horizon, None, features[None], factors, rng.random((horizon, dim)))
 
 
 @named_by_call
@@ -96,9 +93,10 @@ def misspecified_linear(
     require_entries("horizon × states² × actions", horizon * states**2 * actions, MAX_TABLE // 8)
     features, pairs = _draw_features(rng, states, actions, dim), (horizon, states, actions)
     exact = _draw_model(rng, features, horizon)
-    assert exact.linear is not None
     elsewhere = rng.integers(states, size=(*pairs, 1)) == np.arange(states)
-    table = (1 - zeta) * (features @ exact.linear[0][:, None]) + zeta * elsewhere
-    rewards = (1 - zeta) * exact.rewards + zeta * rng.random(pairs)
-    parts = Parts(Successors.from_table(table), rewards, horizon, features)
+    table = (1 - zeta) * (features @ exact.factors[:, None]) + zeta * elsewhere
+    rewards = (1 - zeta) * np.einsum("sad,hd->hsa", features, exact.weights) + zeta * rng.random(
+        pairs
+    )
+    parts = Parts(horizon, rewards, features[None], probabilities=table)
     return from_parts(parts, reward_noise=reward_noise)

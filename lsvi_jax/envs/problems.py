@@ -3,12 +3,10 @@
 import numpy as np
 
 from lsvi_jax.checks import seeded, whole_number
-from lsvi_jax.models.arguments import Noise
 from lsvi_jax.models.finite import LinearMDP, from_parts
-from lsvi_jax.models.parts import Parts
-from lsvi_jax.models.sizes import checked_sizes, require_size
+from lsvi_jax.models.parts import Parts, checked_sizes, require_size
+from lsvi_jax.models.reading import Noise
 from lsvi_jax.models.source import named_by_call
-from lsvi_jax.models.transitions import Successors
 
 
 @named_by_call
@@ -25,8 +23,8 @@ def river_swim(states: int = 6, horizon: int = 20, *, reward_noise: Noise = 0.0)
     probabilities[-1, right] = 0.4, 0.6, 0
     rewards = np.zeros((1, states, 2))
     rewards[0, 0, left], rewards[0, -1, right] = 0.005, 1
-    transitions = Successors(successors[None], probabilities[None])
-    return from_parts(Parts(transitions, rewards, horizon), reward_noise=reward_noise)
+    parts = Parts(horizon, rewards, successors=successors[None], probabilities=probabilities[None])
+    return from_parts(parts, reward_noise=reward_noise)
 
 
 @named_by_call
@@ -49,12 +47,14 @@ def stochastic_deep_sea(
     corners is left out; `reward_noise` applies to every reward.
     """
     calm = _sea(size, horizon, seed)
-    assert isinstance(calm.transitions, Successors)
-    n, intended = calm.horizon, calm.transitions.successors
+    n, intended = calm.horizon, calm.successors
     blown = (calm.rewards != 0) / n  # a move to the right always costs
     stays = np.broadcast_to(np.arange(n)[:, None, None], intended.shape)
-    windy = Successors(np.concatenate([intended, stays], -1), np.stack([1 - blown, blown], -1))
-    return from_parts(calm._replace(transitions=windy), reward_noise=reward_noise)
+    windy = calm.replace(
+        successors=np.concatenate([intended, stays], -1),
+        probabilities=np.stack([1 - blown, blown], -1),
+    )
+    return from_parts(windy, reward_noise=reward_noise)
 
 
 def _sea(size: int | None, horizon: int | None, seed: int) -> Parts:
@@ -71,7 +71,7 @@ def _sea(size: int | None, horizon: int | None, seed: int) -> Parts:
     column = np.arange(n)[:, None]
     successors = np.clip(column + np.where(goes_right, 1, -1), 0, n - 1)[..., None]
     rewards = goes_right * ((column == n - 1) - 0.01 / n)
-    return Parts(Successors(successors, np.ones(successors.shape)), rewards, n)
+    return Parts(n, rewards, successors=successors, probabilities=np.ones(successors.shape))
 
 
 @named_by_call
@@ -86,4 +86,5 @@ def combination_lock(horizon: int = 10, actions: int = 4, *, seed: int = 0) -> L
     successors[np.arange(horizon), 0, secret] = 0
     rewards = np.zeros((horizon, 2, actions))
     rewards[-1, 0, secret[-1]] = 1
-    return from_parts(Parts(Successors(successors, np.ones(successors.shape)), rewards, horizon))
+    certain = np.ones(successors.shape)
+    return from_parts(Parts(horizon, rewards, successors=successors, probabilities=certain))

@@ -42,7 +42,7 @@ def draw(cdfs: Float[Array, "... outcomes"], u: Array, *index: Array) -> Int[Arr
 
 
 def search_tree(cdfs: np.ndarray) -> list[np.ndarray]:
-    """Arrange cumulative factors [steps,dim,outcomes] for `draw_mixed`.
+    """Arrange cumulative factors [...,steps,dim,outcomes] for `draw_mixed`.
 
     Each level is [steps, nodes, dim, children], and holds every child's last outcome.
     """
@@ -52,7 +52,7 @@ def search_tree(cdfs: np.ndarray) -> list[np.ndarray]:
     for span in (fan**power for power in reversed(range(depth))):
         nodes = -(-size // (span * fan))
         ends = np.minimum(np.arange(1, nodes * fan + 1) * span, size) - 1
-        levels.append(cdfs[..., ends].reshape(*cdfs.shape[:2], nodes, fan).swapaxes(1, 2))
+        levels.append(cdfs[..., ends].reshape(*cdfs.shape[:-1], nodes, fan).swapaxes(-3, -2))
     return levels
 
 

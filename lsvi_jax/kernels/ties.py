@@ -4,26 +4,28 @@ The tolerance has to exceed Q's rounding and stay far below any real difference,
 the rewards have.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
+
+from lsvi_jax.primitives.precision import namespace
 
 RELATIVE = 1e-6
 _ORDINARY = 128  # sizes within this factor of each other count as alike
 _SMALL = 2**-8  # rewards below this are taken to be in other units
 
 
-def reward_size(rewards: np.ndarray) -> float:
-    """Return the largest |reward|, without penalties that dwarf the gains.
+def reward_size(rewards: Any) -> Any:
+    """Return the largest |reward| along the last axis, without penalties that dwarf the gains.
 
     An ordinary size below 1 counts as 1.
     """
-    sizes = np.abs(rewards[rewards != 0])
-    if not sizes.size:
-        return 1.0
-    unit = rewards.max() if rewards.max() > 0 else sizes.min()
-    size = float(sizes[sizes <= _ORDINARY * unit].max())
-    return size if size < _SMALL else max(size, 1.0)
+    xp, sizes, best = namespace(rewards), abs(rewards), rewards.max(axis=-1)
+    unit = xp.where(best > 0, best, xp.where(sizes > 0, sizes, np.inf).min(axis=-1))
+    size = xp.where(sizes <= _ORDINARY * unit[..., None], sizes, 0).max(axis=-1)
+    return xp.where((size > 0) & (size < _SMALL), size, xp.maximum(size, 1.0))
 
 
 def tolerance_under(cap: Array, horizon: int, size: Array) -> Array:

@@ -1,1 +1,1 @@
-"""What a model is, in NumPy: finite or simulated, and its exact values."""
+"""Finite and simulated models as pytrees: reading them, playing them, and their exact values."""

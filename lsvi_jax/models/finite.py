@@ -1,28 +1,52 @@
 """Finite models: built from factors or from tables, checked once, then immutable."""
 
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, PRNGKeyArray
 from numpy.typing import ArrayLike
 
-from lsvi_jax.checks import real_array, whole_number
-from lsvi_jax.models import induction
-from lsvi_jax.models.arguments import Noise, as_vector, read_initial, read_noise
-from lsvi_jax.models.factored import read_factors
-from lsvi_jax.models.identity import finite_identity
-from lsvi_jax.models.parts import Parts, one_hot_order
-from lsvi_jax.models.sizes import MAX_TABLE, require_entries
-from lsvi_jax.models.tables import read_tables
-from lsvi_jax.models.tasks import finite_task
-from lsvi_jax.models.transitions import Successors, squeeze_steps
-from lsvi_jax.task import Task
+from lsvi_jax.checks import whole_number
+from lsvi_jax.kernels.policy import Policy
+from lsvi_jax.models import loop
+from lsvi_jax.models.loop import Actor, LoopTables, finite_task
+from lsvi_jax.models.parts import (
+    MAX_TABLE,
+    Parts,
+    check_rewards,
+    checked,
+    derived,
+    read_only,
+    require_entries,
+)
+from lsvi_jax.models.reading import (
+    Noise,
+    Steps,
+    as_vector,
+    read_array,
+    read_factors,
+    read_initial,
+    read_noise,
+    read_tables,
+)
+from lsvi_jax.primitives.precision import is_traced, unshared
+from lsvi_jax.task import Task, Trajectory
 
+T = TypeVar("T")
 _MAX_SHOWN = 8 * MAX_TABLE  # entries of a dense array that is built only because it is asked for
+_SMALL_TABLE = 2**20  # entries of a table that stays dense however many are zero
 
 
+@jax.tree_util.register_pytree_with_keys_class
 class LinearMDP:
     """A finite-horizon model with r_h(s,a) = φ(s,a)·θ_h and P_h(s'|s,a) = φ(s,a)·Ψ_h(s').
+
+    It is a pytree, so it passes through `jit` and `vmap`, and models of equal shapes stack with
+    `jax.tree.map`. Concrete arrays are checked. Traced ones cannot be, so an invalid model then
+    gives NaN.
 
     Args:
         features: φ, [S,A,d], or [H,S,A,d] if they depend on the step.
@@ -35,6 +59,8 @@ class LinearMDP:
         available: which actions may be played, booleans [S,A] or [H,S,A]; by default all.
     """
 
+    _arrays: Parts  # the leaves
+    _tables: LoopTables | None = None  # further leaves, once `prepared`
     _source: str | None = None  # the call that made a bundled model
 
     def __init__(
@@ -52,131 +78,266 @@ class LinearMDP:
         self._hold(parts, initial, reward_noise)
 
     def _hold(self, parts: Parts, initial: ArrayLike | None, reward_noise: Noise) -> None:
-        rewards = parts.rewards
-        if parts.available is not None:
-            rewards = np.where(parts.available, rewards, 0.0)
-        self._parts = parts = parts._replace(rewards=squeeze_steps(rewards))
-        self._transitions, self._rewards = parts.transitions, parts.rewards
-        self._features, self._available = parts.features, parts.available
-        self._linear = parts.linear
-        self._initial = read_initial(initial, self.states)
-        self._reward_noise: Noise = read_noise(reward_noise, parts.rewards)
+        states = parts.factors.shape[-1] if parts.rewards is None else parts.rewards.shape[1]
+        parts = parts.replace(initial=read_initial(initial, states), **read_noise(reward_noise))
+        if is_traced(parts):
+            self._arrays = parts
+            return
+        self._arrays = jax.tree.map(read_only, parts.on_host())
+        settled = self._checked
+        large = parts.probabilities is not None and parts.probabilities.size > _SMALL_TABLE
+        if large and settled.successors is not None:
+            lists = {"probabilities": settled.probabilities, "successors": settled.successors}
+            self._arrays = self._arrays.replace(**lists)
+
+    def tree_flatten_with_keys(self) -> tuple[list[Any], None]:
+        names = "_arrays", "_tables"
+        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names], None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: Any) -> Self:
+        mdp = object.__new__(cls)
+        mdp._arrays, mdp._tables = children
+        return mdp
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_with_keys_class(cls)
+
+    def _leaves(self) -> Parts:
+        """Return the arrays all in float64 NumPy or, if any is traced, all in JAX."""
+        parts = self._arrays
+        if self._tables is not None and (features := self._tables.task.features) is not None:
+            parts = parts.replace(features=features.rows.swapaxes(-2, -3))
+        if not is_traced(self):
+            return parts.on_host()
+        if parts.noise is not None and not is_traced(parts.noise) and not np.any(parts.noise):
+            parts = parts.replace(noise=None)
+        return parts.on_device()
+
+    @derived
+    def _parts(self) -> Parts:
+        """The settled arrays. Concrete ones need not be valid, so that a gradient can be read."""
+        return self._checked if is_traced(self) else self._leaves().settled()
+
+    @derived
+    def _checked(self) -> Parts:
+        """The settled arrays of a valid model."""
+        parts = self._leaves()
+        if self._tables is not None:
+            return parts
+        return checked(parts, parts.settled if is_traced(self) else lambda: self._parts)
 
     @property
     def horizon(self) -> int:
-        return self._parts.horizon
+        return self._arrays.horizon
 
     @property
     def states(self) -> int:
-        return self._rewards.shape[1]
+        return self._arrays.states
 
     @property
     def actions(self) -> int:
-        return self._rewards.shape[2]
+        return self._arrays.actions
 
     @property
     def dim(self) -> int:
-        return self.states * self.actions if self._features is None else self._features.shape[-1]
+        return self._arrays.dim if self._tables is None else self._tables.task.dim
 
     @property
     def initial(self) -> np.ndarray:
-        return self._initial
+        return self._parts.initial
 
     @property
     def reward_noise(self) -> Noise:
-        return self._reward_noise
+        parts = self._parts
+        if parts.noise is None:
+            return "bernoulli" if parts.bernoulli else 0.0
+        return parts.noise if parts.stack or is_traced(parts) else float(parts.noise)
 
     @property
     def stationary(self) -> bool:
-        """Whether all steps have the same transitions, rewards, features and available actions."""
-        return (
-            self._transitions.stationary
-            and len(self._rewards) == 1
-            and (self._features is None or self._features.ndim == 3)
-            and (self._available is None or len(self._available) == 1)
-        )
+        """Whether all steps have the same transitions, rewards, features and available actions.
+
+        In a traced model only the shapes can show this: no array may have an axis of H steps.
+        """
+        return self._parts.stationary
 
     @property
     def rewards(self) -> np.ndarray:
         """Mean rewards, [H,S,A]. A forbidden action has 0."""
-        return self._over_steps(self._rewards)
+        return self._over_steps(self._parts.rewards)
 
     @property
     def available(self) -> np.ndarray:
         """Which actions may be played, booleans [H,S,A]."""
-        allowed = True if self._available is None else self._available
-        return np.broadcast_to(allowed, (self.horizon, self.states, self.actions))
+        parts = self._parts
+        allowed = True if parts.available is None else parts.available
+        shape = *parts.stack, self.horizon, self.states, self.actions
+        return parts.xp.broadcast_to(allowed, shape)
 
     @property
     def features(self) -> np.ndarray:
         """φ, [S,A,d], or [H,S,A,d] if steps differ. One-hot features are built when asked for."""
-        if self._features is None:
-            require_entries("the size of dense one-hot features", self.dim**2, _MAX_SHOWN)
-            return np.eye(self.dim).reshape(self.states, self.actions, self.dim)
-        return self._features
+        if (features := self._features) is not None:
+            return features
+        require_entries("the size of dense one-hot features", self.dim**2, _MAX_SHOWN)
+        xp = jnp if is_traced(self) else np
+        features, stack = (
+            xp.eye(self.dim).reshape(self.states, self.actions, -1),
+            self._arrays.stack,
+        )
+        return xp.broadcast_to(features, (*stack, *features.shape)) if stack else features
+
+    @property
+    def _features(self) -> Any:
+        """`features`, or None if none were given."""
+        phi = self._parts.features
+        return phi if phi is None or phi.shape[-4] > 1 else phi[..., 0, :, :, :]
 
     @property
     def transition_factors(self) -> np.ndarray:
         """Ψ, [H,d,S]."""
-        if self._linear is not None:
-            return self._over_steps(self._linear[0])
+        parts = self._parts
+        if parts.factors is not None:
+            return self._over_steps(parts.factors)
         self._require_one_hot("transition_factors")
-        assert isinstance(self._transitions, Successors)
-        size = len(self._transitions.successors) * self.dim * self.states
+        size = parts.probabilities[..., 0].size * self.states
         require_entries("the size of the dense transition table", size, _MAX_SHOWN)
-        return self._over_steps(self._transitions.table().reshape(-1, self.dim, self.states))
+        return self._over_steps(parts.table().reshape(*parts.stack, -1, self.dim, self.states))
 
     @property
     def reward_weights(self) -> np.ndarray:
         """θ, [H,d]."""
-        if self._linear is not None:
-            return self._over_steps(self._linear[1])
+        parts = self._parts
+        if parts.weights is not None:
+            return self._over_steps(parts.weights)
         self._require_one_hot("reward_weights")
-        return self._over_steps(self._rewards.reshape(-1, self.dim))
+        return self._over_steps(parts.rewards.reshape(*parts.stack, -1, self.dim))
 
-    def _over_steps(self, array: np.ndarray) -> np.ndarray:
-        return np.broadcast_to(array, (self.horizon, *array.shape[1:]))
+    def _over_steps(self, array: Any) -> Any:
+        stack, xp = self._arrays.stack, jnp if is_traced(self) else np
+        return xp.broadcast_to(array, (*stack, self.horizon, *array.shape[len(stack) + 1 :]))
 
     def _require_one_hot(self, name: str) -> None:
-        if self._features is not None:
+        if self._parts.features is not None:
             raise AttributeError(
                 f"this model has no {name}: it is made of tables, which need not be linear in "
                 "the features it was given"
             )
 
+    def with_rewards(self, rewards: ArrayLike) -> "LinearMDP":
+        """Return the same model with other mean rewards, [S,A] or [H,S,A].
+
+        They need not be linear in the features. Those of forbidden actions are ignored.
+        """
+        require_single(self, "with_rewards")
+        steps = Steps(self.horizon)
+        table = read_array("rewards", rewards, infinite=True)
+        table = steps.lead("rewards", table, {"S": self.states, "A": self.actions})
+        steps.horizon()
+        if self._tables is None and (is_traced(self) or not is_traced(table)):
+            mdp = _holding(self._arrays.replace(rewards=table, weights=None))
+            _ = is_traced(mdp) or mdp._checked
+            return mdp
+        # The rest is checked and settled already.
+        parts = self._checked.replace(rewards=table, weights=None)
+        parts = parts.on_device() if is_traced(parts) else parts
+        if parts.available is not None:
+            parts = parts.replace(rewards=parts.xp.where(parts.available, parts.rewards, 0))
+        invalid = check_rewards(parts)
+        if is_traced(invalid):
+            factor = jnp.where(invalid, jnp.nan, 1) + 0 * parts.initial[0]
+            parts = parts.replace(rewards=parts.rewards * factor)
+        if (old := self._tables) is None:
+            return _holding(parts)
+        tables = LoopTables.unsolved(parts, finite_task([parts], old.task.features), old.dynamics)
+        return _holding(parts, tables.solved(parts, parts.optimal_q()))
+
     def backup(self, step: int, values: ArrayLike) -> np.ndarray:
         """Return r_h + P_h·V as [S,A], for values [S] of the next step; −inf where forbidden."""
         step = whole_number("step", step, 0, self.horizon - 1)
-        values = as_vector(real_array("values", values), self.states)
-        if values.shape != (self.states,):
-            raise ValueError(f"values must have shape ({self.states},), not {values.shape}")
-        return induction.backup(self._parts, step, values)
+        given = as_vector(read_array("values", values), self.states)
+        if given.shape != (self.states,):
+            raise ValueError(f"values must have shape ({self.states},), not {given.shape}")
+        require_single(self, "backup")
+        return (self._checked.on_device() if is_traced(given) else self._checked).backup(
+            step, given
+        )
 
-    @cached_property
+    @derived
     def optimal_q(self) -> np.ndarray:
         """Q*, [H,S,A]; −inf where forbidden."""
-        return induction.optimal_q(self._parts)
+        return self._checked.optimal_q()
 
-    @cached_property
-    def _reachable(self) -> np.ndarray:
-        return induction.reachable(self._parts, self.initial)
-
-    @cached_property
-    def _one_hot(self) -> bool:
-        return self._features is None or one_hot_order(self._features) is not None
-
-    @cached_property
+    @derived
     def task(self) -> Task:
         """What an agent may know: the features, the sizes and the reward bounds."""
-        return finite_task(self)
+        return finite_task([self._checked]) if self._tables is None else self._tables.task
 
-    @cached_property
+    @derived
     def _identity(self) -> dict[str, Any]:
-        return finite_identity(self._parts, self.initial, self.reward_noise)
+        return self._checked.identity()
+
+    @derived
+    def _outline(self) -> "LinearMDP":
+        if self._tables is not None:
+            return self
+        parts = self._checked
+        task = finite_task([parts]) if is_traced(self) else self.task
+        return self._with(parts, LoopTables.unsolved(parts, task))
+
+    @derived
+    def _prepared(self) -> "LinearMDP":
+        if self._tables is not None:
+            return self
+        outline = self._outline
+        parts, q = outline._checked, (outline if is_traced(self) else self).optimal_q
+        return self._with(parts, outline._tables.solved(parts, q))
+
+    def _with(self, parts: Parts, tables: LoopTables) -> "LinearMDP":
+        mdp = _holding(parts, tables)
+        if parts.xp is np:  # a stack's rows are copied when they are picked
+            order = "K" if parts.stack else "C"
+            mdp = unshared(jax.tree.map(lambda x: np.asarray(x, order=order), mdp))
+        mdp._source = self._source
+        return mdp
+
+    # What a loop asks of any model. It is quick if the model is `prepared`.
+
+    def during(self, episode: Array, function: Callable[[Self], T]) -> T:
+        """Apply `function` to the model in force in an episode."""
+        return function(self)
+
+    def play(
+        self, act: Actor, key: PRNGKeyArray, start: Array | None = None
+    ) -> tuple[Trajectory, tuple[Any, Any]]:
+        """Play one episode. Return what the agent saw, and the true states and next states."""
+        return self._outline._tables.play(act, key, start)
+
+    def episode_regret(self, policy: Policy) -> Array:
+        """Return V* − V^π for a plan's `policy`, in float32."""
+        return loop.episode_regret(self._prepared._tables, policy)
 
     def __repr__(self) -> str:
+        if not hasattr(self._arrays.initial, "shape"):  # JAX fills pytrees with placeholders too
+            return f"LinearMDP(horizon={self.horizon})"
         sizes = f"states={self.states}, actions={self.actions}, dim={self.dim}"
-        return self._source or f"LinearMDP({sizes}, horizon={self.horizon})"
+        stack = "".join(f"{count} × " for count in self._arrays.stack)
+        return self._source or f"{stack}LinearMDP({sizes}, horizon={self.horizon})"
+
+
+def _holding(parts: Parts, tables: LoopTables | None = None) -> LinearMDP:
+    if tables is not None and tables.task.features is not None:
+        parts = parts.replace(features=None)  # the task has them
+    return LinearMDP.tree_unflatten(None, (parts, tables))
+
+
+def require_single(mdp: LinearMDP, name: str) -> None:
+    if stack := mdp._arrays.stack:
+        raise ValueError(
+            f"{name} takes one model, not a stack of shape {stack}. Map it over the stack with "
+            "jax.vmap, or pick one with jax.tree.map(lambda x: x[i], stack)"
+        )
 
 
 def from_tables(
@@ -208,7 +369,7 @@ def from_tables(
 def from_parts(
     parts: Parts, initial: ArrayLike | None = None, reward_noise: Noise = 0.0
 ) -> LinearMDP:
-    """Build a model from parts that are known to be right."""
+    """Build a model from arrays that have the shapes of `Parts` already, without a copy."""
     mdp = LinearMDP.__new__(LinearMDP)
     mdp._hold(parts, initial, reward_noise)
     return mdp

@@ -1,29 +1,565 @@
-"""What a finite model is made of, once its arguments have been read and checked."""
+"""The arrays of a finite model, and its mathematics: P·V, backward induction and the checks.
 
-from typing import NamedTuple
+One text serves NumPy, for concrete models in float64, and JAX, for traced ones. Axes are counted
+from the right, so it also serves a stack of models, whose arrays have further axes in front.
+"""
 
+import dataclasses
+import functools
+import hashlib
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from lsvi_jax.models.transitions import Factors, Successors
+from lsvi_jax.checks import whole_number
+from lsvi_jax.primitives.precision import is_traced, namespace, unshared
+from lsvi_jax.primitives.products import dot, most_of_any_run
+from lsvi_jax.primitives.pytrees import pytree, static
 
-
-class Parts(NamedTuple):
-    """An axis of steps has length H, or one where all steps are alike."""
-
-    transitions: Factors | Successors
-    rewards: np.ndarray  # [steps,S,A]
-    horizon: int
-    features: np.ndarray | None = None  # [S,A,d] or [H,S,A,d]; None is one-hot
-    available: np.ndarray | None = None  # [steps,S,A]; None is every action
-    linear: tuple[np.ndarray, np.ndarray] | None = None  # Ψ and θ, if they define the model
+MAX_TABLE = 2**28  # entries of one table
+ROW_TOLERANCE = 1e-5  # accepts rows rounded to float32 or typed with six decimals
+_SIGN_CHECK_WORK = 10**10  # multiplications to prove a signed model's probabilities non-negative
+_DIGEST_BLOCK = 2**20  # numbers copied at once
 
 
-def one_hot_order(phi: np.ndarray) -> np.ndarray | None:
+@pytree
+class Parts:
+    """What a finite model is made of. An axis of steps has length H, or 1 to serve every step.
+
+    P_h is `probabilities` if there are any, and else φ·Ψ_h.
+    """
+
+    horizon: int = static()
+    rewards: Any = None  # [steps,S,A]; None until `settled` has computed φ·θ
+    features: Any = None  # φ, [steps,S,A,d]; None is one-hot
+    factors: Any = None  # Ψ, [steps,d,S]
+    weights: Any = None  # θ, [steps,d]
+    probabilities: Any = None  # [steps,S,A,slots]; a spare slot has probability zero
+    successors: Any = None  # each slot's next state; None if slot b is state b
+    available: Any = None  # [steps,S,A]; None is every action
+    initial: Any = None  # [S]
+    noise: Any = None  # the standard deviation of Gaussian noise on the rewards
+    bernoulli: bool = static(default=False)
+    is_settled: bool = static(default=False)
+    one_hot: bool = static(default=False)  # known once settled
+
+    def replace(self, **fields: Any) -> Self:
+        return dataclasses.replace(self, **fields)
+
+    def on_host(self) -> Self:
+        """Return the parts in NumPy, with float64."""
+        return jax.tree.map(lambda x: np.asarray(x, _dtype(x, np.float64)), self)
+
+    def on_device(self, dtype: Any = float) -> Self:
+        return jax.tree.map(lambda x: jnp.asarray(x, _dtype(x, dtype)), unshared(self))
+
+    @property
+    def xp(self) -> Any:
+        return namespace(self.initial)
+
+    @property
+    def stack(self) -> tuple[int, ...]:
+        """The shape of the stack; () for one model."""
+        return self.initial.shape[:-1]
+
+    @property
+    def states(self) -> int:
+        return self.initial.shape[-1]
+
+    @property
+    def actions(self) -> int:
+        return self.features.shape[-2] if self.rewards is None else self.rewards.shape[-1]
+
+    @property
+    def dim(self) -> int:
+        return self.states * self.actions if self.features is None else self.features.shape[-1]
+
+    @property
+    def steady(self) -> bool:
+        """Whether the transitions and the available actions are the same at every step."""
+        moves = (
+            (self.features, self.factors) if self.probabilities is None else (self.probabilities,)
+        )
+        return self._one_step(*moves, self.available)
+
+    @property
+    def stationary(self) -> bool:
+        return self.steady and self._one_step(self.rewards, self.features)
+
+    def _one_step(self, *arrays: Any) -> bool:
+        return all(x is None or x.shape[len(self.stack)] == 1 for x in arrays)
+
+    def at(self, array: Any, h: Any) -> Any:
+        """Return step h of one of the arrays."""
+        return on_step(array, h, len(self.stack))
+
+    def _rows(self, array: Any, h: Any) -> Any:
+        """Return step h of an array [steps,S,A,n] as a matrix [S·A, n]."""
+        return self.at(array, h).reshape(*self.stack, -1, array.shape[-1])
+
+    def expect(self, h: Any, values: Any) -> Any:
+        """Return P_h·V as [S,A]."""
+        if self.probabilities is None:
+            pairs = matvec(self._rows(self.features, h), matvec(self.at(self.factors, h), values))
+        elif self.successors is None:
+            pairs = matvec(self._rows(self.probabilities, h), values)
+        else:
+            listed = self._rows(self.successors, h)
+            if self.stack:
+                flat = listed.reshape(*self.stack, -1)
+                reached = self.xp.take_along_axis(values, flat, axis=-1).reshape(listed.shape)
+            else:
+                reached = values[..., listed]
+            pairs = einsum("...b,...b->...", self._rows(self.probabilities, h), reached)
+        return pairs.reshape(*pairs.shape[:-1], self.states, self.actions)
+
+    def push(self, h: Any, pairs: Any) -> Any:
+        """Return Σ pairs(s,a)·P_h(·|s,a) as [S]: the transpose of `expect`."""
+        pairs = pairs.reshape(*pairs.shape[:-2], -1)
+        if self.probabilities is None:
+            mean_feature = matvec(self._rows(self.features, h).mT, pairs)
+            return matvec(self.at(self.factors, h).mT, mean_feature)
+        if self.successors is None:
+            return matvec(self._rows(self.probabilities, h).mT, pairs)
+        flows = pairs[..., None] * self._rows(self.probabilities, h)
+        return sum_by_state(flows, self._rows(self.successors, h), self.states, 2)
+
+    def backup(self, h: Any, values: Any, forbidden: float = -np.inf) -> Any:
+        """Return r_h + P_h·V as [S,A], and `forbidden` for an action that is."""
+        q = self.at(self.rewards, h) + self.expect(h, values)
+        if self.available is None:
+            return q
+        return self.xp.where(self.at(self.available, h), q, forbidden)
+
+    def optimal_q(self) -> Any:
+        def step(values: Any, h: Any) -> tuple[Any, Any]:
+            q = self.backup(h, values)
+            return largest(q), q
+
+        q = scan(step, self.xp.zeros_like(self.initial), self.horizon, reverse=True)[1]
+        return read_only(self.xp.moveaxis(q, 0, -3))
+
+    def reachable(self) -> Any:
+        """Return [H,S]: whether some policy has a chance of being in a state at a step."""
+        xp, sizes = self.xp, None
+        if self.probabilities is None and (xp is jnp or _is_signed(self)):
+            sizes = self.replace(features=abs(self.features), factors=abs(self.factors))
+        rounding = 1e-13 if self.initial.dtype == np.float64 else 1e-5
+        everything = xp.ones(self.actions, bool)
+
+        def step(here: Any, h: Any) -> tuple[Any, Any]:
+            allowed = everything if self.available is None else self.at(self.available, h)
+            pairs = xp.where(here[..., None], allowed, False).astype(self.initial.dtype)
+            # Where signed terms cancel, rounding is all that is left.
+            floor = 0 if sizes is None else rounding * sizes.push(h, pairs)
+            return self.push(h, pairs) > floor, here
+
+        reached = scan(step, self.initial > 0, self.horizon, until_fixed=self.steady)[1]
+        return read_only(xp.moveaxis(reached, 0, -2))
+
+    def table(self) -> Any:
+        """Return the listed probabilities as [steps,S,A,S]."""
+        if self.successors is None:
+            return self.probabilities
+        return sum_by_state(self.probabilities, self.successors, self.states, 1)
+
+    def settled(self) -> Self:
+        """Return the form in which the model is solved, played and recognised.
+
+        Rewards become a table and rows sum to 1. What only values can show is used if they are
+        concrete: equal steps, one-hot features, rows that are mostly zero, and an idle mask.
+        """
+        if self.is_settled:
+            return self
+        xp, concrete = self.xp, self.xp is np
+        once = functools.partial(squeeze_steps, axis=len(self.stack))
+        names = "features", "factors", "weights", "available"
+        parts = self.replace(**{name: once(getattr(self, name)) for name in names})
+        if concrete and parts.available is not None and parts.available.all():
+            parts = parts.replace(available=None)
+        if concrete and parts.noise is not None and not parts.noise.any():
+            parts = parts.replace(noise=None)
+        order = one_hot_order(parts.features) if concrete else None
+        if parts.probabilities is None and order is not None:
+            parts = parts.replace(probabilities=parts.factors[..., order, :])
+        if parts.probabilities is not None and parts.successors is None:
+            parts = parts._with_rows_listed()
+        if concrete and parts.successors is not None:
+            in_order = np.arange(parts.states)
+            if parts.successors.shape[-1] == parts.states and (parts.successors == in_order).all():
+                parts = parts.replace(successors=None)
+        rewards = parts.rewards
+        if rewards is None and parts._one_step(parts.features):
+            rewards = einsum("...sad,...hd->...hsa", parts.at(parts.features, 0), parts.weights)
+        elif rewards is None:
+            rewards = einsum("...hsad,...hd->...hsa", parts.features, parts.weights)
+        if parts.available is not None:
+            rewards = xp.where(parts.available, rewards, 0.0)
+        one_hot = parts.features is None or order is not None
+        parts = parts.replace(rewards=once(rewards), is_settled=True, one_hot=one_hot)
+        return jax.tree.map(read_only, parts)
+
+    def _with_rows_listed(self) -> Self:
+        xp, table, order = self.xp, self.probabilities, None
+        if self.available is not None:  # a forbidden action leads to state 0
+            used = rows_in_use(self.available, table.shape[-4])
+            table = xp.where(used[..., None], table, np.arange(self.states) == 0)
+        if xp is jnp:
+            kept = jnp.where(table < 0, 0, table)
+            return self.replace(probabilities=kept / lax.stop_gradient(kept.sum(-1, keepdims=True)))
+        table = squeeze_steps(table, -4)
+        slots = max(1, int((table > 0).sum(axis=-1).max()))
+        # With more slots, a dense product beats gathering.
+        if slots <= max(8, self.states // 4) and not (table > 0).all():
+            steps = np.moveaxis(table, -4, 0)
+            firsts = [np.argsort(t <= 0, kind="stable")[..., :slots].astype("i4") for t in steps]
+            order = np.stack(firsts, axis=-4)
+            table = np.take_along_axis(table, order, axis=-1)
+        kept = np.maximum(table, 0, order="C")
+        with np.errstate(invalid="ignore"):  # a gradient is a model too, and its rows may be zero
+            kept /= kept.sum(axis=-1, keepdims=True)
+        return self.replace(probabilities=kept, successors=order)
+
+    def poisoned(self, invalid: Any) -> Self:
+        """Return the parts with NaN for every number where `invalid`: a factor, as in gradients."""
+
+        def poison(x: Any) -> Any:
+            factor = jnp.where(invalid, jnp.nan, 1).astype(x.dtype)
+            return x * factor.reshape(*self.stack, *(1,) * (x.ndim - len(self.stack)))
+
+        names = "rewards", "factors", "weights", "probabilities", "initial"
+        return self.replace(**{name: jax.tree.map(poison, getattr(self, name)) for name in names})
+
+    def identity(self) -> dict[str, Any]:
+        """Return what tells settled models apart. It never changes: stored sweeps match by it.
+
+        A key for a later feature appears only in the models that use that feature.
+        """
+        moves = [self.factors]
+        if self.probabilities is not None:
+            slots = np.arange(self.states) if self.successors is None else self.successors
+            listed = np.broadcast_to(slots.astype(np.int32), self.probabilities.shape)
+            moves = [listed, self.probabilities]
+        noise = (
+            0.0 if self.noise is None else digest(self.noise) if self.stack else self.noise.item()
+        )
+        identity = {name: getattr(self, name) for name in ("states", "actions", "dim", "horizon")}
+        identity |= {
+            "reward_noise": "bernoulli" if self.bernoulli else noise,
+            "features": "one-hot" if self.features is None else digest(self.features),
+            "transitions": digest(*moves),
+            # Digest the numbers given: products of them may round differently on another machine.
+            "rewards": digest(self.rewards if self.weights is None else self.weights),
+            "initial": digest(self.initial),
+        }
+        if self.available is not None:
+            identity["available"] = digest(self.available.astype(np.uint8))
+        return identity | ({"instances": math.prod(self.stack)} if self.stack else {})
+
+
+def digest(*arrays: np.ndarray) -> str:
+    hasher = hashlib.sha256()
+    for array in arrays:
+        flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
+        for at in range(0, array.size, _DIGEST_BLOCK):
+            hasher.update((flat[at : at + _DIGEST_BLOCK] + 0).data)  # adding 0 turns −0.0 into 0.0
+    return hasher.hexdigest()[:16]
+
+
+def one_hot_order(features: np.ndarray | None) -> np.ndarray | None:
     """Return each pair's coordinate, [S,A], if the features are the d distinct unit vectors."""
-    states, actions, dim = phi.shape[-3:]
-    if phi.ndim == 4 or dim != states * actions:
+    if features is None:
         return None
-    if np.count_nonzero(phi) != dim or (phi.max(axis=2) != 1).any():
+    steps, states, actions, dim = features.shape[-4:]
+    if steps > 1 or dim != states * actions:
+        return None
+    phi = features[(0,) * (features.ndim - 3)]
+    if np.count_nonzero(phi) != dim or (phi.max(axis=2) != 1).any() or (features != phi).any():
         return None
     order = phi.argmax(axis=2)
     return order if len(np.unique(order)) == dim else None
+
+
+# The checks. Each raises for concrete arrays, and for traced ones says whether it would have.
+
+
+def refuse(bad: Any, rank: int, explain: Callable[[tuple[int, ...]], str]) -> Any:
+    """Raise `explain(index)` at the first fault. Axes before the last `rank` are a stack's."""
+    if namespace(bad) is jnp:
+        return bad.any(axis=tuple(range(-rank, 0)))
+    if bad.any():
+        index = tuple(np.argwhere(bad)[0].tolist())
+        instance = ", ".join(map(str, index[: len(index) - rank]))
+        raise ValueError((f"in instance {instance}, " if instance else "") + explain(index))
+    return False
+
+
+def _place(index: tuple[int, ...]) -> str:
+    return "step {}, state {}, action {}".format(*index[-3:])
+
+
+def rows_in_use(available: Any, steps: int) -> Any:
+    """Say which rows of transitions [steps,S,A] belong to an action that is ever available."""
+    if available is None:
+        return np.True_
+    return available.any(axis=-3, keepdims=True) if steps == 1 else available
+
+
+def check_rows(sums: Any, lowest: Any, available: Any, remedy: str = "") -> Any:
+    """Refuse used rows, given by their sums and minima [steps,S,A], that are no distributions."""
+    used = rows_in_use(available, sums.shape[-3])
+    rule = f"Each row must be a probability distribution over next states{remedy}"
+
+    def negative(i: tuple[int, ...]) -> str:
+        return (
+            f"the transitions at {_place(i)} hold the negative probability {lowest[i]:.6g}. {rule}"
+        )
+
+    def uneven(i: tuple[int, ...]) -> str:
+        forbid = "" if sums[i] else ". To forbid the action instead, pass available="
+        return f"the transitions at {_place(i)} sum to {sums[i]:.6g}, not 1. {rule}{forbid}"
+
+    invalid = refuse((lowest < -ROW_TOLERANCE / 10) & used, 3, negative)
+    return invalid | refuse((abs(sums - 1) > ROW_TOLERANCE) & used, 3, uneven)
+
+
+def check_available(available: Any) -> Any:
+    def explain(i: tuple[int, ...]) -> str:
+        when = f" at step {i[-2]}" if squeeze_steps(available, -3).shape[-3] > 1 else ""
+        return (
+            f"state {i[-1]} has no available action{when}. Every state needs one: give a terminal "
+            "state or a wall an action that leads to itself and pays 0"
+        )
+
+    return available is not None and refuse(~available.any(axis=-1), 2, explain)
+
+
+def check_initial(initial: Any) -> Any:
+    least, total = initial.min(axis=-1), initial.sum(axis=-1)
+    return refuse(
+        (least < 0) | (abs(total - 1) > ROW_TOLERANCE),
+        0,
+        lambda i: (
+            f"initial must be non-negative and sum to 1, but its least entry is {least[i]:.6g} "
+            f"and its sum {total[i]:.6g}"
+        ),
+    )
+
+
+def check_rewards(parts: Parts) -> Any:
+    """Check the rewards of settled parts, and their noise."""
+    means, invalid = parts.rewards, _check_finite(parts, "rewards")
+    if parts.noise is not None:
+        invalid |= refuse(parts.noise < 0, 0, lambda _: "reward_noise must not be negative")
+    return invalid | (
+        parts.bernoulli
+        and refuse(
+            abs(means - 0.5) > 0.5 + ROW_TOLERANCE / 10,
+            3,
+            lambda i: (
+                f"Bernoulli rewards need means in [0, 1], but the mean at {_place(i)} is "
+                f"{means[i]:.6g}. Rescale the rewards, or give reward_noise a number"
+            ),
+        )
+    )
+
+
+def _check_finite(parts: Parts, name: str) -> Any:
+    if (array := getattr(parts, name)) is None:
+        return False
+    return refuse(
+        ~parts.xp.isfinite(array),
+        array.ndim - len(parts.stack),
+        lambda _: (
+            f"the model's {name} must not be NaN or infinite. A model that was built from invalid "
+            "arrays under jit or vmap holds NaN: build it outside them to learn the cause"
+        ),
+    )
+
+
+def check_transitions(parts: Parts) -> Any:
+    """Check all but the rewards."""
+    names = "features", "factors", "probabilities", "initial", "noise"
+    faults = [_check_finite(parts, name) for name in names]
+    faults += [check_available(parts.available), check_initial(parts.initial)]
+    if (rows := parts.probabilities) is None:
+        sums = einsum("...hsad,...hd->...hsa", parts.features, parts.factors.sum(axis=-1))
+        faults.append(check_rows(sums, _lowest(parts, sums.shape), parts.available))
+    else:
+        remedy = "; a terminal state should lead to itself"
+        faults.append(check_rows(rows.sum(axis=-1), rows.min(axis=-1), parts.available, remedy))
+    return functools.reduce(operator.or_, faults)
+
+
+def _is_signed(parts: Parts) -> Any:
+    return (parts.features.min() < 0) | (parts.factors.min() < 0)
+
+
+def _lowest(parts: Parts, shape: tuple[int, ...]) -> Any:
+    """Return each row's least entry in φ·Ψ, [steps,S,A], or 0 where it cannot be negative."""
+    xp, (steps, states, actions) = parts.xp, shape[-3:]
+    # A huge signed model is checked at evenly spaced states only: the cost is quadratic.
+    checked = np.arange(0, states, -(-steps * states**2 * actions * parts.dim // _SIGN_CHECK_WORK))
+    size = min(len(checked), -(-128 // actions))
+    blocks = np.resize(checked, (-(-len(checked) // size), size))
+
+    def least(_: Any, turn: Any) -> tuple[Any, Any]:
+        h, block = turn // len(blocks), xp.asarray(blocks)[turn % len(blocks)]
+        phi = parts.at(parts.features, h)[..., block, :, :].reshape(*parts.stack, -1, parts.dim)
+        psi = parts.at(parts.factors, h)
+        return _, (phi @ psi if xp is np else dot(phi, psi)).min(axis=-1)
+
+    def search() -> Any:
+        found = xp.moveaxis(scan(least, xp.zeros(()), steps * len(blocks))[1], 0, -2)
+        found = found.reshape(*parts.stack, steps, -1, actions)
+        return (
+            found[..., np.searchsorted(checked, np.arange(states), "right") - 1, :]
+            * (np.isin(np.arange(states), checked)[:, None])
+        )
+
+    def zeros() -> Any:
+        return xp.zeros(shape, parts.initial.dtype)
+
+    if xp is np:
+        return search() if _is_signed(parts) else zeros()
+    parts = lax.stop_gradient(parts)
+    return lax.cond(most_of_any_run(_is_signed(parts)), search, zeros)
+
+
+def checked(parts: Parts, settled: Callable[[], Parts]) -> Parts:
+    """Return `settled()`, if the parts are a model. If not, raise or, when traced, give NaN."""
+    if parts.xp is jnp and parts.is_settled:
+        return parts
+    invalid, result = check_transitions(parts), settled()
+    invalid |= check_rewards(result)
+    return result if parts.xp is np else result.poisoned(invalid)
+
+
+def require_size(horizon: int, states: int, actions: int) -> None:
+    if horizon * states * actions > MAX_TABLE:
+        raise ValueError(
+            f"horizon × states × actions is {horizon * states * actions:,}, above the limit of "
+            f"{MAX_TABLE:,} for a finite model. Make it smaller, or write it as a Simulator"
+        )
+
+
+def require_entries(product: str, entries: int, limit: int = MAX_TABLE) -> None:
+    if entries > limit:
+        raise ValueError(f"{product} is {entries:,}, above the limit of {limit:,}. Make it smaller")
+
+
+def checked_sizes(horizon: int, states: int, actions: int) -> tuple[int, int, int]:
+    horizon, states = whole_number("horizon", horizon), whole_number("states", states)
+    actions = whole_number("actions", actions)
+    require_size(horizon, states, actions)
+    return horizon, states, actions
+
+
+# What NumPy and JAX spell differently.
+
+
+class derived:
+    """A property that is kept if its owner is concrete. A kept tracer could outlive its trace."""
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self.function, self.__doc__ = function, function.__doc__
+
+    def __get__(self, owner: Any, kind: Any = None) -> Any:
+        if owner is None:
+            return self
+        value = self.function(owner)
+        if not is_traced(owner):
+            vars(owner)[self.function.__name__] = value
+        return value
+
+
+def _dtype(x: Any, floats: Any) -> Any:
+    kind = np.dtype(getattr(x, "dtype", float)).kind
+    return {"i": np.int32, "b": bool}.get(kind, floats)
+
+
+def read_only(array: Any) -> Any:
+    if isinstance(array, np.ndarray):
+        array = array.view()
+        array.flags.writeable = False
+    return array
+
+
+def on_step(array: Any, h: Any, axis: int = 0) -> Any:
+    h, axis = h if array.shape[axis] > 1 else 0, axis % array.ndim
+    if isinstance(h, int | np.integer):
+        return array[(slice(None),) * axis + (h,)]
+    return lax.dynamic_index_in_dim(array, h, axis, keepdims=False, allow_negative_indices=False)
+
+
+def squeeze_steps(array: Any, axis: int = 0) -> Any:
+    """Keep only the first step of a concrete array, if all are equal."""
+    if not isinstance(array, np.ndarray):
+        return array
+    steps = np.moveaxis(array, axis, 0)
+    alike = all(np.array_equal(steps[0], step) for step in steps[1:])
+    return np.moveaxis(steps[:1], 0, axis) if alike else array
+
+
+def einsum(formula: str, *arrays: Any) -> Any:
+    if namespace(*arrays) is np:
+        return np.einsum(formula, *arrays)
+    return jnp.einsum(formula, *arrays, precision="highest")
+
+
+def matvec(matrix: Any, vector: Any) -> Any:
+    product = np.matmul if namespace(matrix, vector) is np else dot
+    if matrix.ndim == 2:
+        return product(vector, matrix.T)
+    return product(matrix, vector[..., None])[..., 0]
+
+
+def largest(q: Any) -> Any:
+    """Return the maximum over the actions. NumPy is slow to reduce a short last axis."""
+    if namespace(q) is np and q.shape[-1] <= 8:
+        return functools.reduce(np.maximum, np.moveaxis(q, -1, 0))
+    return q.max(axis=-1)
+
+
+def sum_by_state(amounts: Any, successors: Any, states: int, rank: int) -> Any:
+    """Add up the last `rank` axes of `amounts` into one entry for each next state."""
+    lead = amounts.shape[:-rank]
+    size = math.prod(lead) * states
+    index = np.arange(0, size, states).reshape(*lead, *(1,) * rank) + successors
+    if namespace(amounts, successors) is np:
+        return np.bincount(index.ravel(), amounts.ravel(), size).reshape(*lead, states)
+    return jnp.zeros(size, amounts.dtype).at[index].add(amounts).reshape(*lead, states)
+
+
+def scan(
+    step: Callable[[Any, Any], tuple[Any, Any]],
+    carry: Any,
+    length: int,
+    *,
+    reverse: bool = False,
+    until_fixed: bool = False,
+) -> tuple[Any, Any]:
+    """`lax.scan` over 0 … length − 1, in NumPy if the carry is.
+
+    `until_fixed` promises that `step` ignores its index, so a carry that repeats ends the work.
+    """
+    if namespace(carry) is jnp:
+        return lax.scan(step, carry, jnp.arange(length, dtype=jnp.int32), reverse=reverse)
+    outputs: Any = None
+    for i in range(length)[:: -1 if reverse else 1]:
+        old, (carry, output) = carry, step(carry, i)
+        if output is not None:
+            outputs = (
+                np.empty((length, *output.shape), output.dtype) if outputs is None else outputs
+            )
+            outputs[i] = output
+        if until_fixed and np.array_equal(old, carry):
+            outputs[i:] = output
+            break
+    return carry, outputs

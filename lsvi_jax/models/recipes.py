@@ -7,9 +7,10 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from lsvi_jax.backends.internals import eval_context
+from lsvi_jax.backends.internals import Traced, eval_context, is_tracer, traced
 from lsvi_jax.models.programs import digest_program, key_and_index
 from lsvi_jax.primitives.precision import float64_scope, is_traced
 
@@ -23,6 +24,7 @@ class Code:
     """
 
     recipe: "Recipe"
+    digest: str
     settings: dict[str, Any]  # the Simulator's other arguments, and None for a function it lacks
     optimum_varies: bool  # whether `optimal_value` depends on the parameters
     sampler: Callable[..., Any] | None = None  # compiled by `random_episodes`
@@ -33,16 +35,22 @@ _known: weakref.WeakValueDictionary[Hashable, Code] = weakref.WeakValueDictionar
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Recipe:
-    """How to make a simulator inside compiled code, from parameters shaped as those in `like`."""
+    """How to make a simulator inside compiled code, from parameters shaped as those in `like`.
+
+    It is a simulator's static part, equal to any other whose functions traced alike.
+    """
 
     make: Callable[..., Any]
-    like: Mapping[str, np.ndarray]
+    like: Mapping[str, Any]
     x64: bool
 
     def simulator(self, parameters: Mapping[str, Any]) -> Any:
         if not self.x64:
-            narrow = {"f": np.float32, "i": np.int32}
-            parameters = {k: x.astype(narrow[x.dtype.kind]) for k, x in parameters.items()}
+            narrow = {"float64": np.float32, "int64": np.int32}
+            parameters = {
+                k: x.astype(narrow[str(x.dtype)]) if str(x.dtype) in narrow else x
+                for k, x in parameters.items()
+            }
         with jax.enable_x64(self.x64):
             return self.make(**parameters)
 
@@ -64,7 +72,7 @@ class Recipe:
             return model.reset(key), model.step(key, state, action, h), views, [best] * varies
 
         with eval_context(), float64_scope(), jax.enable_x64(self.x64):
-            like = {k: x.copy() for k, x in self.like.items()}
+            like = {k: jax.ShapeDtypeStruct(x.shape, x.dtype) for k, x in self.like.items()}
             key, index = key_and_index()
             state = jax.eval_shape(start, like, key)
             trace = jax.make_jaxpr(everything, return_shape=True)
@@ -75,7 +83,52 @@ class Recipe:
         structure = jax.tree.structure((like, result))
         code = _known.setdefault((digest, structure, absent, found["horizon"], self.x64), Code())
         code.recipe, code.optimum_varies, code.settings = self, found.pop("varies"), found
+        code.digest = digest
         return code
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Recipe) and self.code is other.code
+
+    def __hash__(self) -> int:
+        return hash(self.code)
+
+    def __repr__(self) -> str:
+        return f"Recipe({self.code.digest[:12]})"
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: x for name, x in vars(self).items() if name != "code"}
+
+
+def closure_converted(simulator: Any) -> tuple[Recipe, dict[str, Any]]:
+    """Return a recipe whose parameters are the caller's traced values that the functions read."""
+    kind, settings = type(simulator), {"horizon": simulator.horizon}
+    with float64_scope(), jax.enable_x64(simulator._x64):
+        key, index = key_and_index()
+        # After a step, a Python number from `reset` has taken on its dtype.
+        state = jax.eval_shape(
+            lambda k, i: simulator.step(k, simulator.reset(k), i, i)[0], key, index
+        )
+        arguments = {"reset": (key,), "step": (key, state, index, index)}
+        programs = {
+            name: traced(function, arguments.get(name, (state, index)))
+            for name in FUNCTIONS
+            if (function := getattr(simulator, name)) is not None
+        }
+    parameters = {}
+    for name, program in programs.items():
+        for i in [i for i, x in enumerate(program.consts) if is_tracer(x)]:
+            parameters[f"{name}_{i}"], program.consts[i] = program.consts[i], None
+
+    def call(program: Traced, *arguments: Any) -> Any:
+        pairs = zip(jax.tree.leaves(arguments), program.jaxpr.invars, strict=True)
+        return program(*(jnp.asarray(x, var.aval.dtype) for x, var in pairs))
+
+    def make(**given: Any) -> Any:
+        functions = {}
+        for name, program in programs.items():
+            consts = [given.get(f"{name}_{i}", x) for i, x in enumerate(program.consts)]
+            functions[name] = functools.partial(call, program._replace(consts=consts))
+        return kind(**functions, **settings)
+
+    like = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in parameters.items()}
+    return Recipe(make, like, simulator._x64), parameters

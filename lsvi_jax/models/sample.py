@@ -1,7 +1,4 @@
-"""A few episodes of random actions, by which a simulator is checked and recognised.
-
-Stored sweeps are matched by these episodes, so their draws never change.
-"""
+"""Play a simulator: one episode of a policy, and the random episodes by which it is recognised."""
 
 from typing import Any, NamedTuple
 
@@ -11,9 +8,81 @@ from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from lsvi_jax.backends.internals import eval_context
+from lsvi_jax.models.loop import Actor, uniforms
+from lsvi_jax.primitives.indexing import take
 from lsvi_jax.primitives.precision import float64_scope, unshared
+from lsvi_jax.task import Task, Trajectory, View
 
 _EPISODES = 16
+
+
+def episode(
+    simulator: Any, task: Task, act: Actor, key: PRNGKeyArray, start: Any = None
+) -> tuple[Trajectory, tuple[Any, Any], Array]:
+    """Return what the agent saw, the true states and next states, and the steps after the end.
+
+    After the end, features and rewards are zero, which a regression ignores. An action that does
+    not exist or is forbidden gets the reward NaN, which fails the run.
+    """
+    horizon = task.horizon
+    keys = jax.random.split(key, horizon + 2)
+    u = uniforms(keys[horizon], horizon)[0]
+
+    def step(carry: Any, inputs: Any) -> tuple[Any, Any]:
+        (state, view, was_over), (h, key, u) = carry, inputs
+        chosen = act(h, view, u)
+        action = jnp.clip(chosen, 0, task.actions - 1)
+        legal = chosen == action
+        if view.available is not None:
+            legal &= take(view.available, action)
+        with jax.enable_x64(simulator._x64):
+            moved, reward, done = simulator.step(key, state, action, h)
+            moved = jax.tree.map(lambda old, new: jnp.where(was_over, old, new), state, moved)
+            reward = jnp.where(was_over, 0, jnp.where(legal, jnp.asarray(reward, float), jnp.nan))
+            over = was_over | jnp.asarray(done, bool)
+            if not task.stationary:  # or else the last move teaches the other steps too
+                over = over | (h == horizon - 1)
+            # Never ask for the features of step H, which does not exist.
+            after = _view(simulator, moved, jnp.minimum(h + 1, horizon - 1), over)
+        seen = Trajectory(
+            *(view.features, action, reward.astype(u.dtype), after.features),
+            next_available=after.available,
+            observations=view.observation,
+            next_observations=after.observation,
+        )
+        return (moved, after, over), (seen, (state, moved), was_over)
+
+    with jax.enable_x64(simulator._x64):
+        state, over = jax.tree.map(jnp.asarray, simulator.reset(keys[horizon + 1])), jnp.bool(0)
+        state = state if start is None else _like(state, start)
+        first = state, _view(simulator, state, jnp.int32(0), over), over
+    return lax.scan(step, first, (jnp.arange(horizon, dtype=jnp.int32), keys[:horizon], u))[1]
+
+
+def _view(simulator: Any, state: Any, h: Array, over: Array) -> View:
+    mask, observe = simulator.available, simulator.observe
+    return View(
+        jnp.where(over, 0, jnp.asarray(simulator.features(state, h), jnp.float32)),
+        None if mask is None else jnp.asarray(mask(state, h), bool) | over,
+        None if observe is None else jnp.asarray(observe(state, h)),
+    )
+
+
+def _like(state: Any, start: Any) -> Any:
+    """Return `start` with the dtypes of a state from `reset`."""
+    try:
+        cast = jax.tree.map(
+            lambda x, y: jnp.asarray(y, None if x.weak_type else x.dtype), state, start
+        )
+    except (ValueError, TypeError):
+        cast = None
+    shapes = jax.tree.map(jnp.shape, state)
+    if cast is None or jax.tree.map(jnp.shape, cast) != shapes:
+        raise ValueError(
+            f"start must be a state such as the simulator's reset returns, of shape {shapes}, "
+            f"not {start!r:.60}"
+        )
+    return cast
 
 
 class Sample(NamedTuple):
@@ -28,45 +97,31 @@ class Sample(NamedTuple):
 
 
 def random_episodes(simulator: Any) -> Sample:
-    actions, code = simulator.actions, simulator._recipe.code  # the first checks the shapes
+    """Play the uniform policy. Stored sweeps are matched by these episodes: their draws stay."""
+    task, code = simulator.task, simulator._recipe.code  # the first checks the shapes
     parameters = unshared(simulator._parameters)
     with eval_context(), float64_scope():
         if code.sampler is None:
-            jitted = jax.jit(lambda given: _episodes(code.recipe.simulator(given), actions))
+            jitted = jax.jit(lambda given: _episodes(code.recipe.simulator(given), task))
             code.sampler = jitted.lower(parameters).compile({"xla_backend_optimization_level": 0})
         return jax.device_get(code.sampler(parameters))
 
 
-def _episodes(simulator: Any, actions: int) -> Sample:
-    horizon, available, observe = simulator.horizon, simulator.available, simulator.observe
+def _episodes(simulator: Any, task: Task) -> Sample:
+    def act(h: Array, view: View, u: Array) -> Array:
+        if (mask := view.available) is None:
+            return (u * task.actions).astype(jnp.int32)
+        return jnp.argmax(mask.cumsum() > u * mask.sum()).astype(jnp.int32)
 
-    def step(carry: Any, inputs: Any) -> tuple[Any, Sample]:
-        (state, over), (h, key, u) = carry, inputs
-        with jax.enable_x64(simulator._x64):
-            phi = jnp.where(over, 0, jnp.asarray(simulator.features(state, h), jnp.float32))
-            mask = None if available is None else jnp.asarray(available(state, h), bool)
-            finite = jnp.isfinite(0 if observe is None else observe(state, h)).all()
-        action = _choose(u, actions, mask)
-        with jax.enable_x64(simulator._x64):
-            moved, reward, done = simulator.step(key, state, action, h)
-            moved = jax.tree.map(lambda old, new: jnp.where(over, old, new), state, moved)
-            reward = jnp.where(over, 0, jnp.asarray(reward, float))
-            ended = over | jnp.asarray(done, bool)
-        return (moved, ended), Sample(phi, action, reward.astype(jnp.float64), over, mask, finite)
+    def one(key: PRNGKeyArray) -> Sample:
+        seen, (states, _), over = episode(simulator, task, act, key)
+        mask, finite = None, jnp.ones(task.horizon, bool)
+        if simulator.available is not None:  # as it is, also after the end
+            with jax.enable_x64(simulator._x64):
+                steps = jnp.arange(task.horizon, dtype=jnp.int32)
+                mask = lax.map(lambda x: jnp.asarray(simulator.available(*x)), (states, steps))
+        if seen.observations is not None:
+            finite = jnp.isfinite(seen.observations).reshape(task.horizon, -1).all(axis=1)
+        return Sample(seen.states, seen.actions, seen.rewards, over, mask, finite)
 
-    def episode(key: PRNGKeyArray) -> Sample:
-        keys = jax.random.split(key, horizon + 2)
-        words = jax.random.bits(keys[horizon], (horizon,), jnp.uint64) >> 32
-        with jax.enable_x64(simulator._x64):
-            state = jax.tree.map(jnp.asarray, simulator.reset(keys[horizon + 1]))
-        inputs = jnp.arange(horizon, dtype=jnp.int32), keys[:horizon], (words + 0.5) * 2.0**-32
-        return lax.scan(step, (state, jnp.asarray(False)), inputs)[1]
-
-    root = jax.random.key(0, impl="threefry2x32")
-    return lax.map(episode, jax.random.split(root, _EPISODES))
-
-
-def _choose(u: Array, actions: int, available: Array | None) -> Array:
-    if available is None:
-        return (u * actions).astype(jnp.int32)
-    return jnp.argmax(available.cumsum() > u * available.sum()).astype(jnp.int32)
+    return lax.map(one, jax.random.split(jax.random.key(0, impl="threefry2x32"), _EPISODES))

@@ -2,30 +2,40 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
+import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from lsvi_jax.backends.internals import eval_context
 from lsvi_jax.checks import real_number, whole_number
 from lsvi_jax.models.conformance import Traced, behaviour, check_episodes, check_functions
-from lsvi_jax.models.recipes import Recipe
-from lsvi_jax.models.sample import random_episodes
-from lsvi_jax.models.tasks import simulated_task
+from lsvi_jax.models.loop import Actor, reward_scales
+from lsvi_jax.models.parts import digest
+from lsvi_jax.models.programs import ClosedOverTracerError
+from lsvi_jax.models.recipes import FUNCTIONS, Recipe, closure_converted
+from lsvi_jax.models.sample import episode, random_episodes
 from lsvi_jax.primitives.precision import float64_scope, is_traced
-from lsvi_jax.task import Task
+from lsvi_jax.primitives.pytrees import is_key
+from lsvi_jax.task import Task, Trajectory
 
+T = TypeVar("T")
+_LEAVES = "_parameters", "task", "max_reward", "optimal_value"
+_KNOWN = "_source", "_traced", "_behaviour"  # what need not be found again once it is prepared
 MAX_STEP_NUMBERS = 2**26  # what a run holds before any history: Σ, and an episode's features
 
 
 # Compared by identity: the functions may be unhashable. `Recipe` finds those that do the same.
+@jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False)
 class Simulator:
     """An environment made of pure JAX functions over any pytree state.
 
-    The functions run under the float64 setting in force when the Simulator was made.
+    The functions run under the float64 setting in force when the Simulator was made. It is a
+    pytree. Traced values that the functions close over become leaves, so `jax.vmap` makes a stack.
 
     Args:
         reset: `reset(key) -> state`.
@@ -50,6 +60,8 @@ class Simulator:
     _x64: bool = dataclasses.field(
         init=False, repr=False, default_factory=lambda: jax.enable_x64.value
     )
+
+    _is_prepared = False  # then its leaves and `_recipe` say all there is to know
 
     def __post_init__(self) -> None:
         optional = [name for name in ("available", "observe") if getattr(self, name) is not None]
@@ -77,19 +89,98 @@ class Simulator:
     def _refresh(self) -> None:
         """Trace the functions again, and forget what is known of them if a global changed them."""
         old = vars(self._recipe).get("code")
-        if not self._parameters:
-            del vars(self)["_recipe"]
+        vars(self)["_recipe"] = dataclasses.replace(self._recipe)
         try:
             unchanged = self._recipe.code is old
+        except ClosedOverTracerError:
+            raise
         except Exception:
             vars(self).pop("_traced", None)
             _ = self._traced  # explains the fault
             raise
-        for name in () if unchanged else ("_traced", "_behaviour", "task", "_outline"):
+        for name in () if unchanged else ("_traced", "_behaviour", "task"):
             vars(self).pop(name, None)
+
+    @property
+    def _prepared(self) -> "Simulator":
+        """Never kept: the functions are traced anew, since what they read may have changed."""
+        if self._is_prepared and is_traced(self):
+            return self
+        try:
+            self._refresh()
+            recipe, parameters = self._recipe, self._parameters
+        except ClosedOverTracerError:
+            _ = self._traced  # explains any fault
+            recipe, parameters = closure_converted(self)
+        numbers = [
+            np.array(x) if isinstance(x, float) else x
+            for x in (self.max_reward, self.optimal_value)
+        ]
+        ready = self.tree_unflatten(recipe, (parameters, self.task, *numbers))
+        vars(ready).update({k: x for k, x in vars(self).items() if k in _KNOWN})
+        return ready
+
+    @property
+    def _outline(self) -> "Simulator":
+        return self._prepared
+
+    def tree_flatten_with_keys(self) -> tuple[list[Any], Recipe]:
+        ready = self if self._is_prepared else self._prepared
+        return [(jax.tree_util.GetAttrKey(k), getattr(ready, k)) for k in _LEAVES], ready._recipe
+
+    @classmethod
+    def tree_unflatten(cls, recipe: Recipe, children: Any) -> Self:
+        model = object.__new__(cls)
+        fields, settings = vars(model), recipe.code.settings
+        fields.update(zip(_LEAVES, children, strict=True), _recipe=recipe, _is_prepared=True)
+        fields.update(horizon=settings["horizon"], _x64=recipe.x64)
+        if (made := getattr(recipe.make, "__self__", None)) is not None and not recipe.like:
+            fields.update({name: getattr(made, name) for name in FUNCTIONS})
+            return model
+        for name in FUNCTIONS:
+            call = functools.partial(_call, recipe, model._parameters, name)
+            fields[name] = settings.get(name, call)
+        return model
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_with_keys_class(cls)
+
+    def _with_parameters(self, parameters: dict[str, Any]) -> Self:
+        """Return a prepared simulator with other values of parameters, but the same V*."""
+        others = [getattr(self, name) for name in _LEAVES[1:]]
+        return self.tree_unflatten(self._recipe, (self._parameters | parameters, *others))
+
+    @property
+    def _stack(self) -> tuple[int, ...]:
+        return np.shape(self.max_reward)
+
+    @property
+    def _first(self) -> "Simulator":
+        """A stack's first instance, which stands for the others in the checks."""
+        index = (0,) * len(self._stack)
+        parameters, *numbers = jax.tree.map(
+            lambda x: x[index], (self._parameters, self.max_reward, self.optimal_value)
+        )
+        first = self.tree_unflatten(self._recipe, (parameters, None, *numbers))
+        del vars(first)["task"]
+        return first
+
+    def during(self, episode: Array, function: Callable[[Self], T]) -> T:
+        """Apply `function` to the model in force in an episode."""
+        return function(self)
+
+    def play(
+        self, act: Actor, key: PRNGKeyArray, start: Any = None
+    ) -> tuple[Trajectory, tuple[Any, Any]]:
+        """Play one episode. Return what the agent saw, and the true states and next states."""
+        code = self._recipe.code if self._is_prepared else None
+        made = self if code is None else code.recipe.simulator(self._parameters)
+        return episode(made, self.task, act, key, start)[:2]
 
     @functools.cached_property
     def _traced(self) -> Traced:
+        if self._stack:
+            return self._first._traced
         with eval_context(), float64_scope(), jax.enable_x64(self._x64):
             traced = check_functions(
                 self.reset, self.step, self.features, self.available, self.observe
@@ -104,6 +195,8 @@ class Simulator:
 
     @functools.cached_property
     def _behaviour(self) -> dict[str, list[float]]:
+        if self._stack:
+            return self._first._behaviour
         sample = random_episodes(self)
         check_episodes(sample, self.max_reward, self.optimal_value)
         return behaviour(sample)
@@ -118,38 +211,48 @@ class Simulator:
 
     @property
     def actions(self) -> int:
-        return self._traced.actions
+        return self.task.actions
 
     @property
     def dim(self) -> int:
-        return self._traced.dim
+        return self.task.dim
 
     @property
     def stationary(self) -> bool:
         """Whether `step`, `features` and `available` all ignore h, as `pooled=True` needs."""
-        return self._traced.stationary
-
-    @property
-    def _observation(self) -> jax.ShapeDtypeStruct | None:
-        return self._traced.observation
+        return self.task.stationary
 
     @functools.cached_property
     def task(self) -> Task:
         """What an agent may know: the sizes and the reward bound."""
-        return simulated_task(self)
+        traced = self._traced
+        return Task(
+            None,
+            None,
+            **reward_scales(np.asarray(self.max_reward, float)[..., None], self.horizon),
+            **{k: x for k, x in traced._asdict().items() if k != "digests"},
+            horizon=self.horizon,
+            states=None,
+            masked=self.available is not None,
+        )
 
     @property
     def _identity(self) -> dict[str, Any]:
         """Sizes, constants and sample behaviour, since functions cannot be compared."""
         settings = {"max_reward": self.max_reward, "optimal_value": self.optimal_value}
+        if self._stack:
+            leaves = jax.tree.leaves((self._parameters, settings))
+            numbers = [np.asarray(jax.random.key_data(x) if is_key(x) else x) for x in leaves]
+            stack = {"instances": math.prod(self._stack), "parameters": digest(*numbers)}
+            return self._first._identity | stack
+        settings = jax.tree.map(float, settings)
         code = {"actions": self.actions, "dim": self.dim, **self._traced.digests}
         return {"horizon": self.horizon, **settings, **code, "behaviour": self._behaviour}
-
-    def __getstate__(self) -> dict[str, Any]:
-        # A cluster's worker traces the functions itself, and makes its own world.
-        dropped = ("_outline",) if self._parameters else ("_outline", "_recipe")
-        return {name: value for name, value in vars(self).items() if name not in dropped}
 
     def __repr__(self) -> str:
         step = getattr(self.step, "__qualname__", type(self.step).__name__)
         return getattr(self, "_source", f"Simulator(step={step}, horizon={self.horizon})")
+
+
+def _call(recipe: Recipe, parameters: dict[str, Any], name: str, *arguments: Any) -> Any:
+    return getattr(recipe.simulator(parameters), name)(*arguments)

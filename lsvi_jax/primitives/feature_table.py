@@ -4,8 +4,10 @@ import math
 from typing import Any, Self
 
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
+from lsvi_jax.primitives.precision import namespace
 from lsvi_jax.primitives.pytrees import pytree, static
 
 _BLOCK_BYTES = 20_000
@@ -23,15 +25,17 @@ class FeatureTable:
     block: int = static()  # this many pairs fit the first-level cache, and divide the padded ones
 
     @classmethod
-    def of(cls, features: Float[np.ndarray, "*steps states actions dim"]) -> Self:
-        rows: Any = features.reshape(-1, *features.shape[-3:]).swapaxes(1, 2).copy()
-        steps, dim = len(rows), rows.shape[3]
-        pairs = rows[0].size // dim
-        block = 16 * math.ceil(pairs / math.ceil(rows[0].nbytes / _BLOCK_BYTES) / 16)
-        padded = np.pad(rows.reshape(steps, pairs, dim), ((0, 0), (0, -pairs % block), (0, 0)))
-        columns: Any = padded.swapaxes(1, 2).copy()
+    def of(cls, features: Float[Any, "*stack steps states actions dim"]) -> Self:
+        xp, rows = namespace(features), features.swapaxes(-2, -3).copy()
+        *lead, actions, states, dim = rows.shape
+        pairs = actions * states
+        block = 16 * math.ceil(pairs / math.ceil(8 * pairs * dim / _BLOCK_BYTES) / 16)
+        padding = [(0, 0)] * (len(lead) + 1) + [(0, -pairs % block)]
+        columns = xp.pad(rows.reshape(*lead, pairs, dim).mT, padding)
         rounded = columns.astype(np.float32)
-        remainders = (columns - rounded).astype(np.float32)
+        # XLA may skip a conversion to float32 and back.
+        kept = rounded if xp is np else lax.reduce_precision(columns, 8, 23)
+        remainders = (columns - kept).astype(np.float32)
         return cls(rows, rows.astype(np.float32), rounded, remainders, block)
 
     def exact_columns(self) -> Float[Array, "steps dim pairs"]:

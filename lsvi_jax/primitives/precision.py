@@ -103,3 +103,8 @@ def unpacked(tree: Any) -> Any:
         return lax.bitcast_convert_type(x.halves, jnp.float64) if isinstance(x, _Bits) else x
 
     return jax.tree.map(unpack, tree, is_leaf=lambda x: isinstance(x, _Bits))
+
+
+def namespace(*arrays: Any) -> Any:
+    """Return `jax.numpy` if any of the arrays is JAX's, and else `numpy`."""
+    return jnp if any(isinstance(x, jax.Array) for x in arrays) else np

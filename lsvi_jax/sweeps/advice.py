@@ -26,7 +26,7 @@ def _squared_norm(models: list[Any]) -> float:
     first = models[0]
     if not isinstance(first, Simulator):
         finite = [m.models[0] if isinstance(m, Switching) else m for m in models]
-        return max(1.0 if m._one_hot else _largest_square(m.features) for m in finite)
+        return max(1.0 if m.task.tabular else _largest_square(m.features) for m in finite)
     # The first instance stands for the others, but not for other values of the parameters.
     return max(
         1.0 if isinstance(m.features, FeatureMap) else _largest_square(random_episodes(m).features)

@@ -10,9 +10,9 @@ import xarray as xr
 from lsvi_jax.backends.layouts import tuned_layouts
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.envs import continuous_linear, random_linear, river_swim
+from lsvi_jax.models.prepare import Model
 from lsvi_jax.sweeps.request import models_of
 from lsvi_jax.sweeps.sweep import sweep
-from lsvi_jax.worlds.build import Model
 
 _SEEDS = 5
 

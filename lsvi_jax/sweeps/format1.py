@@ -101,7 +101,9 @@ def corrections(request: Request) -> list[str]:
         found.append("it ignored a method that the agent overrides")
     for model in request.models:
         rewards = (
-            model._rewards if isinstance(model, LinearMDP) else getattr(model, "max_reward", 0)
+            model._parts.rewards
+            if isinstance(model, LinearMDP)
+            else getattr(model, "max_reward", 0)
         )
         then = np.maximum(1, [np.max(rewards), np.abs(rewards).max()])
         if (then != [model.task.max_reward, model.task.reward_size]).any():

@@ -13,6 +13,7 @@ from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import real_array, require_distinct, whole_number, whole_numbers
 from lsvi_jax.mistakes import require_methods
 from lsvi_jax.models.parametric import is_family
+from lsvi_jax.models.prepare import Model, outline_of, prepared
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.models.switching import Switching
 from lsvi_jax.models.values import optimal_value
@@ -28,7 +29,6 @@ from lsvi_jax.sweeps.identity import (
     library_versions,
 )
 from lsvi_jax.sweeps.parameters import made_over, problem_axes
-from lsvi_jax.worlds.build import Model, outline_of, world_of
 
 # A model, a family of equally shaped ones, or a function that makes either from named parameters.
 Env = Model | Sequence[Model] | Callable[..., Model | Sequence[Model]]
@@ -229,6 +229,11 @@ class Request:
         ]
         return dataclasses.replace(self.config, optimal_values=None if None in values else values)
 
+    def world(self, model: int, solved: bool) -> Model:
+        if (key := ("prepared", model, solved)) not in self.on_device:
+            self.on_device[key] = (prepared if solved else outline_of)(self.models[model])
+        return self.on_device[key]
+
     def model_of(self, runs: np.ndarray) -> np.ndarray:
         """Return each run's place in `models`."""
         return self.config.model_of(runs)
@@ -241,8 +246,7 @@ class Request:
 
         With `shared` they are all of one model, whose world is not stacked.
         """
-        build = world_of if solved else outline_of
-        worlds = [build(self.models[i]) for i in self.model_of(runs[: 1 if shared else None])]
+        worlds = [self.world(i, solved) for i in self.model_of(runs[: 1 if shared else None])]
         world = worlds[0] if shared else jax.tree.map(lambda *rows: np.stack(rows), *worlds)
         agent = self.agents[self.config.position(runs[:1], "agent")[0]]
         agent = jax.tree.map(lambda x: np.broadcast_to(x, (len(runs), *np.shape(x))), agent)

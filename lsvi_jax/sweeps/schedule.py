@@ -14,7 +14,6 @@ from lsvi_jax.sweeps.identity import library_versions
 from lsvi_jax.sweeps.request import Request
 from lsvi_jax.sweeps.tiling import Tiling, choose_tiling
 from lsvi_jax.sweeps.workers import Workers
-from lsvi_jax.worlds.build import outline_of
 
 _LONGEST_BLOCK = 4.0  # seconds; the last block of a run may take twice that
 
@@ -34,8 +33,8 @@ def _pairs(request: Request, runs: np.ndarray) -> np.ndarray:
 def make_groups(request: Request, workers: Workers, layout: str | None, budget: int) -> list[Group]:
     machine, seconds = workers.machine, workers.task_seconds
     alike = defaultdict(list)
-    for i, model in enumerate(request.models):
-        alike[signature(outline_of(model))].append(i)
+    for i in range(len(request.models)):
+        alike[signature(request.world(i, solved=False))].append(i)
     shape = len(request.agents), len(request.models)
     each, groups = request.config.runs // (shape[0] * shape[1]), []
     for agent in range(shape[0]):

@@ -10,8 +10,7 @@ from numpy.typing import ArrayLike
 
 from lsvi_jax.checks import real_array, whole_number
 from lsvi_jax.models.finite import LinearMDP
-from lsvi_jax.models.sizes import MAX_TABLE
-from lsvi_jax.models.transitions import ROW_TOLERANCE, Factors, on_step
+from lsvi_jax.models.parts import MAX_TABLE, ROW_TOLERANCE, on_step
 from lsvi_jax.models.values import policy_table, require_finite
 
 MAX_WORK = 10**12  # multiplications to fit every next state's column of the transitions
@@ -50,13 +49,13 @@ class Span:
 def span_at(mdp: LinearMDP, features: np.ndarray | None, h: int) -> Span:
     """Return the span of features [S,A,d] or [H,S,A,d] over the pairs available at a step."""
     phi = features if features is None or features.ndim == 3 else features[h]
-    return Span(phi, None if mdp._available is None else on_step(mdp._available, h))
+    return Span(phi, None if mdp._parts.available is None else mdp.available[h])
 
 
 def spans_of(mdp: LinearMDP, features: np.ndarray | None) -> list[Span]:
     """Return a span for each step, or one if all steps have the same."""
     varies = features is not None and features.ndim == 4
-    varies |= mdp._available is not None and len(mdp._available) > 1
+    varies |= mdp._parts.available is not None and len(mdp._parts.available) > 1
     return [span_at(mdp, features, h) for h in range(mdp.horizon if varies else 1)]
 
 
@@ -67,16 +66,20 @@ def tolerance(mdp: LinearMDP) -> float:
 
 def _transition_columns(mdp: LinearMDP, h: int) -> Iterator[np.ndarray]:
     """Yield P_h as [S,A,n], a few next states at a time."""
-    model, pairs = mdp._transitions, mdp.states * mdp.actions
+    model, pairs = mdp._parts, mdp.states * mdp.actions
     width = max(1, _BLOCK // pairs)
     blocks = [slice(at, at + width) for at in range(0, mdp.states, width)]
-    if isinstance(model, Factors):
-        phi = model.features_at(h)
+    if model.probabilities is None:
+        phi = on_step(model.features, h)
         yield from (phi @ on_step(model.factors, h)[:, block] for block in blocks)
         return
     from scipy.sparse import csc_array
 
-    chances, successors = on_step(model.probabilities, h), on_step(model.successors, h)
+    chances = on_step(model.probabilities, h)
+    if model.successors is None:
+        yield from (chances[..., block] for block in blocks)
+        return
+    successors = on_step(model.successors, h)
     rows = np.repeat(np.arange(pairs), chances.shape[-1])
     table: Any = csc_array((chances.ravel(), (rows, successors.ravel())), (pairs, mdp.states))
     yield from (table[:, block].toarray().reshape(mdp.states, mdp.actions, -1) for block in blocks)
@@ -84,10 +87,10 @@ def _transition_columns(mdp: LinearMDP, h: int) -> Iterator[np.ndarray]:
 
 def _fit_transitions(mdp: LinearMDP, spans: list[Span]) -> tuple[np.ndarray, np.ndarray]:
     """Return Ψ [steps,d,S] and each step's largest Σ_s' |P − φ·Ψ|. A stationary P has one step."""
-    model, rows = mdp._transitions, spans[0].rows
+    model, rows = mdp._parts, spans[0].rows
     assert rows is not None
-    steps, dim = len(spans) if model.stationary else mdp.horizon, rows.shape[1]
-    width = 2 * dim + (mdp.dim if isinstance(model, Factors) else 0)
+    steps, dim = len(spans) if model.steady else mdp.horizon, rows.shape[1]
+    width = 2 * dim + (mdp.dim if model.probabilities is None else 0)
     work = steps * mdp.states**2 * mdp.actions * width
     if work > MAX_WORK or steps * dim * mdp.states > MAX_TABLE:
         raise ValueError(
@@ -113,8 +116,8 @@ def backup_weights(mdp: LinearMDP, step: int, values: ArrayLike) -> np.ndarray:
     For tables with features of their own, w is fitted, and a backup that is not linear is refused.
     """
     backup = require_finite(mdp).backup(step, values)
-    if mdp._linear is not None:
-        factors, weights = (on_step(array, int(step)) for array in mdp._linear)
+    if mdp._parts.weights is not None:
+        factors, weights = mdp.transition_factors[int(step)], mdp.reward_weights[int(step)]
         return weights + factors @ real_array("values", values).ravel()
     weights, residual = span_at(mdp, mdp._features, int(step)).fit(backup)
     size = max(1.0, np.abs(backup[backup > -np.inf]).max())
@@ -144,7 +147,7 @@ def policy_factors(mdp: LinearMDP, policy: ArrayLike) -> xr.Dataset:
         features = features.reshape(mdp.horizon, mdp.states, mdp.dim)
     else:
         features = np.einsum("...sa,...sad->...sd", table, mdp.features)
-    if mdp._linear is not None or mdp._features is None:
+    if mdp._parts.factors is not None or mdp._features is None:
         factors = mdp.transition_factors
     else:
         factors, errors = _fit_transitions(mdp, spans_of(mdp, mdp.features))
@@ -192,7 +195,7 @@ def linearity(
     steps, own = range(require_finite(mdp).horizon), features is None
     phi = mdp._features if features is None else _other_features(mdp, features)
     dim = mdp.dim if phi is None else phi.shape[-1]
-    spans = spans_of(mdp, None if own and mdp._one_hot else phi)
+    spans = spans_of(mdp, None if own and mdp._parts.one_hot else phi)
     span = [spans[h % len(spans)] for h in steps]
     errors = {
         "reward_error": [span[h].error(mdp.rewards[h]) for h in steps],
@@ -201,8 +204,9 @@ def linearity(
     if values is not None:
         errors["backup_error"] = [span[h].error(mdp.backup(h, values)) for h in steps]
     weights, distance = np.array([span[h].fit(mdp.rewards[h])[0] for h in steps]), np.zeros(1)
-    if own and mdp._linear is not None:
-        factors, weights = mdp._linear  # the model is defined by them
+    if own and mdp._parts.factors is not None:
+        factors = mdp._parts.factors  # the model is defined by them
+        weights = weights if mdp._parts.weights is None else mdp._parts.weights
     elif spans[0].rows is None:
         factors = np.ones((1, dim, 1))  # the rows of a one-hot Ψ are distributions
     else:
@@ -216,7 +220,7 @@ def linearity(
     found = {name: mdp._over_steps(np.asarray(x)).copy() for name, x in by_step.items()}
     length = 1.0 if phi is None else (np.linalg.norm(phi, axis=-1) * mdp.available).max()
     longest = max(found["weight_norm"].max(), found["factor_norm"][:-1].max(initial=0))
-    rounding = ROW_TOLERANCE * mdp.horizon * np.abs(mdp._rewards).max()
+    rounding = ROW_TOLERANCE * mdp.horizon * np.abs(mdp._parts.rewards).max()
     scalars = {
         "dim": dim,
         "feature_norm": length,
@@ -242,9 +246,9 @@ def survival(mdp: LinearMDP, sink: int | None = None) -> xr.Dataset:
     )
     chances = {}
     for name, choose in (("best", functools.partial(np.max, initial=0)), ("uniform", np.mean)):
-        later = np.empty((mdp.states, 0))  # one column for each later step
+        later = np.empty((0, mdp.states))  # one row for each later step
         for h in reversed(range(mdp.horizon)):
-            after, allowed = mdp._transitions.expect(h, later), mdp.available[h, :, :, None]
-            later = np.column_stack([outside, choose(after, axis=1, where=allowed)])
-        chances[name] = ("step", mdp.initial @ later)
+            after, allowed = mdp._parts.expect(h, later), mdp.available[h]
+            later = np.vstack([outside, choose(after, axis=2, where=allowed)])
+        chances[name] = ("step", later @ mdp.initial)
     return xr.Dataset(chances, {"step": np.arange(mdp.horizon)}, {"model": repr(mdp)})

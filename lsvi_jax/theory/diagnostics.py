@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.models.finite import LinearMDP
-from lsvi_jax.models.transitions import ROW_TOLERANCE
+from lsvi_jax.models.parts import ROW_TOLERANCE
 from lsvi_jax.models.values import require_finite
 from lsvi_jax.observers import Episode, Observer
 from lsvi_jax.primitives.indexing import take_each

@@ -1,6 +1,5 @@
 """Take one plan apart against the true model, in float64. Tables are [A,S], as in the agents."""
 
-import dataclasses
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -14,7 +13,7 @@ from lsvi_jax.blocks.one_hot import OneHotRegression
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.kernels.backup import backward
 from lsvi_jax.models.finite import LinearMDP
-from lsvi_jax.models.transitions import Factors, Successors
+from lsvi_jax.models.parts import Parts
 from lsvi_jax.primitives.indexing import take
 from lsvi_jax.primitives.precision import unshared
 from lsvi_jax.primitives.products import expected
@@ -41,42 +40,34 @@ def _dot(subscripts: str, *operands: Any) -> Array:
 class Truth:
     """What the analysis knows and the agent does not. The loop's own copy is partly float32."""
 
-    rewards: Float[Array, "steps actions states"]
+    model: Parts
     optimal_q: Float[Array, "steps actions states"]
-    initial: Float[Array, " states"]
-    features: Float[Array, "steps actions states dim"] | None
     projection: Float[Array, "steps dim states actions"] | None  # a table's least-squares weights
-    factors: Float[Array, "steps dim states"] | None
-    probabilities: Float[Array, "steps slots actions states"] | None
-    successors: Array | None
 
     @classmethod
     def of(cls, mdp: LinearMDP) -> Self:
-        model, parts = mdp._transitions, dict.fromkeys(f.name for f in dataclasses.fields(cls))
-        parts |= {
-            "rewards": mdp._rewards.swapaxes(1, 2),
-            "optimal_q": mdp.optimal_q.swapaxes(1, 2),
-            "initial": mdp.initial,
-        }
-        if mdp.task.features is not None:
-            parts["features"] = mdp.task.features.rows
-            inverses: Any = np.array([span.inverse for span in spans_of(mdp, mdp._features)])
-            parts["projection"] = inverses.reshape(-1, mdp.dim, mdp.states, mdp.actions)
-        if isinstance(model, Factors):
-            parts["factors"] = model.factors
-        if isinstance(model, Successors):
-            parts["probabilities"] = model.probabilities.transpose(0, 3, 2, 1)
-            if model.branching is not None:
-                parts["successors"] = model.successors.transpose(0, 3, 2, 1).astype(np.int32)
-        return cls(**unshared(parts))  # pyright: ignore[reportArgumentType]
+        model, projection = mdp._checked, None
+        if model.one_hot:
+            model = model.replace(features=None, factors=None, weights=None)
+        else:
+            inverses = np.array([span.inverse for span in spans_of(mdp, mdp._features)])
+            projection = inverses.reshape(-1, mdp.dim, mdp.states, mdp.actions)
+        return cls(*unshared((model, mdp.optimal_q.mT, projection)))
+
+    @property
+    def rewards(self) -> Float[Array, "steps actions states"]:
+        return self.model.rewards.mT
+
+    @property
+    def initial(self) -> Float[Array, " states"]:
+        return self.model.initial
+
+    @property
+    def features(self) -> Float[Array, "steps actions states dim"] | None:
+        return None if self.model.one_hot else self.model.features.swapaxes(1, 2)
 
     def expect(self, h: Array, values: Array) -> Array:
-        if self.factors is not None:
-            assert self.features is not None
-            weights = _dot("ds,s->d", take(self.factors, h), values)
-            return _dot("asd,d->as", take(self.features, h), weights)
-        assert self.probabilities is not None
-        return expected(self.probabilities, self.successors, h, values)
+        return self.model.expect(h, values).T
 
 
 class Data(NamedTuple):

@@ -73,7 +73,7 @@ class Batch(Request):
         own = {
             k: np.asarray(x[runs[0] if shared else runs]) for k, x in self.runs.parameters.items()
         }
-        world = dataclasses.replace(run.world, parameters=run.world.parameters | own)
+        world = run.world._with_parameters(own)
         return run._replace(world=world)
 
 
@@ -128,7 +128,7 @@ def final_losses(
             if (code := model._recipe.code).optimum_varies:
                 world: Any = batch.inputs(own, shared=False).world
                 with float64_scope():
-                    best = np.asarray(optima(code, world.parameters), np.float64)
+                    best = np.asarray(optima(code, world._parameters), np.float64)
             losses[own] += episodes * best
     return losses
 

@@ -4,7 +4,6 @@ The driver cannot be called from there: JAX code inside a callback can deadlock.
 share one core. Cutting them into independent loops does not help, as XLA runs those in turn.
 """
 
-import dataclasses
 import functools
 import operator
 from collections import defaultdict
@@ -21,6 +20,7 @@ from lsvi_jax import rollout
 from lsvi_jax.backends import layouts, plain
 from lsvi_jax.blocks.fields import map_reals
 from lsvi_jax.blocks.protocol import Algorithm
+from lsvi_jax.models.prepare import Model, prepared
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.primitives.precision import packed, unpacked
 from lsvi_jax.primitives.pytrees import pytree, signature, static
@@ -30,7 +30,6 @@ from lsvi_jax.sweeps.states import Named, named, restored
 from lsvi_jax.sweeps.tiling import EAGER
 from lsvi_jax.sweeps.workers import Threads
 from lsvi_jax.tuning.batches import Batch, Runs, batch_groups, optima
-from lsvi_jax.worlds.build import Model, world_of
 
 
 class Cut(NamedTuple):
@@ -56,10 +55,10 @@ class Family:
         alike: dict[Any, list[Any]] = defaultdict(list)
         places: Any = np.empty((len(models), 2), np.int32)
         for i, model in enumerate(models):
-            members = alike[structure := signature(world_of(model))]
+            members = alike[structure := signature(world := prepared(model))]
             places[i] = list(alike).index(structure), len(members)
             best = np.float64(model.optimal_value) if isinstance(model, Simulator) else None
-            members.append((world_of(model), best))
+            members.append((world, best))
         groups = [
             packed(jax.tree.map(lambda *x: np.stack(x), *members)) for members in alike.values()
         ]
@@ -129,8 +128,9 @@ def _tile(family: Family, agents: Algorithm, runs: Runs) -> Array:
         shared = len(jax.tree.leaves(worlds)[0]) == 1 and not runs.parameters
         world, best = jax.tree.map(operator.itemgetter(0 if shared else rows), worlds)
         if runs.parameters:
-            world = dataclasses.replace(world, parameters=world.parameters | runs.parameters)
-            best = optima(world.code, world.parameters) if world.code.optimum_varies else best
+            world = world._with_parameters(runs.parameters)
+            code = world._recipe.code
+            best = optima(code, world._parameters) if code.optimum_varies else best
         stacked = rollout.Run(world, agents, runs.streams)
         states = plain.vmapped(start, shared)(stacked, None, None)[0]
         finish = functools.partial(applied, arguments=(stacked, states, (family.episodes,)))

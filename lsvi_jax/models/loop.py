@@ -1,0 +1,239 @@
+"""What a compiled loop reads of a finite model, and the two things that it does with that.
+
+It plays an episode, and it finds a policy's exact regret. The tables have the actions before the
+states, and are float32 where that is accurate enough.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from lsvi_jax.kernels.backup import backward
+from lsvi_jax.kernels.policy import Policy
+from lsvi_jax.kernels.sampling import (
+    draw,
+    draw_mixed,
+    normals,
+    open_uniforms,
+    random_words,
+    search_tree,
+)
+from lsvi_jax.kernels.ties import RELATIVE, reward_size
+from lsvi_jax.models.parts import Parts, largest
+from lsvi_jax.primitives.feature_table import FeatureTable
+from lsvi_jax.primitives.indexing import take, take_each
+from lsvi_jax.primitives.precision import namespace
+from lsvi_jax.primitives.products import expected, inner, project
+from lsvi_jax.primitives.pytrees import pytree, static
+from lsvi_jax.primitives.replaceable import replaceable
+from lsvi_jax.task import Task, Trajectory
+
+# (step, what the agent sees of the state, a uniform draw) -> action
+Actor = Callable[[Array, Any, Array], Array]
+
+_SPELT_OUT = 64  # up to this many states, a product with the whole table beats scattering
+
+
+@pytree
+class FactoredDynamics:
+    """P_h(s'|s,a) = φ(s,a)·Ψ_h(s')."""
+
+    factors: Float[Array, "steps states dim"]
+    by_feature: Float[Array, "steps dim states"]  # the same, transposed and in float32
+    cdfs: list[Array]  # Ψ summed over the states so far, as a `search_tree`
+
+    @classmethod
+    def of(cls, parts: Parts) -> Self:
+        psi, rounded = parts.factors, parts.factors.astype(np.float32)
+        # Rows too short to fill a float32 vector are quicker in float64.
+        return cls((rounded if parts.dim >= 16 else psi).mT, rounded, search_tree(psi.cumsum(-1)))
+
+    def expect(self, features: Any, h: Array, values: Array) -> Array:
+        return features.table(project(project(values, self.factors, h), features.columns, h))
+
+    def pusher(self, features: Any) -> Callable[[Array, Array], Array]:
+        """Return the transpose of `expect`: from chances of pairs [A,S] to those of next states."""
+        rows = lax.collapse(features.rounded_rows, 1, 3)
+        return lambda h, pairs: project(project(pairs.ravel(), rows, h), self.by_feature, h)
+
+    def sample(self, features: Any, h: Array, s: Array, a: Array, u: Array) -> Array:
+        return draw_mixed(self.cdfs, h, take(features.rows, h, a, s), u)
+
+
+@pytree
+class TabularDynamics:
+    """A list of next states for each action. Without `successors`, slot b is state b."""
+
+    successors: Int[Array, "steps slots actions states"] | None
+    probabilities: Float[Array, "steps slots actions states"]  # float32
+    cdfs: Float[Array, "steps actions states slots"]
+
+    @classmethod
+    def of(cls, parts: Parts) -> Self:
+        return cls(
+            None if parts.successors is None else parts.successors.swapaxes(-1, -3),
+            parts.probabilities.swapaxes(-1, -3).astype(np.float32),
+            parts.probabilities.swapaxes(-2, -3).cumsum(axis=-1),
+        )
+
+    def expect(self, features: Any, h: Array, values: Array) -> Array:
+        return expected(self.probabilities, self.successors, h, values)
+
+    def pusher(self, features: Any) -> Callable[[Array, Array], Array]:
+        chances, listed, states = self.probabilities, self.successors, self.probabilities.shape[-1]
+        if listed is None:
+            table = jnp.moveaxis(chances, 1, -1)
+        elif states <= _SPELT_OUT:
+            table = jnp.where(listed[..., None] == np.arange(states), chances[..., None], 0).sum(1)
+        else:
+            zeros = jnp.zeros(states, chances.dtype)
+            return lambda h, pairs: zeros.at[take(listed, h)].add(take(chances, h) * pairs)
+        rows = lax.collapse(table, 1, 3)
+        return lambda h, pairs: project(pairs.ravel(), rows, h)
+
+    def sample(self, features: Any, h: Array, s: Array, a: Array, u: Array) -> Array:
+        slot = draw(self.cdfs, u, h, a, s)
+        return slot if self.successors is None else take(self.successors, h, slot, a, s)
+
+
+@pytree
+class LoopTables:
+    task: Task
+    dynamics: FactoredDynamics | TabularDynamics
+    rewards: Float[Array, "steps actions states"]
+    gaps: Float[Array, "steps actions states"]  # V* − Q*, float32; 0 for a forbidden action
+    optimum: Float[Array, ""]  # V* under the start distribution
+    initial: Float[Array, " states"]  # float32
+    initial_cdf: Float[Array, " states"]
+    noise: Float[Array, ""] | None  # the standard deviation of Gaussian noise on the rewards
+    bernoulli: bool = static()
+
+    @classmethod
+    def unsolved(cls, parts: Parts, task: Task, dynamics: Any = None) -> Self:
+        """Return the tables with zeros for `gaps` and `optimum`, which take the longest."""
+        kind = FactoredDynamics if parts.probabilities is None else TabularDynamics
+        xp, initial = parts.xp, parts.initial
+        return cls(
+            task,
+            dynamics or kind.of(parts),
+            parts.rewards.mT,
+            xp.zeros((*parts.stack, parts.horizon, parts.actions, parts.states), np.float32),
+            xp.zeros(parts.stack, initial.dtype),
+            *(initial.astype(np.float32), initial.cumsum(axis=-1)),
+            noise=parts.noise,
+            bernoulli=parts.bernoulli,
+        )
+
+    def solved(self, parts: Parts, optimal_q: Any) -> Self:
+        xp, values = parts.xp, largest(optimal_q)
+        gaps = (values[..., None, :] - optimal_q.mT).astype(np.float32)
+        if parts.available is not None:
+            gaps = xp.where(parts.available.mT, gaps, 0)
+        optimum = xp.asarray((parts.initial * values[..., 0, :]).sum(axis=-1))
+        return dataclasses.replace(self, gaps=gaps, optimum=optimum)
+
+    def play(
+        self, act: Actor, key: PRNGKeyArray, start: Array | None = None
+    ) -> tuple[Trajectory, tuple[Any, Any]]:
+        """Play one episode. Return what the agent saw, and the true states and next states."""
+        horizon = self.task.horizon
+        u_action, u_state = uniforms(key, horizon + 1)
+
+        def step(s: Array, h: Array) -> tuple[Array, Any]:
+            a = act(h, s, take(u_action, h))
+            s_next = self.dynamics.sample(self.task.features, h, s, a, take(u_state, h))
+            return s_next, (s, a, s_next)
+
+        start = draw(self.initial_cdf, u_state[horizon]) if start is None else start
+        _, (s, a, s_next) = lax.scan(step, start, jnp.arange(horizon, dtype=jnp.int32))
+        rewards = self.received(take_each(self.rewards, a, s), key)
+        return Trajectory(s, a, rewards, s_next), (s, s_next)
+
+    def received(self, means: Array, key: PRNGKeyArray) -> Array:
+        """Return a vector of mean rewards with their noise."""
+        if self.noise is None and not self.bernoulli:
+            return means
+        # The counter is past those of the uniform draws, so the streams do not overlap.
+        key = jax.random.fold_in(key, np.uint32(2**32 - 1))
+        if self.noise is None:  # an invalid model's NaN stays
+            return jnp.where(uniforms(key, len(means))[0] < means, 1, 0 * abs(means))
+        return means + self.noise * normals(key, means.shape).astype(means.dtype)
+
+
+def uniforms(key: PRNGKeyArray, count: int) -> tuple[Array, Array]:
+    """Return `open_uniforms` or, without float64, the same draws to 23 bits."""
+    if jax.enable_x64.value:
+        return open_uniforms(key, count)
+    high, low = (((x >> 9).astype(jnp.float32) + 0.5) * 2.0**-23 for x in random_words(key, count))
+    return high, low
+
+
+@replaceable
+def episode_regret(tables: LoopTables, policy: Policy) -> Float[Array, ""]:
+    """Return V* − V^π, as the expected sum of the gaps V* − Q* that the policy meets.
+
+    That avoids subtracting two values of size H: float32 keeps its relative accuracy however small
+    the regret, and an optimal policy scores exactly zero.
+    """
+
+    def backup(later: Array, h: Array) -> tuple[Array, None]:
+        loss = take(tables.gaps, h) + tables.dynamics.expect(tables.task.features, h, later)
+        return policy.average(h, loss), None
+
+    loss, _ = backward(backup, jnp.zeros_like(tables.initial), tables.task.horizon)
+    return inner(tables.initial, loss)
+
+
+def reward_scales(rewards: Any, horizon: int) -> dict[str, Any]:
+    """Return the fields of a `Task` that follow from the rewards [..., n] that can be met."""
+    xp = namespace(rewards)
+    size = reward_size(rewards)
+    scales = xp.maximum(1.0, rewards.max(axis=-1)), size, RELATIVE * horizon * size
+    return dict(
+        zip(("max_reward", "reward_size", "tolerance"), map(xp.asarray, scales), strict=True)
+    )
+
+
+def finite_task(models: Sequence[Parts], features: FeatureTable | None = None) -> Task:
+    """Return what an agent is told of one model, or of several that take over from one another."""
+    first = models[0]
+    if features is None and not first.one_hot:
+        features = FeatureTable.of(first.features)
+    rewards = first.xp.concatenate(list(map(_reachable_rewards, models)), axis=-1)
+    return Task(
+        features,
+        None if first.available is None else first.available.mT.copy(),
+        **reward_scales(rewards, first.horizon),
+        **{name: getattr(first, name) for name in ("horizon", "actions", "dim", "states")},
+        stationary=all(parts.stationary for parts in models),
+        masked=first.available is not None,
+        branching=_branching(models) if first.one_hot else None,
+    )
+
+
+def _reachable_rewards(parts: Parts) -> Any:
+    """Return the rewards in a row, with 0 for those that no policy can meet."""
+    parts = parts if parts.xp is np else lax.stop_gradient(parts)
+    met = parts.reachable()[..., None]
+    if parts.rewards.shape[-3] == 1:
+        met = met.any(axis=-3, keepdims=True)
+    return (parts.rewards * met).reshape(*parts.stack, -1)
+
+
+def _branching(models: Sequence[Parts]) -> int | None:
+    """Return the most next states that one action can have in all, or None if that may be any."""
+    lists = [parts.successors for parts in models]
+    if any(one is None for one in lists):
+        return None
+    if len(lists) == 1 or models[0].xp is jnp:
+        count = sum(one.shape[-1] for one in lists)
+        return count if len(lists) == 1 or count < models[0].states else None
+    shape = np.broadcast_shapes(*(one.shape[:-1] for one in lists))
+    joined = np.concatenate([np.broadcast_to(x, (*shape, x.shape[-1])) for x in lists], axis=-1)
+    return int((np.diff(np.sort(joined), axis=-1) != 0).sum(axis=-1).max()) + 1

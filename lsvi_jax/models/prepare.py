@@ -1,0 +1,56 @@
+"""Give models the tables that a compiled loop reads, so that it does not derive them in each turn.
+
+A prepared model is still a model, with those tables as further leaves. A loop asks of it `task`,
+`during(episode, function)` and, of the model then in force, `play(act, key)` and, if that is
+finite, `episode_regret(policy)`. A switching model also has `switches_at(episode)`.
+"""
+
+import math
+from typing import Any, TypeVar
+
+import jax
+
+from lsvi_jax.models.finite import LinearMDP
+from lsvi_jax.models.simulator import Simulator
+from lsvi_jax.models.switching import Switching
+
+Model = LinearMDP | Switching | Simulator
+T = TypeVar("T")
+
+
+def is_model(value: Any) -> bool:
+    return isinstance(value, Model)
+
+
+def prepared(tree: T) -> T:
+    """Return `tree` with every model in it prepared. One that is already stays as it is.
+
+    A concrete model is checked and prepared once, in NumPy, and so is a whole stack of them. A
+    traced one is prepared in JAX, in float64 if that is enabled, and holds NaN if it is invalid.
+    """
+    return jax.tree.map(lambda x: x._prepared if is_model(x) else x, tree, is_leaf=is_model)
+
+
+def outline_of(tree: T) -> T:
+    """Return what has the structure and the shapes of `prepared(tree)`, but may not be solved.
+
+    Solving can take longer than a refusal should. An outline's regrets and values are wrong.
+    """
+    return jax.tree.map(lambda x: x._outline if is_model(x) else x, tree, is_leaf=is_model)
+
+
+def stack_size(model: Model) -> int | None:
+    """Return how many instances are stacked along the leaves' first axis; None for one model.
+
+    A stack's `_identity` digests all its instances at once.
+    """
+    if isinstance(model, LinearMDP):
+        shape = model._arrays.stack
+    else:
+        shape = model._at.shape[:-1] if isinstance(model, Switching) else model._stack
+    if len(shape) > 1:
+        raise ValueError(
+            f"a family is a stack with one axis, not of shape {shape}. Flatten it with "
+            f"jax.tree.map(lambda x: x.reshape({math.prod(shape)}, *x.shape[{len(shape)}:]), stack)"
+        )
+    return shape[0] if shape else None

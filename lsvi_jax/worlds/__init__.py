@@ -1,1 +1,0 @@
-"""Models as compiled code sees them: the playing of an episode, and its exact regret."""
