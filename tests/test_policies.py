@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from algorithms import PlainUCB
 from scipy.special import softmax
-from support import DENSE, final, random_history, sweep
+from support import DENSE, final, random_history, sweep, table_of
 
 import lsvi_jax as lj
 from lsvi_jax import reference
@@ -179,3 +179,17 @@ def test_q_sees_the_whole_table_in_every_layout(layout):
 
     sweep(DENSE, Curious(), episodes=2, seeds=2, layout=layout)
     assert shapes == {(S, A)}
+
+
+@pytest.mark.parametrize("uniform", [False, True])
+def test_a_backward_pass_on_a_model_of_one_s_own(uniform):
+    moves = jnp.asarray(table_of(DENSE), jnp.float32)
+
+    def backup(h, values):
+        return jnp.asarray(DENSE.rewards)[h] + moves[h] @ values
+
+    policy = (lambda h, q: jnp.ones(A)) if uniform else None
+    plan = lj.backward_pass(MASKED.task, None, backup, lambda h, q, phi: q, policy=policy)
+    loss = reference.regret(MASKED, np.tile(ALLOWED / ALLOWED.sum(1, keepdims=True), (H, 1, 1)))
+    expected = lj.optimal_value(MASKED) - uniform * loss
+    assert plan.values[0] @ MASKED.initial == pytest.approx(expected, abs=1e-5)

@@ -87,7 +87,8 @@ class Agent(Algorithm):
         replan_every: plan only before every n-th episode.
         replan_growth: plan only when the episodes played reach a power of this factor.
         replan_determinant: plan again only when some det Σ_h has grown by this factor.
-        discount: multiply the weight of all earlier data by this in each episode.
+        discount: forget, by multiplying the weight of all earlier data by this in each episode.
+            Rewards are not discounted; for that, see `LSCVIUCB`.
         restart_every: forget everything after every n-th episode.
     """
 

@@ -44,7 +44,10 @@ class LSVIUCB(Agent):
     ) -> Self:
         """Return the paper's setting: ridge 1 and bonus_scale = c·d·H·√log(2dKH/δ).
 
-        The paper leaves the `constant` c open. With c = 1, Q stays at its cap for a very long time.
+        Args:
+            dim, horizon, episodes: d, H and K.
+            delta: δ, the chance allowed for the paper's bound to fail.
+            constant: c, which the paper leaves open. At 1, Q stays at its cap for a very long time.
         """
         size = whole_number("dim", dim) * whole_number("horizon", horizon)
         events = 2 * size * whole_number("episodes", episodes) / probability_level("delta", delta)

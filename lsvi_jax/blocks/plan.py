@@ -57,7 +57,13 @@ class Plan:
     def from_q(
         cls, q: Float[ArrayLike, "steps states actions"], *, extra: Any = None, epsilon: Any = None
     ) -> Self:
-        """Act uniformly over the best available actions or, with chance `epsilon`, over all."""
+        """Act uniformly over the best available actions of a table.
+
+        Args:
+            q: the values, [H,S,A].
+            extra: any pytree that `update` should see.
+            epsilon: the chance of a uniformly random available action instead.
+        """
         table = _by_action("q", q)
         tables = jax.vmap(greedy, (0, None))(table, jnp.float32(RELATIVE * len(table)))
         return cls(extra, epsilon, tables=tables, actions=table.shape[1])
@@ -66,7 +72,12 @@ class Plan:
     def from_probabilities(
         cls, probabilities: Float[ArrayLike, "steps states actions"], *, extra: Any = None
     ) -> Self:
-        """Draw actions from a table. Forbidden ones are left out, and each row is rescaled to 1."""
+        """Draw actions from a table.
+
+        Args:
+            probabilities: [H,S,A]. Forbidden actions are left out, and each row is rescaled to 1.
+            extra: any pytree that `update` should see.
+        """
         chances = _by_action("probabilities", probabilities)
         return cls(extra, chances=chances, actions=chances.shape[1])
 
@@ -79,10 +90,14 @@ class Plan:
         extra: Any = None,
         epsilon: Any = None,
     ) -> Self:
-        """Like `from_q`, for Q given as `q(step, view)`. This works on simulators too.
+        """Like `from_q`, for Q given as a function. This works on simulators too.
 
-        `view.features` is the state's [A,d]. `view.observation` is what a simulator's `observe`
-        returns or, in a finite model, the state's index.
+        Args:
+            task: the problem, as the algorithm's methods get it.
+            q: `q(step, view)` returns [A]. `view.features` is the state's [A,d], and
+                `view.observation` what a simulator's `observe` returns or the state's index.
+            extra: any pytree that `update` should see.
+            epsilon: the chance of a uniformly random available action instead.
         """
         if task.states is None:
             shape = jax.ShapeDtypeStruct

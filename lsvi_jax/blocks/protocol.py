@@ -59,9 +59,15 @@ class Algorithm:
         available: ArrayLike | None = None,
         observation: ArrayLike | None = None,
     ) -> Array:
-        """Return an action for a state's index or, in a simulator, its features [A,d].
+        """Return the action that a plan takes.
 
-        Only a simulator that has a mask or observations needs the last two arguments.
+        Args:
+            plan: from `plan`.
+            step: h, counted from 0.
+            state: its index or, in a simulator, its features [A,d].
+            key: for ties and random actions.
+            available: the state's allowed actions, [A], in a simulator that has a mask.
+            observation: the state's observation, in a simulator that has them.
         """
         u = jax.random.uniform(key, (), jnp.float32)
         return plan.act(jnp.asarray(step), plan.view(state, available, observation), u)
