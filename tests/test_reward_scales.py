@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import DENSE, RIVER, final, sweep, table_of
+from support import DENSE, RIVER, as_simulator, final, sweep, table_of
 
 import lsvi_jax as lj
 
@@ -57,6 +57,30 @@ def test_ordinary_rewards_keep_the_released_tolerance():
     taxi_like = lj.from_tables(np.ones((1, 3, 1)), [[-100, -1, 20]], horizon=5)
     for mdp, size in ((RIVER, 1), (DENSE, 1), (scaled(DENSE, 0.1), 1), (taxi_like, 100)):
         assert mdp.task.tolerance == pytest.approx(1e-6 * mdp.horizon * size)
+
+
+def test_a_scaled_setting_gives_the_same_regret_in_any_units():
+    def per_unit(unit):
+        mdp = scaled(RIVER, unit)
+        return final(sweep(mdp, lj.LSVIUCB.scaled_to(mdp), **SIZES)).mean().item() / unit
+
+    for unit in (0.003, 0.01, 0.1, 0.5, 30, 1e6):
+        assert per_unit(unit) == pytest.approx(per_unit(1), rel=0.05)
+
+
+@pytest.mark.parametrize("unit", [1e-5, 0.1, 1, 1e3])
+def test_the_unit_of_a_scaled_setting(unit):
+    def cap(rewards):
+        return lj.LSVIUCB.scaled_to(lj.from_tables(np.ones((1, 3, 1)), [rewards], horizon=5)).cap
+
+    assert cap(unit * np.array([-100, -1, 20])) == pytest.approx(100 * unit)
+    assert cap(unit * np.array([-100, -1, -1])) == pytest.approx(5 * unit)
+    assert cap([0, 0, 0]) == 5
+    assert lj.LSVIUCB.scaled_to(with_island(unit)).cap == pytest.approx(20)
+    changing = lj.switching([scaled(RIVER, unit), scaled(RIVER, 2 * unit)], at=[5])
+    assert lj.LSVIUCB.scaled_to(changing).cap == pytest.approx(40 * unit)
+    simulator = as_simulator(DENSE, max_reward=unit)
+    assert lj.LSVIUCB.scaled_to(simulator).cap == pytest.approx(4 * unit)
 
 
 def test_a_setting_scaled_to_the_model_learns_where_the_defaults_do_not():

@@ -4,12 +4,15 @@ import math
 from typing import Any, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from lsvi_jax.agents.lsvi import Agent
 from lsvi_jax.blocks.fields import NON_NEGATIVE, POSITIVE, traced
 from lsvi_jax.blocks.regression import Regression
 from lsvi_jax.checks import probability_level, real_number, whole_number
+from lsvi_jax.models.loop import reachable_rewards
+from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.task import Task
 
 
@@ -59,7 +62,18 @@ class LSVIUCB(Agent):
         """Return a setting in a model's units of reward: `bonus_scale` is a quarter of the cap.
 
         That is cautious. It suits outcomes that are noisy on the scale of the values.
+
+        Args:
+            model: its unit is the largest mean reward that can be met, and the cap is H units. If
+                no reward is positive, the unit is the median cost.
+            options: any other fields.
         """
-        task: Task = model.task
-        cap = task.horizon * float(task.max_reward if task.reward_size >= 1 else task.reward_size)
+        if isinstance(model, Simulator):
+            rewards = np.array([model.max_reward])
+        else:
+            members = getattr(model, "models", [model])  # of a switching one
+            rewards = np.concatenate([reachable_rewards(x._checked).ravel() for x in members])
+        costs = -rewards[rewards < 0]
+        unit = rewards.max() if rewards.max() > 0 else np.median(costs) if costs.size else 1
+        cap = model.horizon * float(unit)
         return cls(bonus_scale=cap / 4, cap=cap).replace(**options)

@@ -205,7 +205,7 @@ def finite_task(models: Sequence[Parts], features: FeatureTable | None = None) -
     first = models[0]
     if features is None and not first.one_hot:
         features = FeatureTable.of(first.features)
-    rewards = first.xp.concatenate(list(map(_reachable_rewards, models)), axis=-1)
+    rewards = first.xp.concatenate(list(map(reachable_rewards, models)), axis=-1)
     return Task(
         features,
         None if first.available is None else first.available.mT.copy(),
@@ -217,7 +217,7 @@ def finite_task(models: Sequence[Parts], features: FeatureTable | None = None) -
     )
 
 
-def _reachable_rewards(parts: Parts) -> Any:
+def reachable_rewards(parts: Parts) -> Any:
     """Return the rewards in a row, with 0 for those that no policy can meet."""
     parts = parts if parts.xp is np else lax.stop_gradient(parts)
     met = parts.reachable()[..., None]
