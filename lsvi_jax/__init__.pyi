@@ -28,9 +28,10 @@ from .kernels import (
 )
 from .kernels.ridge import Ridge
 from .models.finite import LinearMDP, from_tables
+from .models.playing import play, sample
 from .models.simulator import Simulator
 from .models.switching import switching
-from .models.values import optimal_value, policy_value
+from .models.values import occupancy, optimal_value, policy_value
 from .observers import Observer
 from .primitives.pytrees import static
 from .results.plots import plot_final, plot_regret
@@ -82,13 +83,16 @@ __all__ = [
     "from_gymnax",
     "from_tables",
     "load",
+    "occupancy",
     "optimal_value",
     "pessimistic_value_iteration",
+    "play",
     "plot_final",
     "plot_regret",
     "policy_value",
     "reference",
     "ridge_regression",
+    "sample",
     "static",
     "summary",
     "sweep",

@@ -12,7 +12,13 @@ MAX_LISTED_SEEDS = 10**7
 def whole_number(name: str, value: Any, low: int = 1, high: int = 2**31 - 1) -> int:
     """Return `value` as an int in [low, high]. A float such as 1e5 counts if it is whole."""
     if getattr(value, "shape", None) == ():
-        value = value.item()
+        try:
+            value = value.item()
+        except TypeError as error:
+            raise TypeError(
+                f"{name} decides a shape, so it cannot be traced by jit, vmap or grad. Fix it "
+                "outside them, or mark it static"
+            ) from error
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a whole number, not {value!r}")
     if not isinstance(value, numbers.Integral) and not float(value).is_integer():

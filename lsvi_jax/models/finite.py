@@ -128,6 +128,10 @@ class LinearMDP:
         return checked(parts, parts.settled if is_traced(self) else lambda: self._parts)
 
     @property
+    def _stack(self) -> tuple[int, ...]:
+        return self._arrays.stack
+
+    @property
     def horizon(self) -> int:
         return self._arrays.horizon
 
@@ -332,8 +336,8 @@ def _holding(parts: Parts, tables: LoopTables | None = None) -> LinearMDP:
     return LinearMDP.tree_unflatten(None, (parts, tables))
 
 
-def require_single(mdp: LinearMDP, name: str) -> None:
-    if stack := mdp._arrays.stack:
+def require_single(model: Any, name: str) -> None:
+    if stack := model._stack:
         raise ValueError(
             f"{name} takes one model, not a stack of shape {stack}. Map it over the stack with "
             "jax.vmap, or pick one with jax.tree.map(lambda x: x[i], stack)"

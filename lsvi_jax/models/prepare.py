@@ -44,11 +44,7 @@ def stack_size(model: Model) -> int | None:
 
     A stack's `_identity` digests all its instances at once.
     """
-    if isinstance(model, LinearMDP):
-        shape = model._arrays.stack
-    else:
-        shape = model._at.shape[:-1] if isinstance(model, Switching) else model._stack
-    if len(shape) > 1:
+    if len(shape := model._stack) > 1:
         raise ValueError(
             f"a family is a stack with one axis, not of shape {shape}. Flatten it with "
             f"jax.tree.map(lambda x: x.reshape({math.prod(shape)}, *x.shape[{len(shape)}:]), stack)"

@@ -43,6 +43,7 @@ class Recipe:
     make: Callable[..., Any]
     like: Mapping[str, Any]
     x64: bool
+    converted: bool = False  # made by `closure_converted`
 
     def simulator(self, parameters: Mapping[str, Any]) -> Any:
         if not self.x64:
@@ -72,7 +73,7 @@ class Recipe:
             return model.reset(key), model.step(key, state, action, h), views, [best] * varies
 
         with eval_context(), float64_scope(), jax.enable_x64(self.x64):
-            like = {k: jax.ShapeDtypeStruct(x.shape, x.dtype) for k, x in self.like.items()}
+            like = {k: _abstract(x) for k, x in self.like.items()}
             key, index = key_and_index()
             state = jax.eval_shape(start, like, key)
             trace = jax.make_jaxpr(everything, return_shape=True)
@@ -96,7 +97,17 @@ class Recipe:
         return f"Recipe({self.code.digest[:12]})"
 
     def __getstate__(self) -> dict[str, Any]:
+        if self.converted:
+            raise TypeError(
+                "simulators that were stacked by jax.vmap cannot be sent to another process. Pass "
+                "a list of them, or let env be a function of the parameters on the grid"
+            )
         return {name: x for name, x in vars(self).items() if name != "code"}
+
+
+def _abstract(x: Any) -> jax.ShapeDtypeStruct:
+    dtype = jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
+    return jax.ShapeDtypeStruct(x.shape, dtype)
 
 
 def closure_converted(simulator: Any) -> tuple[Recipe, dict[str, Any]]:
@@ -131,4 +142,4 @@ def closure_converted(simulator: Any) -> tuple[Recipe, dict[str, Any]]:
         return kind(**functions, **settings)
 
     like = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in parameters.items()}
-    return Recipe(make, like, simulator._x64), parameters
+    return Recipe(make, like, simulator._x64, converted=True), parameters

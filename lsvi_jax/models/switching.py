@@ -65,6 +65,10 @@ class Switching:
         return tuple(self._at.tolist()) if one else self._at
 
     @property
+    def _stack(self) -> tuple[int, ...]:
+        return self._at.shape[:-1]
+
+    @property
     def horizon(self) -> int:
         return self.models[0].horizon
 

@@ -15,7 +15,8 @@ from lsvi_jax.models.finite import LinearMDP, require_single
 from lsvi_jax.models.parts import ROW_TOLERANCE, Parts, largest, on_step, scan
 from lsvi_jax.models.reading import read_array
 from lsvi_jax.models.switching import Switching
-from lsvi_jax.primitives.precision import is_traced
+from lsvi_jax.primitives.precision import is_traced, unshared
+from lsvi_jax.task import Task
 
 _BLOCK = 2**22  # numbers held at once for a batch of policies
 
@@ -36,7 +37,11 @@ def _number(value: Any) -> Any:
 
 
 def optimal_value(mdp: LinearMDP) -> Any:
-    """Return V* under the start distribution: a float or, for a stack of models, an array."""
+    """Return V* under the start distribution: a float or, for a stack of models, an array.
+
+    Args:
+        mdp: a finite model, or a stack of them.
+    """
     if (tables := require_finite(mdp)._tables) is not None:
         return _number(tables.optimum)
     parts = mdp._checked
@@ -50,9 +55,33 @@ def uniform_policy(mdp: LinearMDP) -> np.ndarray:
     return allowed / allowed.sum(axis=2, keepdims=True)
 
 
+def is_plan(policy: Any) -> bool:
+    return hasattr(policy, "settled")  # `Plan` is built on the models, so it cannot be imported
+
+
+def settled_plan(task: Task, plan: Any) -> Any:
+    """Return a plan under the task's mask and ties, if it was made for a model of these sizes."""
+    if task.states is None:
+        return plan.settled(unshared(task))
+    if plan.function is not None:
+        raise TypeError("this plan was made for a simulator, and the model is finite")
+    table = plan.q_values if plan.chances is None else plan.chances.mT
+    if table.shape != (shape := (task.horizon, task.states, task.actions)):
+        hint = ". Use jax.vmap for a stack of plans" * (table.ndim > 3)
+        raise ValueError(
+            f"the plan is for [H,S,A] = {table.shape}, but the model has {shape}{hint}"
+        )
+    return plan.settled(unshared(task))
+
+
 def read_policy(mdp: LinearMDP, policy: Any) -> tuple[Parts, Any]:
     """Return the model's arrays and the policy's chances [...,steps,S,A], both in NumPy or JAX."""
     parts = require_finite(mdp)._checked
+    if is_plan(policy):
+        require_single(mdp, "a plan")
+        chances = settled_plan(mdp.task, policy).probabilities
+        chances = chances if is_traced(chances) else np.asarray(chances, float)
+        policy = chances if is_traced(chances) else chances / chances.sum(axis=-1, keepdims=True)
     table = read_array("policy", policy)
     shape, given = (parts.horizon, parts.states, parts.actions), table.shape
     if given[-2:] != shape[1:] or given[-3:-2] not in ((), (1,), shape[:1]):
@@ -113,14 +142,22 @@ def _start(parts: Parts, table: Any) -> Any:
 
 
 def policy_value(mdp: LinearMDP, policy: Any) -> Any:
-    """Return V^π under the start distribution, for action probabilities [H,S,A] or [S,A].
+    """Return V^π under the start distribution.
 
-    One policy gives a float, and a batch [...,H,S,A] or [...,1,S,A] an array, both computed in
-    float64. Under jit, vmap and grad the precision is the policy's. Nothing can be raised there, so
-    a policy that is no distribution over the available actions gives NaN.
+    Concrete arguments give a float or, for a batch, an array, computed in float64. Under jit, vmap
+    and grad nothing can be raised, so a policy that is no distribution over the available actions
+    gives NaN.
+
+    Args:
+        mdp: a finite model, or a stack of them.
+        policy: a `Plan`, or action probabilities [H,S,A] or [S,A]. A batch of those is
+            [...,H,S,A] or [...,1,S,A].
     """
-    if hasattr(type(policy), "q_values"):
-        raise TypeError("policy must hold action probabilities, not a plan")
+    tables = require_finite(mdp)._tables
+    if tables is not None and is_plan(policy) and is_traced(mdp) and not mdp._stack:
+        plan = settled_plan(tables.task, policy)  # in a run's loop, as the run's own regret is
+        regret = jnp.where(plan.is_finite(), mdp.episode_regret(plan.policy), jnp.nan)
+        return tables.optimum - regret
     return _number(_in_blocks(_value, *read_policy(mdp, policy)))
 
 
@@ -131,3 +168,20 @@ def _value(parts: Parts, table: Any) -> Any:
     start = _start(parts, table)
     values, _ = scan(step, parts.xp.zeros_like(start), parts.horizon, reverse=True)
     return (start * values).sum(axis=-1)
+
+
+def occupancy(mdp: LinearMDP, policy: Any) -> Any:
+    """Return the chance that a policy meets each state and action at each step, [H,S,A].
+
+    Its product with any table of rewards or costs, summed, is the policy's value for that table.
+    The arguments are those of `policy_value`.
+    """
+    return _in_blocks(_visits, *read_policy(mdp, policy))
+
+
+def _visits(parts: Parts, table: Any) -> Any:
+    def step(here: Any, h: Any) -> tuple[Any, Any]:
+        pairs = here[..., None] * on_step(table, h, -3)
+        return parts.push(h, pairs), pairs
+
+    return parts.xp.moveaxis(scan(step, _start(parts, table), parts.horizon)[1], 0, -3)
