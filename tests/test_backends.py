@@ -12,7 +12,7 @@ from jax import lax
 from support import DENSE, MANY_STATES, RIVER, finish, python, sweep
 
 import lsvi_jax as lj
-from lsvi_jax.backends import choices, lanes, layouts, xla
+from lsvi_jax.backends import draws, lanes, layouts, xla
 from lsvi_jax.primitives.precision import float64_scope, in_scope
 from lsvi_jax.primitives.replaceable import replaceable, replaced
 from lsvi_jax.sweeps import engine, machine, request, tiling
@@ -147,7 +147,7 @@ def test_every_operation_that_a_native_loop_admits_compiles_there():
 def test_the_fast_normal_draws_are_jax_s_own(generator):
     key = jax.random.key(3, impl=generator)
     with float64_scope():
-        found = jax.jit(lambda key: choices.normals(key, (7, 1001), whole=16))(key)
+        found = jax.jit(lambda key: draws.normals(key, (7, 1001)))(key)
         np.testing.assert_array_equal(found, jax.random.normal(key, (7, 1001), jnp.float32))
 
 

@@ -262,6 +262,29 @@ def control(draw):
         )
 
 
+def draws(draw):
+    def from_keys(shape, impl, words, number):
+        key, shared = jax.random.wrap_key_data(words, impl=impl), jax.random.key(5, impl=impl)
+        keys = jax.random.split(key, shape)
+        with jax.threefry_partitionable(False):
+            older = jax.random.split(key, 3), jax.random.bits(key, (3,), "u4")
+        return (
+            (keys, jax.random.key_data(keys), older),
+            [jax.random.bits(key, shape, dtype) for dtype in ("u1", "u2", "u4", "u8")],
+            (jax.random.fold_in(key, number), jax.random.fold_in(shared, number)),
+            jax.vmap(lambda key: jax.random.fold_in(key, number))(keys.ravel()),
+            jax.vmap(lambda i: jax.random.fold_in(key, i))(jnp.arange(3) + number),
+            jax.vmap(lambda key: jax.random.uniform(jax.random.split(key)[1], (2,)))(keys.ravel()),
+        )
+
+    for shape, own in (((), True), ((2, 0), True), (draw.shape(), False)):
+        words = draw.rng.integers(2**32, size=(2, RUNS), dtype="u4"), -1
+        number = draw.indices(9, draw.pick(INTEGERS), own=own)
+        yield functools.partial(from_keys, shape, "threefry2x32"), words, number
+    words = draw.rng.integers(2**32, size=(4, RUNS), dtype="u4"), -1
+    yield (lambda x: jax.random.fold_in(jax.random.wrap_key_data(x, impl="rbg"), 3)), words
+
+
 TABLE = np.arange(12.0).reshape(4, 3)
 
 
@@ -322,7 +345,18 @@ def user_code(draw):
     yield without_rules, draw.floats(4, 3, own=True), draw.indices(4, "i4", own=True)
 
 
-KINDS = [slices, gathers, scatters, reductions, products, shapes, arithmetic, control, user_code]
+KINDS = [
+    slices,
+    gathers,
+    scatters,
+    reductions,
+    products,
+    shapes,
+    arithmetic,
+    control,
+    user_code,
+    draws,
+]
 
 
 def together(kind):
@@ -376,7 +410,7 @@ def test_every_rule_has_a_case():
                 for eqn in equations(jax.make_jaxpr(function)(one))
             }
     # The elementwise operations share one rule, and not every JAX has these two.
-    assert set(lanes.RULES) - met <= {"stack", "unstack", *ELEMENTWISE}
+    assert {*lanes.RULES, *lanes.KEY_RULES} - met <= {"stack", "unstack", *ELEMENTWISE}
     assert len(set(ELEMENTWISE) - met) <= 3
 
 

@@ -52,6 +52,14 @@ def is_literal(var: Any) -> bool:
     return hasattr(var, "val")
 
 
+def hashes_counters(eqn: Any, keys: Any) -> bool:
+    """Say whether an operation on keys uses JAX's default generator, in its default form."""
+    unusual = eqn.params.keys() - {"shape", "bit_width", "num_streams", "out_sharding"}
+    with eqn.ctx.manager:
+        usual = jax.threefry_partitionable.value and len(eqn.outvars) == 1 and not unusual
+    return usual and jax.random.key_impl(keys) == "threefry2x32"
+
+
 def equations(jaxpr: Any) -> Iterator[Any]:
     """Yield every operation, also those inside loops and calls."""
     for eqn in jaxpr.eqns:

@@ -18,7 +18,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from lsvi_jax.backends.internals import CALLS, ELEMENTWISE, bind, is_literal, traced
+from lsvi_jax.backends.draws import joined, threefry, together
+from lsvi_jax.backends.internals import (
+    CALLS,
+    ELEMENTWISE,
+    bind,
+    hashes_counters,
+    is_literal,
+    traced,
+)
 from lsvi_jax.backends.products import FOLD, UNROLL, add_up
 from lsvi_jax.primitives.indexing import gather, put, take
 from lsvi_jax.primitives.pytrees import is_key
@@ -89,7 +97,12 @@ def _apply(lanes: Lanes, eqn: Any, inputs: list[Any]) -> Any:
     if name in _LOOPS and any(flags) and not eqn.params.get("branches_platforms"):
         return _LOOPS[name](lanes, eqn, inputs)
     results = None
-    if name in RULES and all(_is_ordinary(lanes, var.aval) for var in (*eqn.invars, *eqn.outvars)):
+    if name in KEY_RULES and any(flags) and hashes_counters(eqn, inputs[0]):
+        if 0 < eqn.outvars[0].aval.size < 2**31:
+            results = KEY_RULES[name](lanes, eqn, *inputs)
+    elif name in RULES and all(
+        _is_ordinary(lanes, var.aval) for var in (*eqn.invars, *eqn.outvars)
+    ):
         if any(flags) or name == "optimization_barrier":
             results = RULES[name](lanes, eqn, *inputs)
         elif lanes.written_out and name in _NOT_NATIVE:
@@ -354,6 +367,9 @@ def _read(lanes: Lanes, x: Any, starts: Any, sizes: Any, batch: tuple[int, ...] 
             flat += offsets * math.prod(shape[axis + 1 :])
     if own:
         flat = flat * lanes.runs + jnp.arange(lanes.runs, dtype=jnp.int32)
+    if lanes.written_out and not batch:
+        # Without a vector gather, as in AVX2, a read is scalar code, and so is all fused to it.
+        return lanes.barrier(gather(x.reshape(-1), lanes.barrier(flat.astype(np.uint32))))
     return gather(x.reshape(-1), flat)
 
 
@@ -369,14 +385,14 @@ def _chosen(options: list[Any], index: Any) -> Any:
 
 def _rows(lanes: Lanes, table: Any, rows: Any) -> Any:
     """Return table[rows] for each run, as [*rows, width, runs]."""
-    width = table.shape[1]
+    width, rows = table.shape[1], lanes.barrier(rows.astype(np.uint32))
     if table.ndim == 2 and 4 <= width <= _SELECTS:
         # Copying a shared row whole and then transposing beats reading number by number.
-        whole = lanes.barrier(gather(table, lanes.barrier(rows.astype(jnp.uint32))))
+        whole = lanes.barrier(gather(table, rows))
         return lanes.barrier(jnp.stack(_along(whole, whole.ndim - 1), axis=-2))
-    flat = rows[..., None, :] * width + jnp.arange(width, dtype=jnp.int32)[:, None]
+    flat = rows[..., None, :] * width + jnp.arange(width, dtype=rows.dtype)[:, None]
     if table.ndim > 2:
-        flat = flat * lanes.runs + jnp.arange(lanes.runs, dtype=jnp.int32)
+        flat = flat * lanes.runs + jnp.arange(lanes.runs, dtype=rows.dtype)
     return lanes.barrier(gather(table.reshape(-1), flat))
 
 
@@ -587,6 +603,41 @@ def _dot(lanes: Lanes, eqn: Any, left: Any, right: Any) -> Any:
     return lanes.barrier(add_up(list(map(lax.mul, a, b))))
 
 
+# Random numbers. Each is the hash of a counter under a key.
+
+
+def _words(keys: Any) -> list[Any]:
+    return _along(jax.random.key_data(keys), keys.ndim)
+
+
+def _hashed(lanes: Lanes, eqn: Any, keys: Any, counters: Any = None) -> tuple[Any, Any]:
+    """By default each key counts through the axes that the result has beyond the keys'."""
+    var, shape = eqn.invars[0], eqn.outvars[0].aval.shape
+    if counters is None:
+        own = shape[var.aval.ndim :]
+        counters = lax.iota(np.uint32, math.prod(own)).reshape(*own, 1)
+    words = (lanes.broadcast(word, var, shape) for word in _words(keys))
+    return threefry(*words, jnp.broadcast_to(counters, (*shape, lanes.runs)))
+
+
+def _new_keys(lanes: Lanes, eqn: Any, keys: Any, data: Any = None) -> Any:
+    if data is not None:
+        data = lanes.broadcast(data, eqn.invars[1], eqn.outvars[0].aval.shape).astype(np.uint32)
+    words = together(*_hashed(lanes, eqn, keys, data), lanes.barrier)
+    return jax.random.wrap_key_data(jnp.stack(words, -1), impl="threefry2x32")
+
+
+def _random_bits(lanes: Lanes, eqn: Any, keys: Any) -> Any:
+    (high, low), dtype = _hashed(lanes, eqn, keys), eqn.outvars[0].aval.dtype
+    return lanes.barrier(joined(high, low) if dtype.itemsize == 8 else (high ^ low).astype(dtype))
+
+
+KEY_RULES: dict[str, Callable[..., Any]] = {
+    "random_bits": _random_bits,
+    "random_fold_in": _new_keys,
+    "random_split": _new_keys,
+    "random_unwrap": lambda lanes, eqn, keys: jnp.stack(_words(keys), -2),
+}
 _LOOPS = {"scan": _scan, "while": _while, "cond": _cond}
 _FROM_THE_FRONT = "concatenate cummax cummin cumprod cumsum rev split squeeze stack unstack"
 _MERGES = {"add": lax.add, "sub": lax.sub, "mul": lax.mul, "min": lax.min, "max": lax.max}

@@ -1,6 +1,5 @@
 """Forms for a CPU that works on one run at a time: step by step, in place, with data in cache."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -10,15 +9,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from lsvi_jax.backends.products import FOLD, UNROLL, add_up, inner, matvec, rows_of, total, vecmat
+from lsvi_jax.backends.products import UNROLL, add_up, rows_of, total, vecmat
 from lsvi_jax.backends.xla import fusion_barrier
 from lsvi_jax.kernels.arrivals import FREE, values_at
 from lsvi_jax.kernels.policy import WORD, GreedyPolicy, Policy
-from lsvi_jax.kernels.ridge import RootUpdate
+from lsvi_jax.kernels.ridge import add_outer
 from lsvi_jax.models import loop
 from lsvi_jax.models.loop import FactoredDynamics, LoopTables
 from lsvi_jax.primitives import products
-from lsvi_jax.primitives.feature_table import FeatureTable
 from lsvi_jax.primitives.indexing import add, gather, put, take
 from lsvi_jax.primitives.replaceable import as_written
 
@@ -27,12 +25,6 @@ _UNROLLED_TERMS = 64
 
 def _steps(count: int) -> Array:
     return jnp.arange(count, dtype=jnp.int32)
-
-
-def take_each(table: Array, *index: Array | None) -> Array:
-    count = next(len(i) for i in index if i is not None)
-    # Stored, or a late reader makes XLA copy the table before it is updated.
-    return fusion_barrier(jax.vmap(lambda h, index: take(table, h, *index))(_steps(count), index))
 
 
 def add_each(table: Array, values: Array, *index: Array | None) -> Array:
@@ -71,25 +63,6 @@ def arrived_sums(values: Array, sums: Array, arrivals: Array, h: Array) -> Array
     return lax.fori_loop(jnp.int32(0), products.most_of_any_run(blocks), one_block, zeros)
 
 
-def _vectorised(x: Array) -> Array:
-    """Return `x`, by enough work that LLVM vectorises a short row's loop and does not unroll it."""
-    return jnp.clip(x, -1e300, 1e300)
-
-
-def add_outer(matrices: Array, left: Array, right: Array) -> Array:
-    return fusion_barrier(_vectorised(matrices + left[:, :, None] * right[:, None]))
-
-
-def update_roots(roots: Array, phi: Array) -> RootUpdate:
-    """All steps at once, so that their square roots and divisions share vectors."""
-    whitened = jax.vmap(matvec)(roots, phi)
-    leverages = jax.vmap(inner)(whitened, whitened)
-    length = fusion_barrier(jnp.sqrt(1 + leverages))
-    shrink, step = (fusion_barrier(x)[:, None] for x in (1 / length, -1 / (1 + length)))
-    gains = jax.vmap(vecmat)(whitened * shrink, roots)
-    return RootUpdate(add_outer(roots, fusion_barrier(whitened * step), gains), gains, leverages)
-
-
 def inverse_roots(grams: Array) -> Array:
     """By elimination on [Σ | I], since a native loop cannot call LAPACK."""
     dim = grams.shape[1]
@@ -97,33 +70,10 @@ def inverse_roots(grams: Array) -> Array:
     def eliminate(j: Array, rows: Array) -> Array:
         pivot = fusion_barrier(take(rows, None, j) * lax.rsqrt(take(rows, None, j, j))[:, None])
         below = fusion_barrier(jnp.where(jnp.arange(dim) > j, -pivot[:, :dim], 0))
-        return put(add_outer(rows, below, pivot), pivot, None, j)
+        return put(fusion_barrier(add_outer(rows, below, pivot)), pivot, None, j)
 
     identity = jnp.broadcast_to(jnp.eye(dim, dtype=grams.dtype), grams.shape)
     return lax.fori_loop(0, dim, eliminate, jnp.concatenate([grams, identity], 2))[..., dim:]
-
-
-def shrink_variances(table: Array, gains: Array, features: FeatureTable) -> Array:
-    """Each block of features serves every step while it is in cache."""
-    gains, size = fusion_barrier(gains), features.block
-
-    def one_block(b: Array, table: Array) -> Array:
-        def block(x: Array) -> Array:
-            return lax.dynamic_slice_in_dim(x, b * size, size, -1, allow_negative_indices=False)
-
-        parts = {"columns": block(features.columns), "remainders": block(features.remainders)}
-        columns = fusion_barrier(dataclasses.replace(features, **parts).exact_columns())
-        if gains.shape[1] <= FOLD:
-            drops = add_up([gains[:, i, None] * columns[:, i] for i in range(gains.shape[1])]) ** 2
-        else:
-            drops = lax.map(lambda h: vecmat(take(gains, h), columns, h), _steps(len(gains))) ** 2
-        if len(table) < len(gains):
-            drops = total(fusion_barrier(drops))
-        return lax.dynamic_update_slice_in_dim(
-            table, block(table) - drops, b * size, 1, allow_negative_indices=False
-        )
-
-    return lax.fori_loop(jnp.int32(0), jnp.int32(table.shape[1] // size), one_block, table)
 
 
 def table_variances(root: Array, columns: Array) -> Array:
@@ -198,3 +148,10 @@ def episode_regret(world: LoopTables, policy: Any) -> Array:
 
     first = world.initial, jnp.zeros_like(world.initial)
     return lax.fori_loop(jnp.int32(0), jnp.int32(task.horizon), step, first)[1].sum()
+
+
+def regret_in_turn(world: LoopTables, policy: Policy) -> Array:
+    """Under vmap, one run after another beats a matrix product if actions and features are many."""
+    if world.task.actions * world.task.dim < 256 or not goes_forward(world, policy):
+        return as_written(loop.episode_regret)(world, policy)
+    return jax.custom_batching.sequential_vmap(episode_regret)(world, policy)

@@ -4,16 +4,24 @@ XLA's own matrix-vector product copies a slice out before reading it, and in JAX
 scalar code past 16 terms. Unrolled sums of whole rows have neither fault.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from lsvi_jax.backends.xla import fusion_barrier
+from lsvi_jax.backends.xla import after, fusion_barrier
+from lsvi_jax.blocks import tables
+from lsvi_jax.blocks.points import Points
+from lsvi_jax.blocks.tables import Pairs
+from lsvi_jax.kernels.ridge import RootUpdate, add_outer
+from lsvi_jax.primitives.feature_table import FeatureTable
 from lsvi_jax.primitives.indexing import take
+from lsvi_jax.primitives.replaceable import as_written
 
 # Past these lengths, unrolling costs more in compile time than it saves.
 UNROLL, FOLD = 16, 32
@@ -69,6 +77,53 @@ def project_once(weights: Array, rows: Array, *index: Any) -> Array:
     return _contract(fusion_barrier(weights.astype(rows.dtype)), rows, index, 0)
 
 
+def tabulate(q: Callable[[Points], Any], pairs: Pairs) -> Any:
+    """An elementwise Q is one long loop over the pairs, however short the table's rows are."""
+    if not isinstance(q, tables.Elementwise):
+        return fusion_barrier(as_written(tables.tabulate)(q, pairs))
+    return jax.tree.map(
+        lambda row: pairs.table(fusion_barrier(row.astype(jnp.float32))), q(pairs.points)
+    )
+
+
+def update_roots(roots: Array, phi: Array) -> RootUpdate:
+    """All steps at once, so that their square roots and divisions share vectors."""
+    whitened = jax.vmap(matvec)(roots, phi)
+    leverages = jax.vmap(inner)(whitened, whitened)
+    length = fusion_barrier(jnp.sqrt(1 + leverages))
+    shrink, step = (fusion_barrier(x)[:, None] for x in (1 / length, -1 / (1 + length)))
+    gains = jax.vmap(vecmat)(whitened * shrink, roots)
+    roots = add_outer(roots, fusion_barrier(whitened * step), gains)
+    return RootUpdate(roots, after(roots, gains), leverages)
+
+
+def shrink_variances(
+    table: Array, gains: Array, features: FeatureTable, *, in_blocks: bool
+) -> Array:
+    """`in_blocks`, each block of features serves every step while it is in cache."""
+    gains, size = fusion_barrier(gains), features.block
+
+    def shrunk(table: Array, block: Callable[[Array], Array]) -> Array:
+        parts = {"columns": block(features.columns), "remainders": block(features.remainders)}
+        columns = fusion_barrier(dataclasses.replace(features, **parts).exact_columns())
+        if in_blocks and gains.shape[1] > FOLD:
+            steps = jnp.arange(len(gains), dtype=jnp.int32)
+            drops = lax.map(lambda h: vecmat(take(gains, h), columns, h), steps) ** 2
+        else:
+            pairs = zip(rows_of(gains.T), rows_of(columns.swapaxes(0, 1)), strict=True)
+            drops = add_up([gain[:, None] * row for gain, row in pairs]) ** 2
+        return block(table) - (drops if len(drops) == len(table) else total(fusion_barrier(drops)))
+
+    def one_block(b: Array, table: Array) -> Array:
+        at = {"start_index": b * size, "axis": -1, "allow_negative_indices": False}
+        block = functools.partial(lax.dynamic_slice_in_dim, slice_size=size, **at)
+        return lax.dynamic_update_slice_in_dim(table, shrunk(table, block), **at)
+
+    if not in_blocks:
+        return shrunk(table, lambda whole: whole)
+    return lax.fori_loop(jnp.int32(0), jnp.int32(table.shape[1] // size), one_block, table)
+
+
 def narrow(x: Array) -> Array:
     # LLVM fills only half of each vector in a float32 loop that reads one float64.
     return fusion_barrier(x.astype(jnp.float32))
@@ -93,7 +148,7 @@ def rows_of(x: Array) -> list[Array]:
 
 def _fold(step: Callable[[Array, Array], Array], whole: Callable[..., Array], x: Array) -> Array:
     # XLA vectorises an unrolled reduction over the leading axis far better than a real one.
-    return whole(x, axis=0) if len(x) > FOLD else functools.reduce(step, rows_of(x))
+    return functools.reduce(step, rows_of(x)) if 0 < len(x) <= FOLD else whole(x, axis=0)
 
 
 def largest(x: Array) -> Array:

@@ -7,94 +7,66 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from lsvi_jax.backends import choices, many_runs, one_run, products, tiles, xla
+from lsvi_jax.backends import draws, many_runs, one_run, products, xla
 from lsvi_jax.backends.lanes import Lanes, in_lanes
 from lsvi_jax.backends.plain import PADDING, Function, vmapped
 from lsvi_jax.blocks import tables
-from lsvi_jax.kernels import arrivals, backup, bonus, policy, ridge, sampling
+from lsvi_jax.kernels import arrivals, bonus, policy, ridge, sampling
 from lsvi_jax.models import loop
 from lsvi_jax.primitives import indexing
 from lsvi_jax.primitives import products as plain
 from lsvi_jax.primitives.indexing import put, take
-from lsvi_jax.primitives.replaceable import Forms, as_written, replaced
+from lsvi_jax.primitives.replaceable import Forms, replaced
 from lsvi_jax.rollout import Run
 
-_SHARED: Forms = {
-    backup.capped: choices.capped,
-    policy.greedy: choices.greedy,
-    policy.mean_over: choices.mean_over,
-    policy.running_count: choices.running_count,
-    sampling.count_up_to: choices.count_up_to,
-    tables.tabulate: choices.tabulate,
-    sampling.draw: choices.bisect,
+_EVERYWHERE: Forms = {
+    sampling.draw: draws.draw,
     ridge.inverse_roots: one_run.inverse_roots,
+    bonus.table_variances: many_runs.table_variances,
 }
 _CPU: Forms = {
-    **_SHARED,
-    xla.fusion_barrier: xla.cpu_barrier,
-    sampling.open_uniforms: functools.partial(choices.uniforms, whole=16),
-    sampling.random_words: functools.partial(choices.random_words, whole=16),
-    sampling.normals: functools.partial(choices.normals, whole=16),
+    **_EVERYWHERE,
+    tables.tabulate: products.tabulate,
+    ridge.update_roots: products.update_roots,
     plain.vecmat: products.vecmat,
     plain.matvec: products.matvec,
     plain.inner: products.inner,
     plain.largest: products.largest,
     plain.total: products.total,
 }
-_SIDE_BY_SIDE: Forms = {
-    xla.fusion_barrier: lax.optimization_barrier,
-    sampling.draw: many_runs.draw,
-    sampling.open_uniforms: choices.uniforms,
-    sampling.random_words: choices.random_words,
-    sampling.normals: choices.normals,
-    indexing.take_each: many_runs.take_each,
-    bonus.table_variances: many_runs.table_variances,
+_WITHOUT_LANES: Forms = {
+    xla.fusion_barrier: xla.cpu_barrier,
+    sampling.random_words: draws.random_words,
+    sampling.normals: draws.normals,
+    plain.narrow: products.narrow,
+    arrivals.arrived_sums: one_run.arrived_sums,
 }
+_NATIVE: Forms = {plain.project: products.project, plain.project_once: products.project_once}
 FORMS: dict[str, Forms] = {
     "serial": {
         **_CPU,
-        plain.project: products.project,
-        plain.project_once: products.project_once,
-        plain.narrow: products.narrow,
+        **_WITHOUT_LANES,
+        **_NATIVE,
         plain.expected: one_run.expected,
-        arrivals.arrived_sums: one_run.arrived_sums,
-        indexing.take_each: one_run.take_each,
         indexing.add_each: one_run.add_each,
-        ridge.add_outer: one_run.add_outer,
-        ridge.update_roots: one_run.update_roots,
-        bonus.shrink_variances: one_run.shrink_variances,
+        bonus.shrink_variances: functools.partial(products.shrink_variances, in_blocks=True),
         bonus.table_variances: one_run.table_variances,
         loop.episode_regret: one_run.episode_regret,
     },
-    "tiled": {
-        **_CPU,
-        ridge.add_outer: one_run.add_outer,
-        ridge.update_roots: one_run.update_roots,
-        arrivals.arrived_sums: one_run.arrived_sums,
-        bonus.shrink_variances: tiles.shrink_variances,
-        loop.episode_regret: tiles.episode_regret,
-        bonus.table_variances: many_runs.table_variances,
-    },
+    "tiled": {**_CPU, **_WITHOUT_LANES, loop.episode_regret: one_run.regret_in_turn},
     "lanes": {
         **_CPU,
-        **_SIDE_BY_SIDE,
-        plain.project: products.project,
-        plain.project_once: products.project_once,
-        indexing.take_each: many_runs.take_rows,
+        **_NATIVE,
+        xla.fusion_barrier: lax.optimization_barrier,
         plain.expected: many_runs.expected,
         indexing.add_each: many_runs.add_each,
-        ridge.update_roots: many_runs.update_roots,
-        bonus.shrink_variances: many_runs.shrink_variances,
+        bonus.shrink_variances: functools.partial(products.shrink_variances, in_blocks=False),
     },
     "wide": {
-        **_SHARED,
-        **_SIDE_BY_SIDE,
-        tables.tabulate: as_written(tables.tabulate),
-        policy.greedy: choices.greedy_in_one_pass,
-        plain.expected: many_runs.expected,
-        indexing.add_each: many_runs.scatter_each,
+        **_EVERYWHERE,
+        xla.fusion_barrier: lax.optimization_barrier,
+        policy.greedy: many_runs.greedy,
         plain.project: many_runs.project_written_out,
-        bonus.shrink_variances: many_runs.shrink_variances,
     },
 }
 

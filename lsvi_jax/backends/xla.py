@@ -95,8 +95,9 @@ def natively(function: Callable[..., Any]) -> Callable[..., Any]:
 
         @jax.jit
         def kernel(turns: jax.Array, *others: Any) -> Any:
-            reads = [(x[(0,) * x.ndim] == 0).astype(turns.dtype) for x in others]
-            turns += sum(reads) // (len(reads) + 1)  # zero, but it uses every argument
+            if jax.__version_info__ < (0, 12):
+                reads = [(x[(0,) * x.ndim] == 0).astype(turns.dtype) for x in others]
+                turns += sum(reads) // (len(reads) + 1)  # zero, but it uses every argument
             inside = dict(zip(passed, (turns, *others), strict=True))
             values = [
                 _restored(x, inside.get(i)) if i in inside or not x.size else x

@@ -7,8 +7,6 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from lsvi_jax.primitives.replaceable import replaceable
-
 Out = TypeVar("Out")
 Values = TypeVar("Values")
 
@@ -20,6 +18,5 @@ def backward(
     return lax.scan(backup, terminal, jnp.arange(horizon, dtype=jnp.int32), reverse=True)
 
 
-@replaceable
 def capped(q: Array, cap: Array) -> Array:
     return jnp.minimum(cap, q)

@@ -93,7 +93,6 @@ def rescaled(chances: Float[Array, "actions *states"]) -> Array:
     return chances / total(chances)
 
 
-@replaceable
 def mean_over(best: Array, table: Float[Array, "actions states"]) -> Float[Array, " states"]:
     """Return the mean of `table` over each state's set of actions."""
     return _masked_mean(as_mask(best, len(table)), table)
@@ -103,10 +102,12 @@ def _masked_mean(mask: Array, table: Array) -> Array:
     return total(jnp.where(mask, table, 0)) / total(mask.astype(table.dtype))
 
 
-@replaceable
-def running_count(best: Array, actions: int) -> list[Array] | Int[Array, " actions"]:
+def running_count(best: Array, actions: int) -> Int[Array, " actions"]:
     """Return how many of the actions up to each one are in a state's set."""
-    return jnp.cumsum(as_mask(best, actions), dtype=jnp.int32)
+    if actions > WORD:
+        return jnp.cumsum(best, dtype=jnp.int32)
+    up_to = (2 ** np.arange(1, actions + 1, dtype=np.uint64) - 1).astype(np.uint32)
+    return jnp.bitwise_count(best & up_to).astype(jnp.int32)
 
 
 def choose(
@@ -118,7 +119,7 @@ def choose(
         # With a NaN there is no best action, and the last one stands in.
         return count_up_to(counts[:-1], (u * counts[-1]).astype(jnp.int32))
     allowed = jnp.arange(1, actions + 1) if available is None else jnp.cumsum(available)
-    exploit = jnp.asarray(counts[:-1], u.dtype) / counts[-1].astype(u.dtype)
+    exploit = counts[:-1].astype(u.dtype) / counts[-1].astype(u.dtype)
     explore = allowed[:-1].astype(u.dtype) / allowed[-1].astype(u.dtype)
     return count_up_to(exploit + epsilon * (explore - exploit), u)
 

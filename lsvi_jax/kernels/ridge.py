@@ -72,7 +72,6 @@ def inverse_roots(grams: Float[Array, "steps dim dim"]) -> Float[Array, "steps d
     return _inverse_of_lower(jnp.linalg.cholesky(grams))
 
 
-@replaceable
 def add_outer(matrices: Float[Array, "steps m n"], left: Array, right: Array) -> Array:
     """Return matrices[h] + left[h]·right[h]ᵀ for every h."""
     return matrices + left[:, :, None] * right[:, None]

@@ -6,11 +6,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from lsvi_jax.primitives.indexing import take
-from lsvi_jax.primitives.products import project
+from lsvi_jax.primitives.products import project, total
 from lsvi_jax.primitives.replaceable import replaceable
 
 
-@replaceable
 def open_uniforms(key: PRNGKeyArray, count: int) -> tuple[Array, Array]:
     """Return two vectors of float64 draws strictly inside (0, 1), from 32 random bits each."""
     high, low = random_words(key, count)
@@ -21,8 +20,8 @@ def open_uniforms(key: PRNGKeyArray, count: int) -> tuple[Array, Array]:
 def random_words(key: PRNGKeyArray, count: int) -> tuple[Array, Array]:
     """Return two vectors of 32 random bits each."""
     # The halves of random.bits(key, dtype=uint64), which a caller without float64 cannot compile.
-    high, low = jax.random.key_data(jax.random.split(key, count)).T[:2]
-    return high, low
+    words = jax.random.key_data(jax.random.split(key, count))
+    return words[:, 0], words[:, 1]
 
 
 @replaceable
@@ -66,6 +65,5 @@ def draw_mixed(tree: list[Array], h: Array, weights: Array, u: Array) -> Int[Arr
     return node
 
 
-@replaceable
-def count_up_to(values: list[Array] | Array, limit: Array) -> Int[Array, ""]:
-    return jnp.sum(jnp.asarray(values) <= limit, dtype=jnp.int32)
+def count_up_to(values: Array, limit: Array) -> Int[Array, ""]:
+    return total((values <= limit).astype(jnp.int32))

@@ -62,7 +62,6 @@ def _by_step(table: Array, index: tuple[Array | None, ...]) -> Any:
 _IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
-@replaceable
 def take_each(table: Array, *index: Array | None) -> Array:
     """Return table[h, index[0][h], index[1][h], …] for each step h. None keeps an axis whole."""
     return _by_step(table, index).get(**_IN_RANGE)
