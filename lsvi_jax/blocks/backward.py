@@ -60,9 +60,8 @@ def backward_pass(
             values, found = data.evaluate(task, h, q_h)
             return values, found and found[0]
         if isinstance(data, HistoryRegression) and policy is not None:
-            return data.evaluate(
-                task, h, q_h, lambda qs, mask: follow(partial(policy, h), qs, mask).values
-            )
+            policy_h = partial(policy, h)
+            return data.evaluate(task, h, q_h, lambda qs, mask: follow(policy_h, qs, mask).values)
         mask = None if task.available is None else take(task.available, h)
         qs = q_h(None if data is None else data.points(task, h))
         qs = jax.tree.map(lambda x: checked_q(x, (task.states or 0, task.actions)), qs)
