@@ -2,20 +2,23 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array
 
 from lsvi_jax.backends.draws import together
+from lsvi_jax.backends.hardware import cache_bytes
 from lsvi_jax.backends.products import UNROLL, add_up, rows_of
 from lsvi_jax.backends.xla import fusion_barrier
-from lsvi_jax.kernels import policy
+from lsvi_jax.kernels import bonus, policy
 from lsvi_jax.kernels.policy import WORD, Greedy
 from lsvi_jax.kernels.ties import least_tying
 from lsvi_jax.primitives import indexing, products
+from lsvi_jax.primitives.feature_table import FeatureTable
 from lsvi_jax.primitives.indexing import take
-from lsvi_jax.primitives.products import project
+from lsvi_jax.primitives.products import dot, project
 from lsvi_jax.primitives.replaceable import as_written
 
 _FEW = 8  # a sum of this many terms is written out
@@ -50,6 +53,38 @@ def expected(weights: Array, successors: Array | None, step: Array, values: Arra
         for b in range(weights.shape[1])
     ]
     return functools.reduce(jnp.add, terms)
+
+
+def shrink_variances(table: Array, gains: Array, features: FeatureTable) -> Array:
+    """Under vmap, one matrix product serves all steps of all runs, in blocks that fit the cache."""
+    if len(features.columns) > 1 or len(table) < len(gains):
+        return as_written(bonus.shrink_variances)(table, gains, features)
+    blocks = table.shape[1] // features.block
+
+    def shrink(table: Array, gains: Array, columns: Array) -> Array:
+        most = max(1, cache_bytes() // (2 * table.dtype.itemsize * len(table) * features.block))
+        joined = max(n for n in range(1, most + 1) if blocks % n == 0)
+
+        def one_block(b: Array, table: Array) -> Array:
+            size = joined * features.block
+            at = {"start_index": b * size, "axis": 1, "allow_negative_indices": False}
+            block = functools.partial(lax.dynamic_slice_in_dim, slice_size=size, **at)
+            shrunk = block(table) - dot(gains, block(columns)) ** 2
+            return lax.dynamic_update_slice_in_dim(table, shrunk, **at)
+
+        return lax.fori_loop(jnp.int32(0), jnp.int32(blocks // joined), one_block, table)
+
+    def over_runs(runs: int, batched: list[bool], *arrays: Array) -> tuple[Array, bool]:
+        table, gains, columns = arrays
+        if list(batched) != [True, True, False]:
+            return jax.vmap(shrink, [0 if x else None for x in batched])(*arrays), True
+        # More runs are only more rows. vmap itself would turn the update into a scatter.
+        rows, gains = (x.reshape(-1, x.shape[2]) for x in (table, gains))
+        return shrink(rows, gains, columns).reshape(table.shape), True
+
+    function = jax.custom_batching.custom_vmap(shrink)
+    function.def_vmap(over_runs)
+    return function(table, gains, fusion_barrier(features.exact_columns())[0])
 
 
 def table_variances(root: Array, columns: Array) -> Array:

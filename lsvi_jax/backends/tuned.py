@@ -53,7 +53,12 @@ FORMS: dict[str, Forms] = {
         bonus.table_variances: one_run.table_variances,
         loop.episode_regret: one_run.episode_regret,
     },
-    "tiled": {**_CPU, **_WITHOUT_LANES, loop.episode_regret: one_run.regret_in_turn},
+    "tiled": {
+        **_CPU,
+        **_WITHOUT_LANES,
+        bonus.shrink_variances: many_runs.shrink_variances,
+        loop.episode_regret: one_run.regret_in_turn,
+    },
     "lanes": {
         **_CPU,
         **_NATIVE,
