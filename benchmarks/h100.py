@@ -10,17 +10,16 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-import numpy as np
 from jax.experimental import topologies
 
-from lsvi_jax.primitives.precision import float64_scope
-from lsvi_jax.sweeps import engine
+from lsvi_jax.sweeps.driver import lay_out
+from lsvi_jax.sweeps.engine import Engine
 from lsvi_jax.sweeps.machine import Machine
 from lsvi_jax.sweeps.request import make_request
-from lsvi_jax.sweeps.tiling import choose_tiling
 
 # Tuning would run kernels. XLA reads its flags once, so import this before using JAX.
 os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0"
+os.environ["LSVI_JAX_CACHE_SIZE"] = "0"  # there is no card to load a program onto
 MEMORY = 84_942_979_072
 _CARD = f"""
 gpu_device_info {{
@@ -46,10 +45,9 @@ def compiled(env, agent, episodes, runs):
     devices = topologies.get_topology_desc(platform="cuda", target_config=_CARD, topology="1x1x1")
     request = make_request(env, agent, episodes, runs, None, None, ())
     machine = Machine.accelerator("gpu", 1, MEMORY * 3 // 4)  # JAX takes three quarters of a card
-    tiling = choose_tiling(request, 0, runs, machine, None, machine.memory, 0.5)
-    with float64_scope():
-        tiling = engine.fitted(request, tiling, 0, devices=devices.devices)
-        return engine.tile_program(request, tiling, np.arange(1), devices.devices)[0], tiling
+    (group,), _ = lay_out(request.table, machine, None, machine.memory)
+    program = Engine(request.table, group, devices.devices).compile()
+    return program, program.tiling
 
 
 @dataclasses.dataclass
@@ -121,7 +119,7 @@ class Kernel(NamedTuple):
 
 def kernels(program):
     """List the kernels inside the loop over records, as if every episode were recorded."""
-    module = _computations(program.advancing().as_text())
+    module = _computations(program.compiled().as_text())
 
     def inside(title, times, in_loop):
         for one in module[title].values():

@@ -1,7 +1,7 @@
 # The public names. `__init__.py` imports each from here when it is first used.
 
 from . import agents as agents
-from . import envs, features, reference, theory
+from . import envs, features, interactions, reference, theory
 from . import kernels as kernels
 from .agents.decoder_ucb import DecoderUCB
 from .agents.epsilon_greedy import EpsilonGreedy
@@ -32,18 +32,22 @@ from .models.playing import play, sample
 from .models.simulator import Simulator
 from .models.switching import switching
 from .models.values import occupancy, optimal_value, policy_value
-from .observers import Observer
 from .primitives.pytrees import static
 from .results.plots import plot_final, plot_regret
 from .results.statistics import confidence_band
 from .results.tables import summary
+from .runs.interaction import Interaction
+from .runs.observers import Observer
 from .studies.compare import compare
 from .studies.storage import load
 from .studies.study import Study
 from .sweeps.contract import check_algorithm
+from .sweeps.run import run
 from .sweeps.sweep import sweep
 from .task import Trajectory
+from .tuning.estimator import RegretEstimate
 from .tuning.gradient import estimate_regret, expected_regret
+from .tuning.result import Tuning
 from .tuning.tune import tune
 
 __version__: str
@@ -59,16 +63,19 @@ __all__ = [
     "Algorithm",
     "DecoderUCB",
     "EpsilonGreedy",
+    "Interaction",
     "LSVIUCBPlusPlus",
     "LinUCB",
     "LinearMDP",
     "Observer",
     "Plan",
     "Regression",
+    "RegretEstimate",
     "Ridge",
     "Simulator",
     "Study",
     "Trajectory",
+    "Tuning",
     "backward_pass",
     "backward_value_iteration",
     "check_algorithm",
@@ -82,6 +89,7 @@ __all__ = [
     "from_gymnasium",
     "from_gymnax",
     "from_tables",
+    "interactions",
     "load",
     "occupancy",
     "optimal_value",
@@ -92,6 +100,7 @@ __all__ = [
     "policy_value",
     "reference",
     "ridge_regression",
+    "run",
     "sample",
     "static",
     "summary",

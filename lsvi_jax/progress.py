@@ -7,6 +7,7 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 _LOG_SECONDS = 15.0
+_COMPILING = "compiling: "
 
 
 class _Lines:
@@ -29,6 +30,13 @@ def progress_bar(shown: bool, *, total: int, unit: str, **options: Any) -> tqdm:
         pace = {"mininterval": _LOG_SECONDS, "maxinterval": _LOG_SECONDS}
         options |= {"file": _Lines(stream), "position": 0, "ncols": 0, **pace}
     return tqdm(total=total, unit=f" {unit}", unit_scale=total >= 1000, **options)
+
+
+def say_compiling(bar: tqdm, compiling: bool) -> None:
+    """Add a word to the bar's description, or take it off."""
+    if not bar.disable and bar.desc.endswith(_COMPILING) != compiling:
+        words = bar.desc + _COMPILING if compiling else bar.desc.removesuffix(_COMPILING)
+        bar.set_description_str(words, refresh=compiling)
 
 
 def own_or_shared_bar(

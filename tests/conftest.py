@@ -1,5 +1,4 @@
 import os
-import tempfile
 
 import jax.monitoring
 import pytest
@@ -12,16 +11,27 @@ jax.monitoring.register_event_duration_secs_listener(
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _private_cache():
-    """Keep the command line's compilation cache out of the user's own."""
-    with tempfile.TemporaryDirectory() as path, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", path)
-        yield
+def _private_cache(tmp_path_factory, worker_id):
+    """Keep compiled programs out of the user's own cache, in one that all workers share."""
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder if worker_id == "master" else folder.parent
+    os.environ.setdefault("LSVI_JAX_CACHE_DIR", str(folder / "cache"))
 
 
 @pytest.fixture
-def compilations():
-    """A list that grows by one with every compilation."""
+def uncached(monkeypatch):
+    """Compile afresh, and keep nothing: for a test that changes how programs are made."""
+    from lsvi_jax.backends import executables
+    from lsvi_jax.primitives.memo import Memo
+
+    monkeypatch.setenv("LSVI_JAX_CACHE_SIZE", "0")
+    monkeypatch.setattr(executables, "in_memory", Memo(128))
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """A list that grows by one with every compilation. Nothing is loaded from disk instead."""
+    monkeypatch.setenv("LSVI_JAX_CACHE_SIZE", "0")
     _compiled.clear()
     return _compiled
 
@@ -29,15 +39,15 @@ def compilations():
 @pytest.fixture
 def played(monkeypatch):
     """The episodes that sweeps really compute."""
-    from lsvi_jax.sweeps import workers
+    from lsvi_jax.sweeps.engine import Engine
 
-    counts, advance = [], workers.advance
+    counts, advance = [], Engine.advance
 
-    def counted(request, layout, piece, until):
+    def counted(engine, piece, until):
         counts.append(len(piece.runs) * (until - piece.done))
-        return advance(request, layout, piece, until)
+        return advance(engine, piece, until)
 
-    monkeypatch.setattr(workers, "advance", counted)
+    monkeypatch.setattr(Engine, "advance", counted)
     return counts
 
 
@@ -52,10 +62,9 @@ def _close_figures():
 @pytest.fixture
 def cli(capsys, tmp_path, monkeypatch):
     """Run a command line in this process, in an empty directory. Return (status, out, err)."""
-    from lsvi_jax.cli import cache, main
+    from lsvi_jax.cli import main
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(cache, "use_compilation_cache", lambda: None)
 
     def run(words):
         try:

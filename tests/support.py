@@ -11,6 +11,9 @@ import numpy as np
 
 import lsvi_jax as lj
 from lsvi_jax import reference
+from lsvi_jax.sweeps.driver import lay_out
+from lsvi_jax.sweeps.machine import Machine
+from lsvi_jax.sweeps.request import make_request
 
 sweep = functools.partial(lj.sweep, progress=False)
 RIVER = lj.envs.river_swim()
@@ -42,6 +45,12 @@ def as_simulator(mdp, **settings):
 
     functions = lambda key: jnp.int32(0), step, lambda s, h: features[s]
     return lj.Simulator(*functions, horizon=mdp.horizon, **settings)
+
+
+def laid_out(env, agent, episodes, seeds, machine=None, layout=None, budget=2**30):
+    """Return the table of a sweep, and its one group of runs."""
+    table = make_request(env, agent, episodes, seeds, None, None, ()).table
+    return table, lay_out(table, machine or Machine.local(), layout, budget)[0][0]
 
 
 def history(run, episodes=None):

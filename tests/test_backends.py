@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 import xarray as xr
 from jax import lax
-from support import DENSE, MANY_STATES, RIVER, finish, python, sweep
+from support import DENSE, MANY_STATES, RIVER, finish, laid_out, python, sweep
 
 import lsvi_jax as lj
 from lsvi_jax.backends import draws, lanes, layouts, xla
 from lsvi_jax.primitives.precision import float64_scope, in_scope
 from lsvi_jax.primitives.replaceable import replaceable, replaced
-from lsvi_jax.sweeps import engine, machine, request, tiling
+from lsvi_jax.sweeps import engine, tiling
 
 slow = pytest.mark.slow
 FAMILY = [lj.envs.random_linear(20, 3, 4, 3, seed=i, reward_noise=0.1) for i in range(3)]
@@ -160,10 +160,9 @@ def test_serial_chunks_let_the_threads_finish_together():
 
 
 def compiled_text(mdp, name):
-    made = request.make_request(mdp, lj.LSVIUCB(), 40, 5, None, None, ())
-    chosen = tiling.choose_tiling(made, 0, 5, machine.Machine.local(), name, 2**30, 0.5)
-    with float64_scope():
-        return engine.tile_program(made, chosen, np.arange(1))[0].advancing().as_text()
+    return (
+        engine.Engine(*laid_out(mdp, lj.LSVIUCB(), 40, 5, layout=name)).program.compiled().as_text()
+    )
 
 
 @pytest.mark.parametrize("name", ["serial", "lanes"])
@@ -189,8 +188,8 @@ def test_xla_still_honours_the_barrier():
     assert (fusions(lambda x: x), fusions(xla.cpu_barrier)) == (2, 1)
 
 
-def test_a_broken_tuned_layout_costs_only_speed(monkeypatch):
-    agent = lj.LSVIUCB(tight_cap=True)  # compiled by no other test
+def test_a_broken_tuned_layout_costs_only_speed(monkeypatch, uncached):
+    agent = lj.LSVIUCB()
     monkeypatch.setitem(sys.modules, "lsvi_jax.backends.tuned", None)
     with pytest.warns(layouts.SlowLayoutWarning, match="'plain' one is used"):
         found = sweep(DENSE, agent, episodes=20, seeds=2, layout="tiled")

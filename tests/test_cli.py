@@ -78,7 +78,7 @@ def test_check(cli):
     assert "holds  Q* is linear" in out
     assert "FAILS  transitions are linear" in out
     assert Path("c/check.png").exists()
-    assert "different check" in cli("check river-swim --out c")[2]
+    assert "different experiment" in cli("check river-swim --out c")[2]
 
 
 @pytest.mark.parametrize(
@@ -205,7 +205,7 @@ def test_an_agent_of_one_s_own_on_a_grid_and_after_an_edit(cli, monkeypatch):
 
     Path("my_agent.py").write_text(MINE.format(body="self.bonus_scale * self.boost"))
     del sys.modules["my_agent"]
-    assert "behind _bonus_scales of Mine has changed" in cli(words)[2]
+    assert "behind Mine.plan has changed" in cli(words)[2]
     assert cli(f"{words} --same-code")[0] == cli(words)[0] == 0
     del sys.modules["my_agent"]
 

@@ -15,9 +15,8 @@ from support import RIVER, sweep
 import lsvi_jax as lj
 from lsvi_jax.results.dataset import Collector
 from lsvi_jax.results.directory import Directory
-from lsvi_jax.sweeps import checkpoints, schedule, workers
+from lsvi_jax.sweeps import checkpoints, driver, workers
 from lsvi_jax.sweeps.request import make_request
-from lsvi_jax.sweeps.schedule import make_groups
 
 pytestmark = pytest.mark.slow
 LOOPBACK = {
@@ -47,12 +46,16 @@ def client():
 
 def test_the_budget_applies_to_each_worker(client):
     request = make_request(RIVER, lj.LSVIUCB(), 10, 10**6, None, None, ())
-    cluster = workers.Cluster(request, client)
+    cluster = workers.Cluster(request.table, client)
     assert (cluster.machine.threads, cluster.machine.workers) == (1, 2)
     assert cluster.machine.memory < 2**30
-    shared = make_groups(request, cluster, "wide", 2**24)[0].tiling
+    shared = driver.lay_out(request.table, cluster.machine, "wide", 2**24)[0][0].tiling
     cluster.machine = cluster.machine._replace(workers=1)
-    assert 1 < shared.tile == make_groups(request, cluster, "wide", 2**24)[0].tiling.tile
+    assert (
+        1
+        < shared.tile
+        == driver.lay_out(request.table, cluster.machine, "wide", 2**24)[0][0].tiling.tile
+    )
 
 
 def test_a_worker_killed_mid_sweep(client, monkeypatch):
@@ -100,7 +103,7 @@ def test_a_worker_s_versions_are_the_ones_recorded(client, tmp_path):
 def test_a_small_worker_finishes_a_large_model(monkeypatch):
     # Blocks of one episode, so that the states travel as those of long runs do.
     monkeypatch.setattr(workers.Cluster, "task_seconds", 0)
-    monkeypatch.setattr(schedule, "_LONGEST_BLOCK", 0)
+    monkeypatch.setattr(driver, "_LONGEST_BLOCK", 0)
     mdp = lj.envs.random_linear(200, 4, 320, 20)
     with connected(n_workers=1, threads_per_worker=2, memory_limit="1GiB") as client:
         worker = client.run(os.getpid)

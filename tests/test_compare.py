@@ -15,7 +15,7 @@ from support import DENSE, RIVER, final, sweep
 
 import lsvi_jax as lj
 from lsvi_jax.cli.study_file import read_study
-from lsvi_jax.sweeps import schedule
+from lsvi_jax.sweeps import driver
 
 pytestmark = pytest.mark.filterwarnings("ignore:a best value lies on the edge")
 ROOT = Path(__file__).parents[1]
@@ -32,13 +32,13 @@ def compare(problems=None, agents=AGENTS, **options):
 @pytest.fixture
 def played(monkeypatch):
     """A list that gains the number of episodes in each piece of work done."""
-    counts, extended = [], schedule._extended
+    counts, extended = [], driver._extended
 
     def counting(old, new):
         counts.append(len(new.runs) * (new.done - old.done))
         return extended(old, new)
 
-    monkeypatch.setattr(schedule, "_extended", counting)
+    monkeypatch.setattr(driver, "_extended", counting)
     return counts
 
 
@@ -153,7 +153,7 @@ def test_shards_and_interruptions_give_the_same_study(tmp_path, played, monkeypa
     pd.testing.assert_frame_equal(compare(problems, out=tmp_path, shard="2/3").table, expected)
     assert sum(played) == 30 * 2 * (9 + 4 + 4)
 
-    counting = schedule._extended
+    counting = driver._extended
 
     def interrupt(old, new):  # once the first pair has its fifth seed
         if played:
@@ -162,7 +162,7 @@ def test_shards_and_interruptions_give_the_same_study(tmp_path, played, monkeypa
 
     played.clear()
     with monkeypatch.context() as patch:
-        patch.setattr(schedule, "_extended", interrupt)
+        patch.setattr(driver, "_extended", interrupt)
         with pytest.raises(KeyboardInterrupt):
             compare(problems, out=tmp_path, seeds=5)
     with pytest.warns(UserWarning, match="has not finished; this is the one before"):

@@ -1,74 +1,60 @@
 """The user's own code is part of an experiment. It is run from text here, as in a notebook."""
 
 import json
+import shutil
 import sys
+import warnings
+from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
-from support import finish, python, sweep
+from support import final, finish, python, sweep
 
 import lsvi_jax as lj
-from lsvi_jax.results.config import CODE, code_edits, strict_json
-from lsvi_jax.sweeps.identity import describe_agent, describe_model
 
+# One step, and arm a pays a/15. The agent pulls the arm that its code works out.
+ARMS = lj.from_tables(np.ones((1, 16, 1)), np.arange(16)[None] / 15, horizon=1)
 AGENT = """
-import argparse, dataclasses, functools, logging, types
+import argparse, dataclasses, types
 import jax, jax.numpy as jnp, numpy as np, optax
 import lsvi_jax as lj
 
-LIMIT, UNUSED = 1.5, 7
-TABLE, KEY = np.arange(3), jax.random.key(11)
-ARGS = argparse.Namespace(gain=2.5, seeds=10)
-FEATURES = lj.features.radial_basis([0], [1], 2, width=0.75)
-log = logging.getLogger("mine")
-tools = types.ModuleType("tools")
-exec("def shrink(x): return x / 8\\ndef idle(): return 21", vars(tools))
+SHIFT, UNUSED = 1, 7
+TABLE, CONFIG = np.arange(3), {"seeds": 10, "gain": 1}
+ARGS = argparse.Namespace(beta=1)
+DRAWN = np.random.default_rng(0).integers(4)
+statistics = types.ModuleType("statistics")
+exec("def double(x): return x * 2\\ndef idle(): return 21", vars(statistics))
 
 @jax.jit
-def clip(x, floor=0.125):
-    return jnp.clip(x, min=floor, max=LIMIT)
+def shifted(x):
+    return x + SHIFT
 
-def countdown(n):
-    return countdown(n - 1) if n else TABLE
-
-def scaler(factor):
-    return lambda x: x * factor
+def scaled(x, args):
+    return x * args.beta
 
 @dataclasses.dataclass
 class Helper:
-    size: int = 13
-    def grow(self): return self.size + 14
+    size: int = 1
 
-HELPER = Helper(15)
+class Mine(lj.Algorithm):
+    level: float = 1.0
+    optimiser: object = lj.static(default=optax.sgd(1.0))
 
-@dataclasses.dataclass(frozen=True)
-class Base:
-    RATE = 16
-    def update(self, state): return state - self.RATE
-    @property
-    def width(self): return 17
-    @staticmethod
-    def fixed(): return 18
+    def init(self, task, *, episodes):
+        return jnp.zeros(())
 
-@dataclasses.dataclass(frozen=True)
-class Mine(Base):
-    weights: object = dataclasses.field(default_factory=lambda: np.ones((2, 3)))
-    layers: tuple = (4, (5, "tanh"))
-    shape: object = scaler(3.5)
-    activation: object = jax.nn.relu
-    bound: object = functools.partial(jnp.minimum, 19)
-    optimiser: object = optax.adam(1e-3)
+    def plan(self, task, count, key):
+        step, _ = self.optimiser.update(-self.level, self.optimiser.init(self.level))
+        arm = shifted(step) + scaled(jnp.asarray(TABLE)[1], ARGS) + statistics.double(count)
+        arm = arm + Helper().size * CONFIG["gain"] + DRAWN
+        return lj.Plan.from_q(-abs(jnp.arange(16) - arm)[None, None])
 
-    def plan(self, a, b):
-        log.debug("planning")
-        class Local:
-            depth = 20
-        if a in {"x", "y", "z"}:
-            b = [clip(c) for c in countdown(2)]
-        return max(a, b) + ARGS.gain + tools.shrink(HELPER.grow()), KEY, FEATURES
-
-    def update(self, state):
-        return super().update(state)
+    def update(self, task, count, trajectory, plan):
+        return jnp.minimum(count + 1, 1)
 """
+SETTINGS = {"episodes": 3, "seeds": 2, "layout": "plain"}
 
 
 def defined(text):
@@ -77,96 +63,172 @@ def defined(text):
     return scope
 
 
-def described(text):
-    return json.loads(strict_json(describe_agent(defined(text)["Mine"](), {})))
-
-
 def edited(text, old, new):
     assert text.count(old) == 1
     return text.replace(old, new)
 
 
+def last_arm(agent, **more):
+    regret = sweep(ARMS, agent, **SETTINGS | more)["regret"].values
+    return round(15 - 15 * (regret[0, -1] - regret[0, -2]))
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    out = tmp_path_factory.mktemp("stored")
+    assert last_arm(defined(AGENT)["Mine"](), out=out) == 9
+    return out
+
+
 @pytest.mark.parametrize(
-    ("old", "new"),
+    ("old", "new", "part", "arm"),
     [
-        ("max(a, b)", "min(a, b)"),
-        ("max(a, b)", "max(b, a)"),
-        ("a in {", "a not in {"),
-        ("1.5", "1.25"),
-        ("arange(3)", "arange(1, 4)"),
-        ("key(11)", "key(12)"),
-        ("gain=2.5", "gain=2"),
-        ("width=0.75", "width=1"),
-        ("x / 8", "x / 9"),
-        ("floor=0.125", "floor=0"),
-        ("min=floor, max=LIMIT", "max=floor, min=LIMIT"),
-        ("n - 1", "n - 2"),
-        ("+ 14", "- 14"),
-        ("Helper(15)", "Helper()"),
-        ("RATE = 16", "RATE = 0"),
-        ("state - self", "state + self"),
-        ("return 17", "return 0"),
-        ("return 18", "return 0"),
-        ("depth = 20", "depth = 0"),
-        ("np.ones", "np.zeros"),
-        ('"tanh"', '"relu"'),
-        ("scaler(3.5)", "scaler(3)"),
-        ("nn.relu", "nn.gelu"),
-        ("minimum, 19", "maximum, 19"),
-        ("minimum, 19", "minimum, 0"),
-        ("adam(1e-3)", "adam(1e-2)"),
-        ("adam(1e-3)", "adam(1e-3, b1=0.5)"),
-        ("adam(1e-3)", "sgd(1e-3)"),
+        ("SHIFT, UNUSED = 1", "SHIFT, UNUSED = 2", "plan", 10),
+        ("np.arange(3),", "np.arange(2, 5),", "plan", 11),
+        ("beta=1", "beta=4", "plan", 12),
+        ('"gain": 1', '"gain": 0', "plan", 8),
+        ("default_rng(0)", "default_rng(1)", "plan", 7),
+        ("x * 2", "x * 3", "plan", 10),
+        ("size: int = 1", "size: int = 5", "plan", 13),
+        ("sgd(1.0)", "sgd(2.0)", "plan", 10),
+        ("count + 1, 1", "count + 1, 2", "update", 11),
+        ("jnp.zeros(())", "jnp.full((), -2.0)", "init", 7),
     ],
 )
-def test_an_edit_is_noticed_wherever_it_is(old, new):
-    assert described(edited(AGENT, old, new)) != described(AGENT)
+def test_an_edit_changes_the_results_and_is_not_mixed_with_stored_runs(stored, old, new, part, arm):
+    agent = defined(edited(AGENT, old, new))["Mine"]()
+    with pytest.raises(ValueError, match=rf"behind Mine\.{part} has changed.*same_code"):
+        last_arm(agent, out=stored, seeds=3)
+    assert last_arm(agent) == arm
 
 
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        ("LIMIT, UNUSED = 1.5, 7", "\n\n# moved\nLIMIT, UNUSED = 1.5, 8"),
-        ("seeds=10", "seeds=20"),
+        ("UNUSED = 1, 7", "UNUSED = 1, 8  # moved\n\n"),
+        ('"seeds": 10', '"seeds": 20'),
         ("return 21", "return 22"),
-        ("b):\n        log", 'b):\n        """Plan."""  # well\n        log'),
-        ("(Base):", '(Base):\n    """Mine."""'),
-        ("class Local:", 'class Local:\n            """Local."""'),
-        ("max(a, b)", "max(\n            a,\n            b,\n        )"),
-        ("import jax, jax.numpy as jnp,", "jnp = __import__('jax').numpy\nimport jax,"),
+        (
+            "        arm = arm +",
+            '        """Plan."""\n        unused = jnp.sin(arm)\n        arm = arm +',
+        ),
+        ("x):\n    return x + SHIFT", "renamed):\n    return renamed + SHIFT"),
+        ("@jax.jit\n", ""),
     ],
 )
-def test_what_changes_no_behaviour_is_not_an_edit(old, new):
-    assert described(edited(AGENT, old, new)) == described(AGENT)
+def test_an_edit_that_cannot_matter_refuses_and_compiles_nothing(
+    stored, old, new, tmp_path, played, compilations
+):
+    agent = defined(edited(AGENT, old, new))["Mine"]()
+    out = shutil.copytree(stored, tmp_path / "out")
+    with warnings.catch_warnings(action="error"):
+        assert last_arm(agent, out=out, seeds=3) == 9
+    assert sum(played) == 3
+    assert not compilations
 
 
-def test_using_the_code_is_not_an_edit():
+def test_the_same_class_after_its_globals_or_its_methods_have_changed():
     scope = defined(AGENT)
-    agent = scope["Mine"]()
-    before = describe_agent(agent, {})
-    for _ in range(20):  # Python specialises the bytecode that it runs often
-        agent.update(1), scope["clip"](1.0)
-    assert describe_agent(agent, {}) == before
+    agent, key = scope["Mine"](), jax.random.key(0)
+
+    def regrets():
+        options = {"episodes": 1, "layout": "plain"}
+        expected = lj.expected_regret(ARMS, agent, key, runs=2, smoothing=0, **options)
+        swept = final(sweep(ARMS, agent, seeds=2, **options)).mean()
+        alone = lj.run(ARMS, agent, key, episodes=1)["regret"][0]
+        return {round(15 * float(x)) for x in (expected, swept, alone)}
+
+    assert regrets() == {15 - 7}
+    scope["SHIFT"] = 3  # read inside a function that the user has jitted
+    assert regrets() == {15 - 9}
+    scope["Mine"].plan = lambda self, task, count, key: lj.Plan.from_q(np.eye(16)[None, None, 2])
+    assert regrets() == {15 - 2}
+
+
+def test_a_method_assigned_to_a_built_in_agent(monkeypatch):
+    assert last_arm(lj.EpsilonGreedy(0.0)) != 14
+    best = np.eye(16)[None, None, 14]
+    monkeypatch.setattr(lj.EpsilonGreedy, "plan", lambda *_: lj.Plan.from_q(best))
+    assert last_arm(lj.EpsilonGreedy(0.0)) == 14
+
+
+def test_an_edited_observer(tmp_path):
+    scope, agent = {"factor": 2}, defined(AGENT)["Mine"]()
+
+    def observe(episode):
+        return {"seen": scope["factor"] * episode.number}
+
+    def seen(**more):
+        return sweep(ARMS, agent, observe=observe, **SETTINGS | more)["seen"].values[0].tolist()
+
+    assert seen(out=tmp_path) == [2, 4, 6]
+    scope["factor"] = 3
+    assert seen() == [3, 6, 9]
+    with pytest.raises(ValueError, match="behind the observer has changed"):
+        seen(out=tmp_path)
+
+
+def test_code_that_reads_the_episodes_can_still_be_extended(tmp_path):
+    text = edited(AGENT, "jnp.zeros(())", "jnp.zeros(()) * episodes")
+    for episodes in (3, 5):
+        assert last_arm(defined(text)["Mine"](), out=tmp_path, episodes=episodes) == 9
+
+
+def test_code_that_another_jax_traced_cannot_be_compared(stored, tmp_path):
+    out = shutil.copytree(stored, tmp_path / "out")
+    manifest = json.loads((out / "sweep.json").read_text())
+    manifest["code"]["tracer"] = "jax 0.1"
+    (out / "sweep.json").write_text(json.dumps(manifest))
+    with pytest.warns(RuntimeWarning, match="cannot be compared.*jax 0.1"):
+        last_arm(defined(AGENT)["Mine"](), out=out)
+
+
+def test_python_behind_a_callback_is_run_as_it_is_now_and_cannot_be_compared(tmp_path):
+    called = "jax.pure_callback(lambda: np.float32(DRAWN), np.float32(0), vmap_method='sequential')"
+    scope = defined(edited(AGENT, "] + DRAWN", f"] + {called}"))
+    assert last_arm(scope["Mine"](), out=tmp_path) == 9
+    scope["DRAWN"] = 0
+    assert last_arm(scope["Mine"]()) == 6
+    with pytest.warns(RuntimeWarning, match="calls back into Python"):
+        last_arm(scope["Mine"](), out=tmp_path)
+
+
+def test_an_edited_agent_of_a_study_or_a_tuning(tmp_path):
+    def tuned(text):
+        options = {"episodes": 1, "budget": 4, "evaluation_runs": 2, "layout": "plain"}
+        return lj.tune(ARMS, defined(text)["Mine"](), out=tmp_path / "t", progress=False, **options)
+
+    def compared(text):
+        agents = {"mine": defined(text)["Mine"]()}
+        return lj.compare({"arms": ARMS}, agents, out=tmp_path / "s", progress=False, **SETTINGS)
+
+    for call in (tuned, compared):
+        call(AGENT)
+        with pytest.raises(ValueError, match=r"behind Mine\.plan has changed"):
+            call(edited(AGENT, "beta=1", "beta=2"))
 
 
 @pytest.mark.slow
-def test_another_process_gives_the_same_description(monkeypatch):
+def test_another_process_finds_the_same_code(stored, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONHASHSEED", "12345")
-    tail = "from lsvi_jax.sweeps.identity import *; import json\n"
-    tail += "print(json.dumps(describe_agent(Mine(), {})))"
-    assert json.loads(finish(python("-c", AGENT + tail))[0]) == described(AGENT)
+    out = shutil.copytree(stored, tmp_path / "out")
+    code = "from test_identity import *; last_arm(defined(AGENT)['Mine'](), out=sys.argv[1])"
+    finish(python("-W", "error::RuntimeWarning", "-c", code, out, cwd=Path(__file__).parent))
 
 
-def test_another_python_is_not_taken_for_an_edit_nor_for_none():
-    now = described(AGENT)
-    then = now | {CODE: now[CODE] | {"python": "3.0"}}
-    (message,) = code_edits("Mine", then, now)
-    assert f"under Python 3.0, and cannot be compared under 3.{sys.version_info.minor}" in message
+@pytest.mark.slow
+def test_a_module_edited_after_a_dask_worker_imported_it(tmp_path, monkeypatch):
+    from test_cluster import connected
 
+    (tmp_path / "my_agents.py").write_text(AGENT)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "my_agents", raising=False)
+    import my_agents
 
-def test_the_package_s_own_code_is_not_recorded():
-    assert CODE not in describe_agent(lj.LSVIUCB(), {})
-    assert CODE not in describe_model(lj.envs.continuous_linear(horizon=3))
+    with connected(n_workers=1) as client:
+        assert last_arm(my_agents.Mine(), client=client) == 9
+        my_agents.ARGS.beta = 4
+        assert last_arm(my_agents.Mine(), client=client) == 12
 
 
 SIMULATOR = """
@@ -188,11 +250,10 @@ def test_a_simulator_edited_where_no_sample_episode_goes(tmp_path, played):
         return sweep(env, lj.LSVIUCB(), episodes=5, seeds=2, out=tmp_path, **more)
 
     run(SIMULATOR)
-    with pytest.raises(ValueError, match=r"behind features of the model has changed.*same_code"):
-        run(edited(SIMULATOR, "50", "60"))
     changed = edited(SIMULATOR, "x > 100", "x >= 100")  # the same numbers, and other logic
-    with pytest.raises(ValueError, match="behind step of the model has changed"):
-        run(changed)
+    for text in (edited(SIMULATOR, "50", "60"), changed):
+        with pytest.raises(ValueError, match=r"behind the model has changed.*same_code"):
+            run(text)
     run(changed, same_code=True)
     assert run("\n\n" + changed).identical(lj.load(tmp_path))
     assert sum(played) == 2 * 5

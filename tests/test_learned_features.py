@@ -126,7 +126,7 @@ def test_it_opens_the_lock_from_observations_alone_and_stores_them_in_place(monk
     untrained, trained = result["cumulative_reward"].diff("episode").values[..., 0] / 200
     assert (untrained < 0.1).all()
     assert (trained > 0.95).all()
-    code, buffer = programs[0].advancing().as_text(), r"f32\[4,6,96,8\]\S* "
+    code, buffer = programs[0].compiled().as_text(), r"f32\[4,6,96,8\]\S* "
     assert re.search(buffer, code)
     assert not re.search(buffer + r"copy\(", code)
 

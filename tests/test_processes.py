@@ -4,7 +4,6 @@ import json
 import signal
 import time
 
-import jax
 import numpy as np
 import pytest
 import xarray as xr
@@ -97,9 +96,9 @@ def test_four_devices_share_a_run_count_that_they_do_not_divide():
 import json, lsvi_jax as lj
 from lsvi_jax.sweeps.program import Program
 used, call = set(), Program.advance
-def watched(self, runs, *rest):
+def watched(self, runs, *rest, **options):
     used.update(shard.device.id for shard in runs.stream.addressable_shards)
-    return call(self, runs, *rest)
+    return call(self, runs, *rest, **options)
 Program.advance = watched
 results = [lj.sweep(lj.envs.river_swim(), lj.LSVIUCB(), episodes=50, seeds=37, layout=layout)
            for layout in (None, "wide")]
@@ -125,17 +124,17 @@ def test_processes_on_one_directory(tmp_path, uninterrupted):
     xr.testing.assert_identical(lj.load(tmp_path), uninterrupted)
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 10, 2), reason="the cache is off there")
 def test_the_command_keeps_a_private_compilation_cache_and_mends_it(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.delenv("LSVI_JAX_CACHE_DIR")
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
     words = ["-m", "lsvi_jax", "run", "deep-sea", "--episodes=9", "--seeds=2", "--no-progress"]
     listings = []
     for out in "ab":
         assert finish(python(*words, "--out", tmp_path / out))[1] == ""
-        listings.append(sorted((tmp_path / "lsvi-jax").glob("*/*-cache")))
+        listings.append(sorted((tmp_path / "lsvi-jax").glob("programs/*")))
     assert listings[0] == listings[1] != []
-    assert (tmp_path / "lsvi-jax").stat().st_mode & 0o777 == 0o700
+    assert (tmp_path / "lsvi-jax/programs").stat().st_mode & 0o777 == 0o700
 
     for entry in listings[0]:
         entry.write_bytes(entry.read_bytes()[:100])

@@ -116,7 +116,7 @@ def test_a_check_is_recognised_and_gives_the_same_numbers(tmp_path, cli):
     path = unpack("check", tmp_path) / "check.nc"
     with xr.open_datatree(path, engine="h5netcdf") as tree:
         stored = {name: node.to_dataset().load() for name, node in tree.children.items()}
-    assert "different check" in cli(f"{COMMANDS['check']} --ridge 1 --out stored")[2]
+    assert "different experiment" in cli(f"{COMMANDS['check']} --ridge 1 --out stored")[2]
     assert cli(f"{COMMANDS['check']} --out stored")[0] == 0
     with xr.open_datatree(path, engine="h5netcdf") as tree:
         for name, old in stored.items():

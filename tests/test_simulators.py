@@ -10,7 +10,6 @@ from support import DENSE, as_simulator, history, rank_deficient, sweep
 import lsvi_jax as lj
 from lsvi_jax import reference
 from lsvi_jax.sweeps import request
-from lsvi_jax.sweeps.footprint import footprint
 
 
 def corridor(**changes):
@@ -108,7 +107,7 @@ def test_memory_holds_features_and_no_observations():
             reset=lambda key: jnp.zeros((side, side)), step=lambda k, s, a, h: (s, 0, False)
         )
         made = request.make_request(env, lj.LSVIUCB(), episodes, 1, None, None, ())
-        return footprint(made, 0).state
+        return made.table.footprint(0, 0).state
 
     assert state_bytes(1, 10**4) == state_bytes(200, 10**4) < 16 * 10**4 * 3 * 2 * 2
     with pytest.raises(ValueError, match="Raise max_memory"):

@@ -7,15 +7,13 @@ import numpy as np
 import pytest
 import xarray as xr
 from algorithms import PlainUCB
-from support import DENSE, RIVER, final, sweep
+from support import DENSE, RIVER, final, laid_out, sweep
 
 import lsvi_jax as lj
-from lsvi_jax import rollout
-from lsvi_jax.backends import tuned
+from lsvi_jax.backends import executables, tuned
+from lsvi_jax.primitives.memo import Memo
 from lsvi_jax.primitives.precision import float64_scope
-from lsvi_jax.sweeps import machine, program, request, schedule, tiling, workers
-from lsvi_jax.sweeps.footprint import footprint
-from lsvi_jax.sweeps.states import named, restored
+from lsvi_jax.sweeps import driver, machine, program, request, tiling, workers
 
 AGENT = lj.LSVIUCB()
 FAMILY = [lj.envs.random_linear(5, 3, 4, 4, seed=seed) for seed in range(3)]
@@ -66,7 +64,7 @@ def test_a_second_sweep_compiles_nothing(compilations):
     assert compilations  # the counter does count
 
 
-def test_the_caller_s_settings_neither_change_nor_matter(compilations):
+def test_the_caller_s_settings_neither_change_nor_matter(compilations, monkeypatch):
     class Twin(lj.RLSVI):
         """Another class, so that its sweep is traced anew."""
 
@@ -80,6 +78,7 @@ def test_the_caller_s_settings_neither_change_nor_matter(compilations):
         "jax_default_prng_impl": "rbg",
     }
     compilations.clear()
+    monkeypatch.setattr(executables, "in_memory", Memo(1))  # and compiled anew
     try:
         for name, value in settings.items():  # for all threads, which a context would not reach
             jax.config.update(name, value)
@@ -95,17 +94,12 @@ def test_the_caller_s_settings_neither_change_nor_matter(compilations):
 def test_37_runs_in_chunks_of_8(kind, monkeypatch):
     whole = sweep(DENSE, AGENT, episodes=40, seeds=37)
     monkeypatch.setattr(tiling, "_CPU_TILE", 8)
-    monkeypatch.setattr(tiling, "_WIDE_TILE", 8)
+    monkeypatch.setattr(tiling, "_WIDEST_TILE", 8)
     monkeypatch.setattr(workers.Threads, "task_seconds", 0)  # and in blocks of one episode
-    monkeypatch.setattr(schedule, "_LONGEST_BLOCK", 0)
+    monkeypatch.setattr(driver, "_LONGEST_BLOCK", 0)
     chunked = sweep(DENSE, AGENT, episodes=40, seeds=37, layout=kind)
     xr.testing.assert_allclose(chunked, whole, rtol=1e-5)
     assert lj.summary(chunked)["runs"].item() == 37
-
-
-def laid_out(mdp, seeds, hardware, budget, episodes=250):
-    made = request.make_request(mdp, AGENT, episodes, seeds, None, None, ())
-    return made, tiling.choose_tiling(made, 0, seeds, hardware, None, budget, 0.5)
 
 
 class Hungry(PlainUCB):
@@ -124,13 +118,15 @@ class Hungry(PlainUCB):
         pytest.param(Hungry(), "plain", 6 * 10**5, marks=pytest.mark.slow),
     ],
 )
-def test_what_the_compiled_programs_take_stays_within_the_budget(agent, name, budget, monkeypatch):
+def test_what_the_compiled_programs_take_stays_within_the_budget(
+    agent, name, budget, monkeypatch, uncached
+):
     taken, advance = [], program.Program.advance
 
-    def measured(self, *arguments):
-        used = self.advancing().memory_analysis()
+    def measured(self, *arguments, **options):
+        used = self.compiled().memory_analysis()
         taken.append(used.output_size_in_bytes + used.temp_size_in_bytes)
-        return advance(self, *arguments)
+        return advance(self, *arguments, **options)
 
     monkeypatch.setattr(program.Program, "advance", measured)
     monkeypatch.setattr(machine.joblib, "cpu_count", lambda: 1)
@@ -145,23 +141,19 @@ def test_what_the_compiled_programs_take_stays_within_the_budget(agent, name, bu
 
 def test_a_run_s_state_does_not_grow_with_the_episodes_or_hold_one_hot_squares():
     mdp = lj.envs.river_swim(500, 10)
-    short, long = (footprint(laid_out(mdp, 1, GPU, 2**32, k)[0], 0) for k in (10, 10**7))
+    short, long = (laid_out(mdp, AGENT, k, 1, GPU)[0].footprint(0, 0) for k in (10, 10**7))
     assert short.state == long.state < mdp.dim**2
 
 
 def test_a_gpu_gets_equal_wide_tiles_without_tf32_callbacks_or_cpu_tricks():
-    made, chosen = laid_out(lj.envs.random_linear(100, 10, 16, 20), 20_000, GPU, GPU.memory)
-    assert (chosen.layout, chosen.tile) == ("wide", 10_000)
-    runs, size = made.inputs(np.arange(4), shared=True), footprint(made, 0)
-    states = {k: jax.ShapeDtypeStruct((4, *x.shape), x.dtype) for k, x in size.shapes.items()}
-
-    def one(run, arrays, common):
-        state = rollout.play_until(run, restored(arrays, run, 1), np.int32(0), *common)
-        return named(state), None
-
+    mdp = lj.envs.random_linear(100, 10, 16, 20)
+    table, group = laid_out(mdp, AGENT, 250, 20_000, GPU, budget=GPU.memory)
+    assert (group.tiling.layout, group.tiling.tile) == ("wide", 10_000)
+    runs, loop = table.inputs(np.arange(4), shared=True), table.footprint(0, 0).loop
+    states = {k: jax.ShapeDtypeStruct((4, *x.shape), x.dtype) for k, x in loop.state.items()}
     with float64_scope():
-        function = jax.jit(tuned.over_runs(one, "wide", True, "gpu"))
-        traced = function.trace(runs, states, (np.int32(2),))
+        function = jax.jit(tuned.over_runs(loop.advance, "wide", True, "gpu"))
+        traced = function.trace(runs, states, (np.int32(1), np.int32([0, 2])))
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert "optimization_barrier" in text
     assert not re.search("inlineable|xla_cpu", text)

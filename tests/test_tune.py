@@ -11,7 +11,7 @@ from test_cluster import connected
 from tunable import CHOICE, TARGET, Aim, miss_chances
 
 import lsvi_jax as lj
-from lsvi_jax.sweeps import workers
+from lsvi_jax.sweeps.engine import Engine
 
 tune = functools.partial(lj.tune, progress=False)
 QUICK = {"episodes": 40, "budget": 50, "evaluation_runs": 8}
@@ -120,7 +120,7 @@ STORED = {"episodes": 2, "budget": 40, "evaluation_runs": 2}
 
 
 def test_an_interrupted_tuning_resumes(tmp_path, played, monkeypatch):
-    expected, advance = tune(CHOICE, Aim(), **STORED), workers.advance
+    expected, advance = tune(CHOICE, Aim(), **STORED), Engine.advance
 
     def interrupted(*arguments):
         if sum(played) >= 3 * 4 * 2:
@@ -129,7 +129,7 @@ def test_an_interrupted_tuning_resumes(tmp_path, played, monkeypatch):
 
     played.clear()
     with monkeypatch.context() as patch:
-        patch.setattr(workers, "advance", interrupted)
+        patch.setattr(Engine, "advance", interrupted)
         with pytest.raises(KeyboardInterrupt):
             tune(CHOICE, Aim(), out=tmp_path, **STORED)
     for _ in range(2):
@@ -138,7 +138,7 @@ def test_an_interrupted_tuning_resumes(tmp_path, played, monkeypatch):
         assert found.after == expected.after
         assert sum(played) == (40 + 2 * 2) * 2  # nothing was played twice
     for change in ({"seed": 1}, {"optimizer": optax.sgd(1.0)}, {"agent": Aim(odds=(1, 1, 2))}):
-        with pytest.raises(ValueError, match="holds a different tuning"):
+        with pytest.raises(ValueError, match="holds a different experiment"):
             tune(**{"env": CHOICE, "agent": Aim(), "out": tmp_path, **STORED} | change)
     with pytest.raises(ValueError, match=r"budget\D+40\D+80"):
         tune(CHOICE, Aim(), out=tmp_path, **STORED | {"budget": 80})

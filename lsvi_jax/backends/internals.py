@@ -4,6 +4,7 @@ Each is looked up when it is used, so a missing one breaks only its callers. The
 needs `is_tracer`, `eval_context` and `eval_jaxpr`; the rest serve the tuned layouts.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -92,3 +93,56 @@ def with_xla_metadata(values: Any, **attributes: str) -> Any:
     from jax.experimental.xla_metadata import set_xla_metadata
 
     return set_xla_metadata(values, **attributes)
+
+
+def serialized(compiled: Any) -> tuple[bytes, list[Any], bool]:
+    """Return a program's machine code, its hoisted constants, and whether it calls a library.
+
+    JAX's own `serialize_executable` would use pickle.
+    """
+    runtime, constants = compiled.runtime_executable(), getattr(compiled._params, "const_args", ())
+    calls_out = any("custom_call_target" in module.to_string() for module in runtime.hlo_modules())
+    return runtime.serialize(), jax.device_get(list(constants)), calls_out
+
+
+def deserialized(code: bytes, constants: Sequence[Any], device: Any) -> Callable[..., list[Any]]:
+    """Undo `serialized`, for a program of flat arguments and results on one device."""
+    from jaxlib.xla_client import DeviceList
+
+    runtime = device.client.deserialize_executable(code, DeviceList((device,)), None)
+    leading = jax.device_put(list(constants), device)
+
+    def call(*arguments: Any) -> list[Any]:
+        results = runtime.execute_sharded([*leading, *arguments])
+        return [shards[0] for shards in results.disassemble_into_single_device_arrays()]
+
+    return call
+
+
+def primitive(name: str, **rules: Callable[..., Any]) -> Any:
+    """Return a new operation with several results, from its rules.
+
+    `eager` runs it on concrete arrays, `shapes` gives those of its results, `batched` and `jvp`
+    answer vmap and grad, and `lowered` writes it out in JAX for a `platform`.
+    """
+    from jax.extend.core import Primitive
+    from jax.interpreters import ad, batching, mlir
+
+    def abstract(*inputs: Any, **parameters: Any) -> list[Any]:
+        found = rules["shapes"](*inputs, **parameters)
+        return [jax.core.ShapedArray(x.shape, x.dtype) for x in found]
+
+    def lowering(context: Any, *inputs: Any, **parameters: Any) -> Any:
+        platform = "cpu" if context.module_context.platforms[0] == "cpu" else "gpu"
+        function = functools.partial(rules["lowered"], platform=platform, **parameters)
+        with jax.enable_x64(True), jax.threefry_partitionable(True):
+            return mlir.lower_fun(function, multiple_results=True)(context, *inputs)
+
+    operation = Primitive(name)
+    operation.multiple_results = True
+    operation.def_impl(rules["eager"])
+    operation.def_abstract_eval(abstract)
+    mlir.register_lowering(operation, lowering)
+    batching.primitive_batchers[operation] = rules["batched"]
+    ad.primitive_jvps[operation] = rules["jvp"]
+    return operation

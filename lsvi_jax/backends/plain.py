@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lsvi_jax.rollout import Run
+from lsvi_jax.runs.interaction import Run
 
 # (run, the run's own state, what is common to all runs) -> (its next state, its records)
 Function = Callable[[Run, Any, Any], tuple[Any, Any]]
@@ -24,9 +24,9 @@ def in_python(function: Function, shared: bool) -> Function:
 
     def call(runs: Run, own: Any, common: Any) -> Any:
         def one(i: int) -> Any:
-            varied = None if shared else runs.world, runs.agent, runs.stream, own
-            world, agent, stream, state = jax.tree.map(lambda x: x[i], varied)
-            run = Run(runs.world if shared else world, agent, stream, runs.observer)
+            varied = None if shared else runs.env, runs.agent, runs.stream, own
+            env, agent, stream, state = jax.tree.map(lambda x: x[i], varied)
+            run = Run(runs.env if shared else env, agent, stream, runs.observer)
             return function(run, state, common)
 
         return jax.tree.map(lambda *rows: jnp.stack(rows), *map(one, range(len(runs.stream))))

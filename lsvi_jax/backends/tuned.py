@@ -17,7 +17,7 @@ from lsvi_jax.primitives import indexing
 from lsvi_jax.primitives import products as plain
 from lsvi_jax.primitives.indexing import put, take
 from lsvi_jax.primitives.replaceable import Forms, replaced
-from lsvi_jax.rollout import Run
+from lsvi_jax.runs.interaction import Run
 
 _EVERYWHERE: Forms = {
     sampling.draw: draws.draw,
@@ -84,7 +84,7 @@ def over_runs(function: Function, layout: str, shared: bool, platform: str) -> F
     on_cpu = platform == "cpu"
 
     def batched(runs: Run, states: Any, common: Any) -> Any:
-        finite = runs.world.task.states is not None
+        finite = not runs.simulated
         # A simulator's runs each read their own long history, so they gain nothing from lanes.
         used = layout if finite or layout == "serial" else "tiled"
         forms = (
@@ -116,9 +116,9 @@ def _runs_last(function: Function, shared: bool, runs: Run, states: Any, common:
     def moved(tree: Any, source: int, destination: int) -> Any:
         return jax.tree.map(lambda x: jnp.moveaxis(x, source, destination), tree)
 
-    world = runs.world if shared else moved(runs.world, 0, -1)
+    env = runs.env if shared else moved(runs.env, 0, -1)
     agent, stream = moved((runs.agent, runs.stream), 0, -1)
-    runs = Run(world, agent, stream, runs.observer)
+    runs = Run(env, agent, stream, runs.observer)
     return moved(function(runs, moved(states, 0, -1), common), -1, 0)
 
 
@@ -127,8 +127,8 @@ def _in_turn(function: Function, shared: bool, runs: Run, states: Any, common: A
 
     def one(states: Any, i: jax.Array) -> Any:
         row = functools.partial(jax.tree.map, lambda x: take(x, i))
-        world = runs.world if shared else row(runs.world)
-        run = Run(world, row(runs.agent), row(runs.stream), runs.observer)
+        env = runs.env if shared else row(runs.env)
+        run = Run(env, row(runs.agent), row(runs.stream), runs.observer)
         turns = jnp.where(run.stream[0] == PADDING, 0, common[0])  # padding can simply be skipped
         state, records = function(run, row(states), (turns, *common[1:]))
         return jax.tree.map(lambda rows, new: put(rows, new, i), states, state), records

@@ -53,7 +53,6 @@ def _init(method: Method) -> Method:
         episodes = None if episodes is None else whole_number("episodes", episodes)
         return _call(with_room_for(None if task.states else episodes), self, task)
 
-    init.sized_by_episodes = False  # on a finite model  # pyright: ignore[reportFunctionMemberAccess]
     return init
 
 

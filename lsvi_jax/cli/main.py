@@ -41,10 +41,7 @@ def _without_display() -> Iterator[None]:
 
 
 def _show_warning(message: Any, *_: Any, **__: Any) -> None:
-    from lsvi_jax.cli.cache import discard_if_damaged
-
-    if not discard_if_damaged(str(message)):
-        _say(f"warning: {message}")
+    _say(f"warning: {message}")
 
 
 def _parse(words: Sequence[str]) -> argparse.Namespace:
@@ -67,9 +64,6 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
 @tolerant_streams()
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(sys.argv[1:] if argv is None else argv)
-    from lsvi_jax.cli.cache import use_compilation_cache
-
-    use_compilation_cache()
     # A pre-empted job gets SIGTERM: stop as for Ctrl-C, which saves the progress made.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

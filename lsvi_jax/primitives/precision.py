@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, UInt32
 
 from lsvi_jax.backends.internals import is_tracer
+from lsvi_jax.primitives.pytrees import pytree, static
 
 _inside = jax.make_user_context(False)  # which jit's cache sees
 
@@ -75,19 +76,21 @@ def narrowed(tree: Any) -> Any:
     return jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype == jnp.float64 else x, leaves)
 
 
-class _Bits(NamedTuple):
+@pytree
+class _Bits:
     halves: UInt32[Array, "... 2"]
+    dtype: np.dtype = static()
 
 
 def packed(tree: Any) -> Any:
-    """Turn float64 arrays into raw bits, to cross code without float64, which would round them."""
+    """Turn 64-bit arrays into raw bits, to cross code without float64, which would round them."""
 
     def pack(x: Any) -> Any:
-        if getattr(x, "dtype", None) != np.float64:
+        if getattr(x, "dtype", None) not in (np.float64, np.int64, np.uint64):
             return x
         if isinstance(x, jax.Array):
-            return _Bits(lax.bitcast_convert_type(x, jnp.uint32))
-        return _Bits(np.ascontiguousarray(x[..., None]).view(np.uint32))  # pyright: ignore[reportArgumentType]
+            return _Bits(lax.bitcast_convert_type(x, jnp.uint32), x.dtype)
+        return _Bits(np.ascontiguousarray(x[..., None]).view(np.uint32), x.dtype)  # pyright: ignore[reportArgumentType]
 
     return jax.tree.map(pack, tree)
 
@@ -100,7 +103,7 @@ def unpacked(tree: Any) -> Any:
     """Undo `packed`. Needs float64 enabled."""
 
     def unpack(x: Any) -> Array:
-        return lax.bitcast_convert_type(x.halves, jnp.float64) if isinstance(x, _Bits) else x
+        return lax.bitcast_convert_type(x.halves, x.dtype) if isinstance(x, _Bits) else x
 
     return jax.tree.map(unpack, tree, is_leaf=lambda x: isinstance(x, _Bits))
 

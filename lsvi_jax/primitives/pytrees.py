@@ -2,10 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
+import numpy as np
 
 T = TypeVar("T")
 
@@ -33,11 +34,40 @@ def signature(tree: Any) -> Hashable:
     return structure, tuple((x.shape, x.dtype) for x in leaves)
 
 
-def by_path(tree: Any, separator: str = ".") -> dict[str, Any]:
+def by_path(tree: Any, separator: str = ".", is_leaf: Any = None) -> dict[str, Any]:
     """Return the leaves under names such as "agent.visits"."""
-    leaves = jax.tree.leaves_with_path(tree)
+    leaves = jax.tree.leaves_with_path(tree, is_leaf)
     return {jax.tree_util.keystr(path, simple=True, separator=separator): x for path, x in leaves}
 
 
 def is_key(x: Any) -> bool:
     return hasattr(x, "dtype") and jax.numpy.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+@pytree
+class _KeyData:
+    words: Any
+    impl: str = static()
+
+
+def without_keys(tree: T) -> T:
+    """Replace random keys by their words, which NumPy can hold and stack."""
+
+    def words(x: Any) -> Any:
+        return _KeyData(jax.random.key_data(x), str(jax.random.key_impl(x))) if is_key(x) else x
+
+    return jax.tree.map(words, tree)
+
+
+def with_keys(tree: T) -> T:
+    """Undo `without_keys`."""
+
+    def key(x: Any) -> Any:
+        return jax.random.wrap_key_data(x.words, impl=x.impl) if isinstance(x, _KeyData) else x
+
+    return jax.tree.map(key, tree, is_leaf=lambda x: isinstance(x, _KeyData))
+
+
+def stacked(trees: Sequence[T]) -> T:
+    """Join equally shaped pytrees of NumPy arrays along a new first axis."""
+    return jax.tree.map(lambda *rows: np.stack(rows), *trees)

@@ -3,17 +3,18 @@
 import dataclasses
 import json
 import math
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
-FORMAT_VERSION = 2
-# In the description of an agent or a model. With its space, it can be no field's name.
-CODE = "code digests"
-# A digest of the numbers in a traced simulator. A harmless edit, or another JAX, can change it.
-_CONSTANTS = "constants"
+FORMAT_VERSION = 3
+# Digests of code that formats 1 and 2 keep in the description of an agent or a model.
+_RETIRED = ("code digests", "constants")
+# Describes the code of an experiment of so many episodes, as `Config.code` does.
+CodeAt = Callable[[int], dict[str, Any]]
 
 
 def require_known_format(version: Any, source: object) -> None:
@@ -73,6 +74,13 @@ class Config:
     switches: list[dict[str, list[Any]]] | None = None
     # The names in `grid` that went to the problem. Each of their values has its own models.
     problem_parameters: list[str] = dataclasses.field(default_factory=list)
+    stacked: int | None = None  # the instances behind each of `models`, if those are stacks
+    # For an interaction, which of the `observed` names are summed over rounds. None for episodes.
+    totals: list[str] | None = None
+    steps_per_episode: int | None = None  # if the episodes are stretches of one unbroken stream
+    # `tracer`, `episodes`, and for each agent the `digest` of its traced runs, the digests of the
+    # `parts` that the user wrote, and whether something `opaque` escapes them.
+    code: dict[str, Any] | None = None
 
     def to_json(self) -> str:
         return strict_json(vars_of(self))
@@ -118,7 +126,7 @@ class Config:
     def model_sizes(self) -> dict[str, int]:
         """The dimensions that identify a model."""
         sizes = {name: len(self.grid[name]) for name in self.problem_parameters}
-        instances = len(self.models) // math.prod(sizes.values())
+        instances = self.stacked or len(self.models) // math.prod(sizes.values())
         return ({"instance": instances} if self.family else {}) | sizes
 
     @cached_property
@@ -149,12 +157,6 @@ class Config:
             places = places * size + self.position(runs, dimension)
         return places
 
-    def first_run(self, agent: int, model: int) -> int:
-        places = np.unravel_index(model, tuple(self.model_sizes.values()))
-        index = {"agent": agent, **dict(zip(self.model_sizes, places, strict=True))}
-        places = tuple(index.get(dimension, 0) for dimension in self.sizes)
-        return int(np.ravel_multi_index(places, tuple(self.sizes.values())))
-
     def names_of(self, runs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the runs' (cell, seed): unlike a number, that name outlasts adding seeds."""
         cells, positions = np.divmod(runs, self.sizes["seed"])
@@ -175,16 +177,17 @@ class Config:
         """Say how this experiment differs from `stored`, seeds, episodes and code aside."""
 
         def identity(config: Config, agents: dict[str, dict[str, Any]]) -> dict[str, Any]:
-            models = [without_code(model) | {_CONSTANTS: None} for model in config.models]
-            agents = {name: without_code(agent) for name, agent in agents.items()}
+            models = list(map(_current, config.models))
+            agents = {name: _current(agent) for name, agent in agents.items()}
             return {
+                "the size of the stack": config.stacked,
                 "model": models if config.model_sizes else models[0],
                 "problem parameters": ", ".join(config.problem_parameters) or None,
                 "agent": agents if config.named_agents else agents[""],
                 "grid": config.grid,
                 "dimensions": ", ".join(config.sizes),
                 "agent names": ", ".join(config.agents),
-                "observer": config.observer and without_code(config.observer),
+                "observer": config.observer and _current(config.observer),
                 "observed": ", ".join(sorted(config.observed)) or None,
                 "keep": ", ".join(sorted(set(config.keep) - {"state"})) or None,
             }
@@ -195,19 +198,50 @@ class Config:
         }
         return differences(identity(stored, filled), identity(self, self.agents))
 
-    def edits(self, stored: "Config") -> list[str]:
-        """Say how the user's own code differs from that of the same experiment in `stored`."""
-        models = list(zip(stored.models, self.models, strict=True))
-        found = [
-            f"model constants is {old.get(_CONSTANTS)} there and {new.get(_CONSTANTS)} here"
-            for old, new in models
-            if old.get(_CONSTANTS) != new.get(_CONSTANTS)
-        ]
-        if stored.format_version > 1:  # format 1 has no digests of code
-            pairs = [("the model", *pair) for pair in models]
-            pairs += [(new["type"], stored.agents[name], new) for name, new in self.agents.items()]
-            pairs += [("the observer", stored.observer or {}, self.observer or {})]
-            found += [edit for pair in pairs for edit in code_edits(*pair)]
+    def require_same(
+        self, stored: "Config", place: object, code_at: CodeAt | None, also: Sequence[str] = ()
+    ) -> None:
+        """Refuse a place that holds another experiment. This is the one rule for all stored work.
+
+        Without `code_at` the code is taken on trust. `also` lists the caller's own differences.
+        """
+        if found := [*self.differences(stored), *also]:
+            more = f"; and {len(found) - 5} more" if len(found) > 5 else ""
+            raise ValueError(
+                f"{place} holds a different experiment: {'; '.join(found[:5])}{more}. "
+                "Choose another directory"
+            )
+        if code_at is not None and (found := self._edits(stored, place, code_at)):
+            raise ValueError(
+                f"{place} holds a different experiment: {'; '.join(found[:5])}. Choose another "
+                "directory or, if the results cannot have changed, pass same_code=True "
+                "(--same-code) once"
+            )
+
+    def _edits(self, stored: "Config", place: object, code_at: CodeAt) -> list[str]:
+        old, new, doubt = stored.code, code_at(self.episodes), None
+        if old is None:
+            doubt = "it was written by an earlier lsvi_jax"
+        elif old["tracer"] != new["tracer"]:
+            doubt = f"it was written with {old['tracer']}, and this is {new['tracer']}"
+        elif any(agent["opaque"] for agent in new["agents"].values()):
+            doubt = "it calls back into Python"
+        if doubt and any(agent["parts"] for agent in new["agents"].values()):
+            warnings.warn(
+                f"your code cannot be compared with that behind {place}: {doubt}. The stored runs "
+                "are kept. If you have edited it since, choose another directory",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        if old is None or old["tracer"] != new["tracer"]:
+            return []
+        found = []
+        for name, now in code_at(old["episodes"])["agents"].items():
+            if (then := old["agents"][name])["digest"] != now["digest"]:
+                # A part is fed by those before it, so the first that differs is the edited one.
+                parts = (k for k, x in now["parts"].items() if then["parts"].get(k) != x)
+                part = next(parts, self.agents[name]["type"])
+                found.append(f"the code or data behind {part} has changed")
         return list(dict.fromkeys(found))
 
     def losses(self, stored: "Config") -> list[str]:
@@ -243,21 +277,9 @@ def _numbers(values: Any) -> Any:
     return float(values) if values in ("inf", "-inf") else values
 
 
-def without_code(description: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in description.items() if key != CODE}
-
-
-def code_edits(who: str, old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """Compare the digests in two descriptions of an agent or a model."""
-    before, now = old.get(CODE, {}), new.get(CODE, {})
-    if before and now and before["python"] != now["python"]:
-        return [
-            f"the code of {who} was recorded under Python {before['python']}, and cannot be "
-            f"compared under {now['python']}"
-        ]
-    before, now = before.get("parts", {}), now.get("parts", {})
-    parts = [name for name in before | now if before.get(name) != now.get(name)]
-    return [f"the code or data behind {', '.join(parts)} of {who} has changed"] if parts else []
+def _current(description: dict[str, Any]) -> dict[str, Any]:
+    is_model = "type" not in description  # an agent may have a field called `constants`
+    return {k: x for k, x in description.items() if k not in _RETIRED[: 1 + is_model]}
 
 
 def differences(old: Any, new: Any) -> list[str]:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import operator
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -187,16 +188,16 @@ def problem_of(result: xr.Dataset, position: dict[str, int]) -> Problem:
 def _same_models(first: str, second: str, instances: tuple[Any, ...] | None) -> bool:
     a, b = (Config.from_json(text, "a Dataset's attributes") for text in (first, second))
     # A user may have relabelled the instances; then the whole families must agree.
-    if instances is not None and set(instances) <= set(range(min(len(a.models), len(b.models)))):
+    listed = 0 if a.stacked or b.stacked else min(len(a.models), len(b.models))
+    if instances is not None and set(instances) <= set(range(listed)):
         a, b = (dataclasses.replace(c, models=[c.models[i] for i in instances]) for c in (a, b))
     if a.models == b.models:
         return True
-    # Only the models may differ. The older format says whether their code was recorded.
-    ours = dataclasses.replace(
-        a, family=True, format_version=min(a.format_version, b.format_version)
+    ours = dataclasses.replace(a, family=True)  # only the models may differ
+    constants = ([model.get("constants") for model in c.models] for c in (a, b))  # of simulators
+    return not dataclasses.replace(ours, models=b.models).differences(ours) and operator.eq(
+        *constants
     )
-    theirs = dataclasses.replace(ours, models=b.models)
-    return not (theirs.differences(ours) or theirs.edits(ours))
 
 
 def value_text(value: Any, digits: int = 6) -> str:

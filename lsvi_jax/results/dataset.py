@@ -58,6 +58,10 @@ def _skeleton(config: Config) -> xr.Dataset:
             "versions": json.dumps(config.versions),
         },
     )
+    if config.totals is not None:
+        dataset["episode"].attrs["long_name"] = "round"
+    if config.steps_per_episode is not None:
+        dataset.coords["steps"] = "episode", config.recorded * config.steps_per_episode
     if config.problem_parameters:
         dataset.attrs["problem_parameters"] = ",".join(config.problem_parameters)
     dims, shape = tuple(config.model_sizes), tuple(config.model_sizes.values())
@@ -75,6 +79,11 @@ def _skeleton(config: Config) -> xr.Dataset:
 
 def _variables(config: Config, piece: Piece) -> dict[str, np.ndarray]:
     variables = piece.records | piece.finals
+    if config.totals is not None:
+        # A level may rightly be NaN or infinite for a while, so the totals decide, if any.
+        last = (variables[name][:, -1] for name in config.totals or config.observed)
+        failed = [np.isnan(x).reshape(len(x), -1).any(axis=1) for x in last]
+        return variables | {"failed": np.any(failed, axis=0)}
     reward = variables["cumulative_reward"]
     if not config.exact_regret and config.optimal_values is not None:
         best = np.array(config.optimal_values)[config.model_of(piece.runs)]
@@ -82,12 +91,23 @@ def _variables(config: Config, piece: Piece) -> dict[str, np.ndarray]:
     return variables | {"failed": np.isnan(reward[:, -1])}
 
 
+def _blank(dtype: np.dtype) -> Any:
+    """Return what stands where an agent has no such array, as UCBVI has no `bonus_snapshots`."""
+    return np.nan if dtype.kind == "f" else 0
+
+
 def _attributes(config: Config, name: str) -> dict[str, str]:
-    if name != "regret":
-        return {}
+    totals = ("regret", "cumulative_reward", "switches") if config.totals is None else config.totals
+    words = name.replace("_", " ")
+    if name not in totals:
+        return {"long_name": words, "kind": "level"} if name in config.observed else {}
+    found = {"long_name": f"cumulative {words.removeprefix('cumulative ')}", "kind": "total"}
+    if name != "regret" or config.totals is not None:
+        return found
     if config.exact_regret:
-        return {"long_name": "cumulative regret", "method": "exact"}
-    return {"long_name": "cumulative regret (estimated from rewards)", "method": "estimated"}
+        return found | {"method": "exact" if config.steps_per_episode is None else "mean rewards"}
+    estimated = {"long_name": "cumulative regret (estimated from rewards)", "method": "estimated"}
+    return found | estimated
 
 
 def _sizes(config: Config, name: str, rows: np.ndarray) -> dict[str, int]:
@@ -121,7 +141,10 @@ class Collector:
         self.libraries |= piece.libraries
         for name, rows in _variables(self.config, piece).items():
             if name not in self.arrays:
-                self.arrays[name] = np.empty((self.config.runs, *rows.shape[1:]), rows.dtype)
+                shape = self.config.runs, *rows.shape[1:]
+                self.arrays[name] = np.empty(shape, rows.dtype)
+                if self.config.named_agents:
+                    self.arrays[name].fill(_blank(rows.dtype))
             self.arrays[name][piece.runs] = rows
 
     def dataset(self) -> xr.Dataset:
@@ -150,6 +173,7 @@ def _create(file: h5netcdf.File, config: Config, name: str, rows: np.ndarray) ->
         np.int8 if is_bool else rows.dtype,
         chunks=tuple(chunks.values()),
         fletcher32=True,
+        fillvalue=np.nan if config.named_agents and rows.dtype.kind == "f" else None,
     )
     variable.attrs.update(_attributes(config, name) | ({"dtype": "bool"} if is_bool else {}))
 

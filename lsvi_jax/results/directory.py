@@ -25,7 +25,7 @@ import xarray as xr
 from filelock import FileLock, Timeout
 
 from lsvi_jax.results import pieces
-from lsvi_jax.results.config import Config
+from lsvi_jax.results.config import CodeAt, Config
 from lsvi_jax.results.dataset import RESULTS, open_netcdf, stored_attributes, write_netcdf
 from lsvi_jax.results.pieces import DamagedPieceError, Piece
 
@@ -120,8 +120,8 @@ class Survey(NamedTuple):
 
 
 class Directory:
-    def __init__(self, path: str | os.PathLike[str], *, same_code: bool = False) -> None:
-        self.path, self.same_code = Path(path).expanduser(), same_code
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
         self.manifest, self.results = self.path / "sweep.json", self.path / RESULTS
         self.pieces = self.path / "pieces"
 
@@ -155,7 +155,9 @@ class Directory:
         except (ValueError, KeyError):
             return None
 
-    def _admit(self, config: Config) -> tuple[Config | None, Config | None]:
+    def _admit(
+        self, config: Config, code_at: CodeAt | None = None
+    ) -> tuple[Config | None, Config | None]:
         """Refuse what would mix or lose runs. Return the latest and the finished configuration."""
         finished = self.finished()
         try:
@@ -171,18 +173,9 @@ class Directory:
                         f"{path} is in the way and is not from a sweep that lsvi_jax can "
                         "identify. Choose another directory"
                     )
-        elif found := config.differences(stored) or config.differences(finished or stored):
-            more = f"; and {len(found) - 5} more" if len(found) > 5 else ""
-            raise ValueError(
-                f"{self.path} holds a different experiment: {'; '.join(found[:5])}{more}. "
-                "Choose another directory"
-            )
-        elif not self.same_code and (found := config.edits(stored)):
-            raise ValueError(
-                f"{self.path} holds a different experiment: {'; '.join(found[:5])}. Choose another "
-                "directory or, if the results cannot have changed, pass same_code=True "
-                "(--same-code) once"
-            )
+        else:
+            config.require_same(finished or stored, self.path, None)
+            config.require_same(stored, self.path, code_at)
         if finished is not None and (lost := config.losses(finished)):
             raise ValueError(
                 f"{self.path} holds a larger sweep, and this one would drop {' and '.join(lost)}. "
@@ -191,7 +184,7 @@ class Directory:
         return stored, finished
 
     @contextlib.contextmanager
-    def claimed(self, config: Config, owner: str) -> Iterator[Config]:
+    def claimed(self, config: Config, owner: str, code_at: CodeAt | None) -> Iterator[Config]:
         """Register `config` and yield it as stored, holding the lock of the shard `owner`."""
         if self.path.exists() and not self.path.is_dir():
             raise ValueError(f"{self.path} is a file; the output must be a directory")
@@ -200,7 +193,7 @@ class Directory:
             self.pieces.mkdir(parents=True, exist_ok=True)
         with self._lock(owner, blocking=False):
             with self._lock("directory") as alone:
-                if (stored := self._admit(config)[0]) is not None:
+                if (stored := self._admit(config, code_at)[0]) is not None:
                     config = dataclasses.replace(config, format1_versions=stored.format1_versions)
                 leftovers = (*self.path.glob(".join-*.part"), *self.pieces.glob(f".{owner}-*"))
                 for leftover in leftovers if alone else ():
@@ -297,15 +290,12 @@ def load(directory: str | os.PathLike[str]) -> xr.Dataset:
     Shards are joined, and an incomplete sweep raises a ValueError that says what is missing. A
     large dataset stays on disk and is read as it is indexed.
     """
-    folder = Directory(directory, same_code=True)  # the code was judged when the sweep began
+    folder = Directory(directory)
     if folder.path.is_file():
         return open_netcdf(folder.path)
     requested = folder.requested()
     if requested is None and not folder.results.exists():
-        cause = f"it has no sweep.json or {RESULTS}"
-        if (folder.path / DESCENT).exists():
-            cause = "it holds a tuning. To open that, call lj.tune again with the same arguments"
-        raise FileNotFoundError(f"{folder.path} holds no sweep: {cause}")
+        raise FileNotFoundError(f"{folder.path} holds no sweep: it has no sweep.json or {RESULTS}")
     if requested is not None:
         finished = folder.finished()
         outdated = finished is None or not all(

@@ -14,13 +14,17 @@ from lsvi_jax.checks import probability_level, whole_number
 from lsvi_jax.progress import progress_bar
 from lsvi_jax.results.config import vars_of
 from lsvi_jax.results.curves import Maximize, Measures, scalar_curves, side_by_side
+from lsvi_jax.runs.footprint import unchanging_code
 from lsvi_jax.studies.entries import Entry, Job, Stage, at_choice, choose, relabelled
 from lsvi_jax.studies.plan import blamed, make_jobs
 from lsvi_jax.studies.storage import StudyDirectory
 from lsvi_jax.studies.study import Study
-from lsvi_jax.sweeps.sweep import shard_of, sweep
+from lsvi_jax.sweeps.driver import Resources
+from lsvi_jax.sweeps.request import Request, make_request
+from lsvi_jax.sweeps.sweep import compiling_ahead, shard_of, sweep
 
 
+@unchanging_code()
 def compare(
     problems: Mapping[str, Any],
     agents: Mapping[str, Any],
@@ -86,8 +90,14 @@ def compare(
         range(index, len(jobs), count), key=lambda i: not (folder and folder.knows(jobs[i].key))
     )
     total = episodes * sum(jobs[i].runs for i in mine)
+    new = [
+        _first_sweep(jobs[i], episodes, observe)
+        for i in mine
+        if not (folder and folder.knows(jobs[i].key))
+    ]
+    ahead = compiling_ahead(new, Resources(max_memory, client, layout, device))
     with folder.begun(jobs) if folder else contextlib.nullcontext():
-        with progress_bar(progress, total=total, unit="episodes") as bar:
+        with ahead, progress_bar(progress, total=total, unit="episodes") as bar:
             runner = _Runner(episodes, measures, folder, options | {"progress": bar})
             done = {i: runner.entry(jobs[i]) for i in mine}
         # Other shards' work passes through `sweep` too, which refuses another experiment's runs.
@@ -105,6 +115,13 @@ def compare(
         folder.finish(jobs, study)
     _warn_of_edges(entries)
     return study
+
+
+def _first_sweep(job: Job, episodes: int, observe: Any) -> Request:
+    stage = job.selection or job.evaluation
+    return make_request(
+        stage.env, job.agent, episodes, stage.seeds, job.grid, stage.record_at, (), observe
+    )
 
 
 @dataclasses.dataclass
@@ -165,5 +182,5 @@ def _warn_of_edges(entries: Sequence[Entry]) -> None:
         warnings.warn(
             f"a best value lies on the edge of its grid, so a better one may lie beyond: "
             f"{'; '.join(edges)}. Widen the grid",
-            stacklevel=3,
+            stacklevel=4,
         )

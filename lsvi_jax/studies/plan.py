@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from lsvi_jax.checks import MAX_LISTED_SEEDS, seeds_of, whole_number, whole_numbers
+from lsvi_jax.runs.episodes import Episodes
 from lsvi_jax.studies.entries import Job, Key, Stage
-from lsvi_jax.sweeps.parameters import made_over, parameter_axis, points_of
+from lsvi_jax.sweeps.parameters import as_function, fields_of, made_over, parameter_axis, points_of
+from lsvi_jax.sweeps.problems import is_family, members_of
 from lsvi_jax.sweeps.request import Request, make_request
 
 # Counted seeds for judging start at 0, so that the two kinds cannot meet however many are added.
@@ -49,20 +51,25 @@ def _cases(problem: Any) -> Iterator[tuple[dict[str, Any], Any]]:
     if grid is None:
         yield {}, problem
         return
-    if not callable(make):
-        raise TypeError("only a function that makes a model can have parameters of its own")
+    if not callable(make) and not grid.keys() <= {*fields_of(make)}:
+        raise TypeError(
+            "only a function that makes a model can have parameters of its own, or an Interaction "
+            "with fields of those names"
+        )
     axes = {name: parameter_axis(name, values) for name, values in grid.items()}
     for name, values in axes.items():
         if name in ("env", "agent", "instance", "seed", "episode"):
             raise ValueError(f"a parameter cannot be called {name!r}; rename it")
         if values.ndim != 1:
             raise ValueError(f"{name} must be a non-empty list of distinct numbers or strings")
-    yield from zip(points_of(axes), made_over(make, axes), strict=True)
+    yield from zip(points_of(axes), made_over(as_function(make), axes), strict=True)
 
 
 def _require_one_problem(request: Request) -> None:
     """An agent may choose its features, but not an easier problem."""
     config, remedy = request.solved(), "Give the problem as a pair (function, {parameter: values})"
+    if config.problem_parameters and type(request.table.problems.members[0]) is not Episodes:
+        raise ValueError(f"the agent's grid would change the interaction that judges it. {remedy}")
     if config.family:
         raise ValueError(f"a function in place of a problem must make one model. {remedy}")
     for name in config.problem_parameters:
@@ -78,9 +85,9 @@ def _require_one_problem(request: Request) -> None:
 
 def _divided(env: Any, count: Any, choosing: Stage, judging: Stage) -> tuple[Stage, Stage]:
     """Give a family's first instances to the stage that chooses, and the rest to the other."""
-    if isinstance(env, str) or not isinstance(env, Iterable):
+    if not is_family(env):
         return choosing._replace(env=env), judging._replace(env=env)
-    if not (family := list(env)):
+    if not (family := list(env) if isinstance(env, Iterable) else members_of(env)):
         raise ValueError("the family is empty; give at least one model")
     count = len(family) // 2 if count is None else count
     count = whole_number("selection_instances", count, 0, len(family) - 1)
@@ -97,7 +104,7 @@ def _job(key: Key, given: Any, episodes: int, choosing: Stage, judging: Stage) -
         raise TypeError("give an agent, or a pair (agent, grid), not a mapping")
     judged = make_request(judging.env, agent, episodes, judging.seeds, grid, judging.record_at, ())
     grid = judged.config.grid
-    if callable(judging.env):
+    if callable(judging.env) or judged.config.problem_parameters:
         _require_one_problem(judged)
     if all(len(values) == 1 for values in grid.values()):
         return Job(key, agent, grid, None, judging)

@@ -15,7 +15,7 @@ import numpy as np
 import xarray as xr
 
 from lsvi_jax.results.config import strict_json
-from lsvi_jax.results.directory import RESULTS, Directory, IncompleteSweepError, atomic
+from lsvi_jax.results.directory import DESCENT, RESULTS, Directory, IncompleteSweepError, atomic
 from lsvi_jax.results.directory import load as load_sweep
 from lsvi_jax.studies.entries import Entry, Job, Key, Stage, at_choice, relabelled
 from lsvi_jax.studies.study import Study
@@ -200,11 +200,15 @@ class StudyDirectory:
 
 
 def load(directory: str | os.PathLike[str]) -> Any:
-    """Open what `sweep(out=directory)` or `compare(out=directory)` stored, or a results.nc.
+    """Open what `sweep`, `compare` or `tune` stored with `out=directory`, or a results.nc.
 
-    A sweep gives its Dataset, and a comparison its Study. A sweep's shards are joined, and
-    unfinished work raises a ValueError that says what is missing. A large Dataset stays on disk
-    and is read as it is indexed.
+    They give a Dataset, a Study and a Tuning. A sweep's shards are joined, and unfinished work
+    raises a ValueError that says what is missing. A large Dataset stays on disk and is read as it
+    is indexed.
     """
     folder = StudyDirectory(directory)
+    if (folder.path / DESCENT).exists() and not (folder.path / "sweep.json").exists():
+        from lsvi_jax.tuning.result import load_tuning  # a tuning holds agents, which need JAX
+
+        return load_tuning(folder.path)
     return folder.load() if folder.exists() else load_sweep(directory)

@@ -38,7 +38,11 @@ def _squared_norm(models: list[Any]) -> float:
 def inaccuracy(who: str, ridges: Any, models: list[Any]) -> str | None:
     """Return a warning if the least of `ridges` is outside the accuracy promise."""
     ridge = _least(ridges)
-    if ridge is None or (square := _squared_norm(models)) / ridge <= MAX_CONDITION * (1 + 1e-6):
+    if (
+        ridge is None
+        or not models
+        or (square := _squared_norm(models)) / ridge <= MAX_CONDITION * (1 + 1e-6)
+    ):
         return None
     return (
         f"{who} has ridge {ridge:.3g} and the features reach ‖φ‖ = {square**0.5:.3g}, so "
@@ -56,8 +60,10 @@ def _least(ridges: Any) -> float | None:
 
 def _advice(request: Request) -> Iterator[str]:
     grid, models = request.config.grid, request.models
-    reward = max(float(model.task.max_reward) for model in models)
-    for label, agent in zip(request.config.agents, request.agents, strict=True):
+    if not models:  # only an interaction's own code knows what its agent is told
+        return
+    reward = max(float(np.max(model.task.max_reward)) for model in models)
+    for label, agent in zip(request.config.agents, request.table.agents, strict=True):
         who = f"agent {label!r}" if label else type(agent).__name__
 
         def values(name: str, agent: Any = agent) -> Any:

@@ -11,7 +11,7 @@ from lsvi_jax.backends.layouts import tuned_layouts
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.envs import continuous_linear, random_linear, river_swim
 from lsvi_jax.models.prepare import Model
-from lsvi_jax.sweeps.request import models_of
+from lsvi_jax.sweeps.problems import members_of
 from lsvi_jax.sweeps.sweep import sweep
 
 _SEEDS = 5
@@ -34,7 +34,7 @@ def check_algorithm(
     if models is None:
         models = random_linear(5, 3, 4, 4), river_swim(), continuous_linear(horizon=3)
     for model in models if isinstance(models, Iterable) else [models]:
-        _check_on(agent, models_of(model)[0], episodes)
+        _check_on(agent, members_of(model)[0], episodes)
 
 
 def _check_on(agent: Algorithm, model: Model, episodes: int) -> None:

@@ -1,132 +1,127 @@
-"""Carry a piece forward, a tile at a time."""
+"""Carry runs of one agent, on problems of one structure, forward a tile at a time."""
 
 import dataclasses
 import functools
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from lsvi_jax.backends.plain import PADDING
 from lsvi_jax.primitives.precision import float64_scope
-from lsvi_jax.primitives.pytrees import signature
 from lsvi_jax.results.pieces import Piece, join
-from lsvi_jax.rollout import Run
-from lsvi_jax.sweeps.footprint import capacity, footprint
-from lsvi_jax.sweeps.program import Program, Settings, program_for
-from lsvi_jax.sweeps.request import Request
+from lsvi_jax.runs.interaction import Run
+from lsvi_jax.runs.loop import Named
+from lsvi_jax.sweeps.program import SPLIT, WHOLE, Program
 from lsvi_jax.sweeps.resuming import resumed_state
-from lsvi_jax.sweeps.states import Named
+from lsvi_jax.sweeps.table import RunTable
 from lsvi_jax.sweeps.tiling import EAGER, Tiling, balanced
 
 
-def tile_program(
-    request: Request, tiling: Tiling, runs: np.ndarray, devices: Sequence[Any] | None = None
-) -> tuple[Program, Run]:
-    """Return the program for a tile that holds `runs`, and its inputs on the host."""
-    padded = np.pad(runs, (0, tiling.width - len(runs)), mode="edge")
-    inputs, size = request.inputs(padded, shared=tiling.shared), footprint(request, runs[0])
-    inputs.stream[len(runs) :, 0] = PADDING
-    state = {
-        k: jax.ShapeDtypeStruct((len(padded), *x.shape), x.dtype) for k, x in size.shapes.items()
-    }
-    devices = tuple(devices or jax.local_devices(backend=tiling.platform)[: tiling.devices])
-    keep = frozenset(request.config.keep) - {"state"}
-    settings = Settings(tiling.layout, tiling.shared, devices, tiling.stops, keep)
-    key = signature(inputs), signature(state), size.structure
-    return program_for(
-        key, settings, inputs, state, capacity(inputs, request.config.episodes)
-    ), inputs
+class Group(NamedTuple):
+    """The runs that share one compilation."""
+
+    agent: int
+    problem: int  # one of theirs
+    tiling: Tiling
+    digest: str  # of their traced code
 
 
-def fitted(request: Request, tiling: Tiling, run: int, **where: Any) -> Tiling:
-    """Return `tiling`, with smaller tiles if the compiled program needs more than it may take."""
-    while (
-        used := tile_program(request, tiling, np.array([run]), **where)[0].memory()
-    ) > tiling.memory:
-        if tiling.tile == 1:
-            raise ValueError(
-                f"one run needs {used:,} bytes of memory and may take {tiling.memory:,}, its "
-                "thread's part of the budget. Raise max_memory, or record or keep less"
-            )
-        tile = balanced(tiling.tile, max(1, tiling.tile * tiling.memory // used))
-        tiling = dataclasses.replace(tiling, tile=tile)
-    return tiling
+class Engine:
+    """Several threads may use one at once."""
 
+    def __init__(self, table: RunTable, group: Group, devices: Sequence[Any] | None = None) -> None:
+        self.table, self._run = table, table.outline(group.agent, group.problem)
+        self._measure = functools.cache(functools.partial(table.footprint, *group[:2]))
+        tiling, self.size = group.tiling, self._measure()
+        self._devices = devices or jax.local_devices(backend=tiling.platform)[: tiling.devices]
+        self.program = Program(self._run, self.size, tiling, self._devices)
+        self._fitting, self._spare = threading.Lock(), threading.local()
+        self._shared: tuple[Any, Any] = None, None  # a problem, and its inputs on the devices
 
-def _placed(request: Request, program: Program, inputs: Run) -> Run:
-    """Put a tile's inputs on the devices. What all runs share stays there for the next tile."""
-    if not program.settings.shared:
-        return program.place(inputs, program.specs[0])
-    source, mesh, kept = request.on_device.get("world", (None, None, ()))
-    if source is not inputs.world or mesh != program.mesh:
-        kept = program.place((inputs.world, inputs.observer), program.whole)
-        request.on_device["world"] = inputs.world, program.mesh, kept
-    agent, stream = program.place((inputs.agent, inputs.stream), program.split)
-    return Run(kept[0], agent, stream, kept[1])
+    def compile(self) -> Program:
+        """Return the program, with smaller tiles if it needs more memory than it may take."""
+        with self._fitting:
+            while (used := self.program.memory()) > (tiling := self.program.tiling).memory:
+                if tiling.tile == 1:
+                    raise ValueError(
+                        f"one run needs {used:,} bytes of memory and may take {tiling.memory:,}, "
+                        "its thread's part of the budget. Raise max_memory, or record or keep less"
+                    )
+                tile = balanced(tiling.tile, max(1, tiling.tile * tiling.memory // used))
+                tiling = dataclasses.replace(tiling, tile=tile)
+                self.program = Program(self._run, self.size, tiling, self._devices)
+            return self.program
 
-
-def _state_of(piece: Piece, request: Request, program: Program, inputs: Run) -> Named:
-    """Return a tile's state on the devices, in memory that a call may consume."""
-    owner, spare = request.on_device.pop(threading.get_ident(), (None, None))
-
-    @functools.cache
-    def first() -> Named:
-        blank = spare
-        if owner is not program:
-            zeros = {name: np.zeros(x.shape, x.dtype) for name, x in program.state.items()}
-            blank = program.place(zeros, program.split, may_alias=False)
-        return program.start(inputs, blank, capacity(inputs, request.config.episodes))
-
-    if not piece.done:
-        return first()
-    state = resumed_state(request, piece, program.state, first)
-    return program.place(state, program.split, may_alias=False)  # the original may yet be saved
-
-
-def _advance_tile(request: Request, tiling: Tiling, piece: Piece, until: int) -> Piece:
-    config, count = request.config, len(piece.runs)
-    program, inputs = tile_program(request, tiling, piece.runs)
-    inputs = _placed(request, program, inputs)
-    state = _state_of(piece, request, program, inputs)
-
-    first, last = np.searchsorted(config.recorded, [piece.done, until], side="right")
-    edges = np.unique([piece.done, *config.recorded[first:last], until])
-    parts, waiting = [], None
-    for at in range(0, len(edges) - 1, tiling.stops):
-        state, part = program.advance(inputs, state, edges[at : at + tiling.stops + 1])
-        # One call's records travel to the host while the next call runs.
-        parts += [] if waiting is None else [jax.device_get(waiting)]
-        waiting = part
-    parts.append(jax.device_get(waiting))
-    # The slices drop padding, and the stop at `until` if that is not a recorded episode.
-    records = {
-        name: np.concatenate([part[name][:count] for part in parts], axis=1)[
-            :, : last - first
-        ].copy()
-        for name in parts[0]
-    }
-    if until < config.episodes:
-        return Piece(piece.runs, until, records, state=state)
-    finals = (
-        program.finish(inputs, state, until) if {"q_values", "weights"} & {*config.keep} else {}
-    )
-    kept = state if "state" in config.keep else {}
-    if not kept:
-        request.on_device[threading.get_ident()] = program, state
-    return Piece(piece.runs, until, records, finals, kept).on_host()
-
-
-def advance(request: Request, tiling: Tiling, piece: Piece, until: int) -> Piece:
-    """Return `piece` at episode `until`, with only the records made on the way there."""
-    with float64_scope(), jax.disable_jit(tiling.layout == EAGER):
-        size = footprint(request, piece.runs[0])
-        if (key := (tiling, size.structure, signature(size.shapes))) not in request.on_device:
-            request.on_device[key] = fitted(request, tiling, piece.runs[0])
-        tiling, tiles = request.on_device[key], [piece]
+    def advance(self, piece: Piece, until: int) -> Piece:
+        """Return `piece` at episode `until`, with only the records made on the way there."""
+        tiling, tiles = self.compile().tiling, [piece]
         if len(piece.runs) > tiling.width:
             piece, starts = piece.on_host(), range(0, len(piece.runs), tiling.width)
             tiles = [piece.rows(slice(at, at + tiling.width)) for at in starts]
-        return join([_advance_tile(request, tiling, tile, until) for tile in tiles])
+        with float64_scope(), jax.disable_jit(tiling.layout == EAGER):
+            return join([self._advance_tile(tile, until) for tile in tiles])
+
+    def _advance_tile(self, piece: Piece, until: int) -> Piece:
+        table, program, count = self.table, self.program, len(piece.runs)
+        inputs, stops = self._inputs(piece.runs), program.tiling.stops
+        state = self._resumed(piece, inputs) if piece.done else self._blank()
+
+        first, last = np.searchsorted(table.recorded, [piece.done, until], side="right")
+        edges = np.unique([piece.done, *table.recorded[first:last], until])
+        parts, waiting = [], None
+        for at in range(0, len(edges) - 1, stops):
+            state, part = program.advance(
+                inputs, state, edges[at : at + stops + 1], fresh=not edges[at]
+            )
+            # One call's records travel to the host while the next call runs.
+            parts += [] if waiting is None else [jax.device_get(waiting)]
+            waiting = part
+        parts.append(jax.device_get(waiting))
+
+        def recorded(name: str) -> np.ndarray:
+            """Drop the padding, and the stop at `until` if that is not a recorded episode."""
+            rows = np.concatenate([part[name][:count, : last - first] for part in parts], axis=1)
+            return np.ascontiguousarray(rows[:, : last - first])
+
+        records = {name: recorded(name) for name in parts[0]}
+        if until < table.episodes:
+            return Piece(piece.runs, until, records, state=state)
+        finals = program.finish(inputs, state, until) if self.size.loop.finals else {}
+        if "state" not in table.keep:
+            self._spare.state, state = state, {}
+        return Piece(piece.runs, until, records, finals, state).on_host()
+
+    def _inputs(self, runs: np.ndarray) -> Run:
+        """Put a tile's inputs on the devices. What all runs share stays there for the next tile."""
+        table, place, tiling = self.table, self.program.place, self.program.tiling
+        inputs = table.inputs(
+            np.pad(runs, (0, tiling.width - len(runs)), "edge"), shared=tiling.shared
+        )
+        inputs.stream[len(runs) :, 0] = PADDING
+        problem = table.read(table.problem, runs[:1])[0] if tiling.shared else -1
+        if (shared := self._shared)[0] != problem:
+            common = inputs.env if tiling.shared else None, inputs.observer
+            shared = self._shared = problem, place(common, WHOLE)
+        env = shared[1][0] if tiling.shared else place(inputs.env, SPLIT)
+        return Run(env, *place((inputs.agent, inputs.stream), SPLIT), shared[1][1])
+
+    def _blank(self) -> Named:
+        """Return memory for a tile's state: that of the last one, as fresh pages are slow."""
+        if (spare := vars(self._spare).pop("state", None)) is not None:
+            return spare
+        zeros = {name: np.zeros(x.shape, x.dtype) for name, x in self.program.state.items()}
+        return self.program.place(zeros, SPLIT, may_alias=False)
+
+    def _resumed(self, piece: Piece, inputs: Run) -> Named:
+        @functools.cache
+        def first() -> Named:
+            return self.program.advance(inputs, self._blank(), np.zeros(1), fresh=True)[0]
+
+        def shapes_at(episodes: int) -> Named:
+            return self._measure(episodes).loop.state
+
+        state = resumed_state(self.table, piece, self.program.state, first, shapes_at)
+        return self.program.place(state, SPLIT, may_alias=False)  # the original may yet be saved

@@ -24,9 +24,10 @@ from lsvi_jax.blocks.protocol import Algorithm, overrides
 from lsvi_jax.kernels.policy import greedy
 from lsvi_jax.models.finite import LinearMDP
 from lsvi_jax.results.pieces import Piece
+from lsvi_jax.runs.interaction import models_in
+from lsvi_jax.runs.loop import Named
 from lsvi_jax.sweeps.per_action import repaged
-from lsvi_jax.sweeps.request import Request
-from lsvi_jax.sweeps.states import Named
+from lsvi_jax.sweeps.table import RunTable
 
 # In each of a simulator's arrays, the axis of the episodes within a block. Blocks are axis 2.
 _WITHIN_BLOCK = {"taken": 3, "reached": 5, "variances": 4}
@@ -40,11 +41,11 @@ _PLAN = {
 }
 
 
-def migrated(request: Request, piece: Piece, wanted: Named) -> Named:
+def migrated(table: RunTable, piece: Piece, wanted: Named) -> Named:
     """Return today's state for the piece's runs."""
     old, count = piece.on_host().state, len(piece.runs)
-    inputs = request.inputs(piece.runs, shared=True)
-    task = inputs.world.task
+    inputs = table.inputs(piece.runs, shared=True)
+    task = inputs.env.env.task
 
     def statistic(name: str, like: Any) -> np.ndarray:
         if name == "episodes":
@@ -92,14 +93,14 @@ def migrated(request: Request, piece: Piece, wanted: Named) -> Named:
     return {name: np.asarray(one(name, like), like.dtype) for name, like in known.items()}
 
 
-def corrections(request: Request) -> list[str]:
-    """Say which results of format 1 were wrong for this request, and must not meet new ones."""
+def corrections(table: RunTable) -> list[str]:
+    """Say which results of format 1 were wrong for these runs, and must not meet new ones."""
     found = []
-    if "weights" in request.config.keep and any(map(_perturbs, request.agents)):
+    if "weights" in table.keep and any(map(_perturbs, table.agents)):
         found.append("its `weights` are random draws and not the fitted ones")
-    if any(map(_was_ignored, request.agents)):
+    if any(map(_was_ignored, table.agents)):
         found.append("it ignored a method that the agent overrides")
-    for model in request.models:
+    for model in models_in(table.problems.members):
         rewards = (
             model._parts.rewards
             if isinstance(model, LinearMDP)

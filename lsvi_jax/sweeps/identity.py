@@ -1,4 +1,4 @@
-"""What tells one experiment from another."""
+"""What tells one experiment from another: its fields as JSON values, and its traced code."""
 
 import dataclasses
 import functools
@@ -8,77 +8,84 @@ from collections.abc import Container
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from lsvi_jax import __version__
-from lsvi_jax.primitives.pytrees import by_path
-from lsvi_jax.results.config import CODE, vars_of
-from lsvi_jax.sweeps.fingerprint import digest, foreign_parts, members
+from lsvi_jax.models.prepare import is_model
+from lsvi_jax.primitives.digest import TRACER, array_digest, hashed
+from lsvi_jax.primitives.pytrees import by_path, is_key
+from lsvi_jax.results.config import vars_of
+from lsvi_jax.runs.episodes import Episodes
+from lsvi_jax.runs.footprint import Footprint
 
 _LISTED = 10_000  # a larger array is described by its digest
 
 
-def _written(value: Any, unwritten: list[Any]) -> Any:
-    """Return a field's value for JSON. What JSON cannot hold is named, and added to `unwritten`."""
-    is_array = isinstance(value, np.ndarray | np.generic | jax.Array)
-    if is_array and not jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
-        array = np.asarray(value)
-        if array.size <= _LISTED and array.dtype.kind in "biufU":
-            return array.tolist()
-    if is_array:
-        return f"<array {list(value.shape)} {digest(value)}>"
+def _written(value: Any, listed: int = _LISTED) -> Any:
+    """Return a field's value for JSON. A function is only named: the trace covers what it does."""
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        if not is_key(value) and value.size <= listed and value.dtype.kind in "biufU":
+            return np.asarray(value).tolist()
+        return f"<array {list(value.shape)} {array_digest(value)}>"
     if value is None or type(value) in (bool, int, float, str):
         return value
+    if is_model(value):
+        return value._identity
     if type(value) in (tuple, list):
-        return [_written(x, unwritten) for x in value]
+        return [_written(x, listed) for x in value]
     if type(value) is dict and all(type(key) is str for key in value):
-        return {key: _written(x, unwritten) for key, x in sorted(value.items())}
-    if (arrays := by_path(value)) and all(isinstance(x, np.ndarray) for x in arrays.values()):
-        return _written(arrays, unwritten)  # a traced field that is a pytree, such as a Trajectory
-    unwritten.append(value)
+        return {key: _written(x, listed) for key, x in sorted(value.items())}
+    leaves = by_path(value, is_leaf=is_model)
+    if leaves and "" not in leaves and all(map(_is_data, leaves.values())):
+        return _written(leaves, listed)  # a pytree, such as a Trajectory
     return f"<{getattr(value, '__name__', type(value).__name__)}>"
 
 
+def _is_data(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") or is_model(leaf)
+
+
 def field_values(agent: Any) -> dict[str, Any]:
-    return {name: _written(value, []) for name, value in vars_of(agent).items()}
-
-
-def _defaults(agent: Any) -> dict[str, Any]:
-    fields = dataclasses.fields(agent)
-    made = {f.name: f.default_factory() for f in fields if callable(f.default_factory)}
-    return made | {f.name: f.default for f in fields if f.default is not dataclasses.MISSING}
+    return {name: _written(value) for name, value in vars_of(agent).items()}
 
 
 def fields_at_defaults(agent: Any) -> list[str]:
-    values = field_values(agent)
-    return [name for name, x in _defaults(agent).items() if values[name] == _written(x, [])]
+    fields, values = dataclasses.fields(agent), field_values(agent)
+    defaults = {f.name: f.default_factory() for f in fields if callable(f.default_factory)}
+    defaults |= {f.name: f.default for f in fields if f.default is not dataclasses.MISSING}
+    return [name for name, x in defaults.items() if values[name] == _written(x)]
 
 
-def _with_code(description: dict[str, Any], parts: dict[str, str]) -> dict[str, Any]:
-    # Bytecode changes with Python's minor version.
-    python = ".".join(platform.python_version_tuple()[:2])
-    return description | ({CODE: {"python": python, "parts": parts}} if parts else {})
+def describe_agent(agent: Any, grid: Container[str], listed: int = _LISTED) -> dict[str, Any]:
+    """Describe an agent or an observer, without the fields that are on the grid."""
+    fields = {
+        "field type" if k == "type" else k: x for k, x in vars_of(agent).items() if k not in grid
+    }
+    return {"type": type(agent).__name__} | {k: _written(x, listed) for k, x in fields.items()}
 
 
-def describe_agent(agent: Any, grid: Container[str]) -> dict[str, Any]:
-    fields, description = vars_of(agent), {"type": type(agent).__name__}
-    parts = {name: digest(x) for name, x in members(type(agent)).items() if name not in fields}
-    for name, value in fields.items():
-        if name not in grid:
-            unwritten = []
-            description["field type" if name == "type" else name] = _written(value, unwritten)
-            parts |= {name: digest(unwritten)} if unwritten else {}
-    return _with_code(description, parts)
+def describe_model(problem: Any) -> dict[str, Any]:
+    model = problem.env if type(problem) is Episodes else problem
+    if is_model(model):
+        return model._identity
+    # Every leaf becomes an array, since a number in a container is no part of the trace.
+    arrays = jax.tree.map(lambda x: x if _is_data(x) else np.asarray(x), model, is_leaf=is_model)
+    return describe_agent(arrays, (), listed=16)
 
 
-def describe_model(model: Any) -> dict[str, Any]:
-    """Return a model's own identity and, for a simulator, digests of the user's functions."""
-    identity, parts = model._identity, {}
-    for name, value in (vars_of(model) if dataclasses.is_dataclass(model) else {}).items():
-        if callable(value) and (found := sorted(map(digest, foreign_parts(value)))):
-            parts[name] = digest(found)
-    return _with_code(identity, parts)
+def describe_code(traces: dict[str, list[Footprint]], episodes: int) -> dict[str, Any]:
+    """Describe each agent's traced runs, one for each structure of problem."""
+
+    def one(found: list[Footprint]) -> dict[str, Any]:
+        names = dict.fromkeys(name for size in found for name in size.parts)
+        return {
+            "digest": hashed(*dict.fromkeys(size.digest for size in found)),
+            "parts": {k: hashed(*dict.fromkeys(x.parts.get(k) for x in found)) for k in names},
+            "opaque": any(size.opaque for size in found),
+        }
+
+    agents = {name: one(found) for name, found in traces.items()}
+    return {"tracer": TRACER, "episodes": episodes, "agents": agents}
 
 
 @functools.cache

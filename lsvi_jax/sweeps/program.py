@@ -1,143 +1,144 @@
-"""Compile the functions that a tile of runs goes through."""
+"""The compiled functions that a tile of runs goes through."""
 
 import functools
-import threading
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from lsvi_jax import records, rollout
-from lsvi_jax.backends import layouts, plain
+from lsvi_jax.backends import executables, layouts, plain
 from lsvi_jax.backends.plain import Function
-from lsvi_jax.records import Records
-from lsvi_jax.rollout import Run
-from lsvi_jax.sweeps.states import Named, named, restored
-from lsvi_jax.sweeps.tiling import EAGER
+from lsvi_jax.primitives.control import when
+from lsvi_jax.primitives.precision import float64_scope
+from lsvi_jax.runs.footprint import Footprint
+from lsvi_jax.runs.interaction import Records, Run
+from lsvi_jax.runs.loop import Named
+from lsvi_jax.sweeps.tiling import EAGER, Tiling
 
-_compiling = threading.RLock()
-
-
-class Settings(NamedTuple):
-    layout: str
-    shared: bool
-    devices: Sequence[Any]
-    stops: int
-    keep: frozenset[str]
+SPLIT, WHOLE = PartitionSpec("runs"), PartitionSpec()
 
 
 class Program:
-    """The compiled functions for tiles of one shape. `runs` and `state` hold only shapes."""
+    """For tiles of runs that are shaped as `run`. Making one compiles nothing yet."""
 
-    def __init__(self, settings: Settings, runs: Run, state: Named, episodes: int) -> None:
-        self.settings, self.episodes = settings, episodes
-        devices = np.array(settings.devices)
-        self.mesh = jax.sharding.Mesh(devices, ("runs",), axis_types=(AxisType.Auto,))
-        self.split, self.whole = PartitionSpec("runs"), PartitionSpec()
-        parts: Any = (
-            self.whole if settings.shared else self.split,
-            self.split,
-            self.split,
-            self.whole,
-        )
-        self.specs = Run(*parts), self.split, self.whole
-        self.state = self._placed_like(state, self.split)
-        self._runs = self._placed_like(runs, self.specs[0])
-        self._compiled: dict[Any, Any] = {}
+    def __init__(self, run: Run, size: Footprint, tiling: Tiling, devices: Sequence[Any]) -> None:
+        def rows(tree: Any) -> Any:
+            shaped = jax.ShapeDtypeStruct
+            return jax.tree.map(lambda x: shaped((tiling.width, *x.shape), x.dtype), tree)
 
-    def _shardings(self, specs: Any) -> Any:
-        return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), specs)
-
-    def _placed_like(self, tree: Any, specs: Any) -> Any:
-        def one(x: Any, sharding: Any) -> Any:
-            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
-
-        return jax.tree.map(one, tree, jax.tree.broadcast(self._shardings(specs), tree))
-
-    def place(self, tree: Any, specs: Any, **options: Any) -> Any:
-        return jax.device_put(tree, jax.tree.broadcast(self._shardings(specs), tree), **options)
-
-    def start(self, runs: Run, spare: Named, episodes: int) -> Named:
-        """Return the first states, in the memory of spare ones: fresh pages are slow to touch."""
-
-        def start(run: Run, spare: Named, common: None) -> tuple[Named, None]:
-            return named(rollout.start(run, episodes)), None
-
-        return self._function(("start", episodes), start, None, "plain")(runs, spare, None)[0]
-
-    def advance(self, runs: Run, state: Named, edges: np.ndarray) -> tuple[Named, Records]:
-        """Play on to each of at most `stops` further edges. The call consumes `state`."""
-        padded = np.pad(edges, (0, self.settings.stops + 1 - len(edges)), mode="edge")
-        common = self.place((np.int32(len(edges) - 1), padded.astype(np.int32)), self.whole)
-        return self.advancing()(runs, state, common)
-
-    def advancing(self) -> Any:
-        def advance(run: Run, arrays: Named, common: tuple[Any, Any]) -> tuple[Named, Records]:
-            state, (stops, edges) = restored(arrays, run, self.episodes), common
-            state, recorded = records.advance(run, state, edges, stops, self.settings.keep)
-            return named(state), recorded
-
-        common = np.int32(0), np.zeros(self.settings.stops + 1, np.int32)
-        return self._function("advance", advance, common, self.settings.layout)
-
-    def finish(self, runs: Run, state: Named, done: int) -> Records:
-        def finish(run: Run, arrays: Named, done: jax.Array) -> tuple[Named, Records]:
-            state = restored(arrays, run, self.episodes)
-            return {}, records.final_records(run, state, done, self.settings.keep)
-
-        function = self._function("finish", finish, np.int32(0), "plain", consumes=False)
-        return function(runs, state, self.place(np.int32(done), self.whole))[1]
-
-    def memory(self) -> int:
-        """Return the bytes that a call of `advance` takes on each device."""
-        return self._memory
+        self.size, self.tiling, self.devices = size, tiling, tuple(devices)
+        self.state: Named = rows(size.loop.state)
+        env = run.env if tiling.shared else rows(run.env)
+        self._runs = Run(env, rows(run.agent), rows(run.stream), run.observer)
+        parts: Any = WHOLE if tiling.shared else SPLIT, SPLIT, SPLIT, WHOLE
+        self.specs = Run(*parts), SPLIT, WHOLE
 
     @functools.cached_property
-    def _memory(self) -> int:  # asking takes as long as a small sweep
-        found = None if self.settings.layout == EAGER else self.advancing().memory_analysis()
-        if found is None:
-            return 0
-        arrays = found.argument_size_in_bytes + found.output_size_in_bytes
-        return arrays - found.alias_size_in_bytes + found.temp_size_in_bytes
+    def _mesh(self) -> Mesh:
+        return Mesh(np.array(self.devices), ("runs",), axis_types=(AxisType.Auto,))
 
-    def _function(
-        self, name: Any, one: Function, common: Any, layout: str, consumes: bool = True
-    ) -> Any:
-        shared, platform = self.settings.shared, self.settings.devices[0].platform
-        if self.settings.layout == EAGER:
-            return plain.in_python(one, shared)
+    def _sharding(self, spec: PartitionSpec) -> Any:
+        return NamedSharding(self._mesh, spec)
 
-        def compiled(function: Function, options: dict[str, Any]) -> Any:
-            if self.mesh.size > 1:
-                specs = {"in_specs": self.specs, "out_specs": self.split}
-                function = jax.shard_map(function, mesh=self.mesh, **specs, check_vma=False)  # pyright: ignore[reportCallIssue, reportArgumentType]
-            jitted = jax.jit(
-                function,
-                out_shardings=self._shardings(self.split),
-                donate_argnums=1 if consumes else (),
-                keep_unused=True,
+    def place(self, tree: Any, spec: PartitionSpec, **options: Any) -> Any:
+        return jax.device_put(tree, self._sharding(spec), **options)
+
+    def advance(
+        self, runs: Run, state: Named, edges: np.ndarray, *, fresh: bool
+    ) -> tuple[Named, Records]:
+        """Play on to each of at most `stops` further edges. The call consumes `state`.
+
+        With `fresh` the runs start anew, and `state` only lends its memory.
+        """
+        loop, common = self.size.loop, self._stretch(edges, fresh)
+        results = loop.state, loop.of_state | loop.of_episode
+        return self._call("advance", (runs, state, common), results)
+
+    def finish(self, runs: Run, state: Named, done: int) -> Records:
+        return self._call("finish", (runs, state, np.int32(done)), ({}, self.size.loop.finals))[1]
+
+    def memory(self) -> int:
+        """Compile `advance`, and return the bytes that a call of it takes on each device."""
+        eager = self.tiling.layout == EAGER
+        return 0 if eager else executables.executable(self.recipe("advance")).memory
+
+    def compiled(self) -> Any:
+        """Return `advance` as JAX's own object, to read what the compiler made of it."""
+        return executables.inspectable(self.recipe("advance"))
+
+    def is_compiled(self) -> bool:
+        return self.tiling.layout == EAGER or executables.is_ready(self.recipe("advance"))
+
+    def _stretch(self, edges: np.ndarray, fresh: bool) -> Any:
+        padded = np.pad(edges, (0, self.tiling.stops + 1 - len(edges)), mode="edge")
+        return np.bool_(fresh), (np.int32(len(edges) - 1), padded.astype(np.int32))
+
+    def _call(self, name: str, arguments: tuple[Run, Named, Any], results: Any) -> Any:
+        arguments = *arguments[:2], self.place(arguments[2], WHOLE)
+        if self.tiling.layout == EAGER:
+            return self._function(name, None)(*arguments)
+        arrays = executables.executable(self.recipe(name)).call(*jax.tree.leaves(arguments))
+        return jax.tree.unflatten(jax.tree.structure(results), arrays)
+
+    def _function(self, name: str, advance: Function | None) -> Function:
+        """Return a function of a tile, given `advance` in some layout."""
+        loop, over = (
+            self.size.loop,
+            plain.in_python if self.tiling.layout == EAGER else plain.vmapped,
+        )
+        if name == "finish":
+            return over(loop.finish, self.tiling.shared)
+        start = over(lambda run, *_: (loop.start(run), {}), self.tiling.shared)
+
+        def start_and_advance(runs: Run, state: Named, common: Any) -> Any:
+            state = when(common[0], lambda _: start(runs, {}, None)[0], state)
+            return (advance or over(loop.advance, self.tiling.shared))(runs, state, common[1])
+
+        return start_and_advance
+
+    def recipe(self, name: str) -> executables.Recipe:
+        size, tiling = self.size, self.tiling
+        layout = tiling.layout if name == "advance" else "plain"
+
+        def built(compiling: bool) -> tuple[Any, bool]:
+            tries = []
+
+            def finish(advance: Function, options: dict[str, Any]) -> Any:
+                tries.append(advance)
+                lowered = self._lowered(name, advance)
+                return lowered.compile(options) if compiling else lowered
+
+            how = layout, tiling.shared, tiling.platform
+            with float64_scope(), size.tracing(layout):
+                # A layout that fell back to `plain` is not stored, so that it says so again.
+                return layouts.build(finish, size.loop.advance, *how), len(tries) == 1
+
+        key = name, *size.program, layout, tiling.shared, tiling.width, tiling.stops
+        steps = functools.partial(built, False), functools.partial(built, True)
+        return executables.Recipe(key, self.devices, *steps, not (size.effects or size.opaque))
+
+    def _lowered(self, name: str, advance: Function) -> Any:
+        function = self._function(name, advance)
+        if len(self.devices) > 1:
+            specs = {"in_specs": self.specs, "out_specs": SPLIT}
+            function = jax.shard_map(function, mesh=self._mesh, **specs, check_vma=False)  # pyright: ignore[reportCallIssue, reportArgumentType]
+        common = self._stretch(np.zeros(1), False) if name == "advance" else np.int32(0)
+        arguments = self._runs, self.state, common
+        leaves, structure = jax.tree.flatten(arguments)
+        specs = jax.tree.leaves(jax.tree.broadcast(self.specs, arguments))
+        first = len(jax.tree.leaves(self._runs))
+        # On flat arguments the program holds no class of the user's, which may be defined again.
+        jitted = jax.jit(
+            lambda *arrays: jax.tree.leaves(function(*structure.unflatten(arrays))),
+            out_shardings=self._sharding(SPLIT),
+            donate_argnums=range(first, first + len(self.state)) if name == "advance" else (),
+            keep_unused=True,
+        )
+        return jitted.lower(
+            *(
+                jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._sharding(spec))
+                for x, spec in zip(leaves, specs, strict=True)
             )
-            arguments = self._runs, self.state, self._placed_like(common, self.whole)
-            return jitted.lower(*arguments).compile(options)
-
-        with _compiling:
-            if name not in self._compiled:
-                self._compiled[name] = layouts.build(compiled, one, layout, shared, platform)
-            return self._compiled[name]
-
-
-@functools.lru_cache(maxsize=128)
-def _slot(key: Hashable) -> list[Program]:
-    return []
-
-
-def program_for(
-    key: Hashable, settings: Settings, runs: Run, state: Named, episodes: int
-) -> Program:
-    """Return the one `Program` for these settings and the shapes that `key` stands for."""
-    with _compiling:
-        if not (slot := _slot((key, settings))):
-            slot.append(Program(settings, runs, state, episodes))
-        return slot[0]
+        )

@@ -1,8 +1,9 @@
-"""Check a sweep's arguments, and turn run numbers into the inputs of those runs."""
+"""Check a sweep's arguments, and turn them into a table of runs and a configuration."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
 import jax
@@ -11,27 +12,26 @@ import numpy as np
 from lsvi_jax.blocks.fields import checked_value, traced_fields
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import real_array, require_distinct, whole_number, whole_numbers
-from lsvi_jax.mistakes import require_methods
-from lsvi_jax.models.parametric import is_family
-from lsvi_jax.models.prepare import Model, outline_of, prepared
+from lsvi_jax.models.prepare import Model
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.models.switching import Switching
-from lsvi_jax.models.values import optimal_value
-from lsvi_jax.observers import FunctionObserver, Observer
-from lsvi_jax.primitives.precision import is_traced, unshared
-from lsvi_jax.primitives.pytrees import signature
-from lsvi_jax.results.config import Config, vars_of
-from lsvi_jax.rollout import Run
+from lsvi_jax.primitives.precision import is_traced
+from lsvi_jax.results.config import Config
+from lsvi_jax.runs.episodes import Episodes
+from lsvi_jax.runs.footprint import Footprint
+from lsvi_jax.runs.interaction import models_in
+from lsvi_jax.runs.observers import FunctionObserver, Observer
 from lsvi_jax.sweeps.identity import (
     describe_agent,
+    describe_code,
     describe_model,
     fields_at_defaults,
     library_versions,
 )
-from lsvi_jax.sweeps.parameters import made_over, problem_axes
+from lsvi_jax.sweeps.parameters import as_function, made_over, problem_axes
+from lsvi_jax.sweeps.problems import Problems, check_agent, is_family, ready, shape_of
+from lsvi_jax.sweeps.table import RunTable
 
-# A model, a family of equally shaped ones, or a function that makes either from named parameters.
-Env = Model | Sequence[Model] | Callable[..., Model | Sequence[Model]]
 KEEP = ("trajectories", "q_values", "snapshots", "weights", "switches", "state")
 MAX_RUNS = 10**8
 _RECORDS = 1000
@@ -48,6 +48,7 @@ _DIMENSIONS = (
     "cumulative_reward",
     "optimal_value",
 )
+_RESERVED = ("episode", "steps", "failed", "optimal_value")
 # The names that keeping something adds to a result.
 _KEPT_NAMES = {
     "trajectories": ("states", "actions", "rewards", "next_states"),
@@ -79,62 +80,19 @@ def default_record_at(episodes: int) -> np.ndarray:
     return np.union1d(chosen(low), [episodes])
 
 
-def _shape(model: Model) -> dict[str, Any]:
-    return {k: getattr(model.task, k) for k in ("states", "actions", "dim", "horizon")}
-
-
-def models_of(env: Any) -> list[Model]:
-    """Return one model or a family of equally shaped ones as a list."""
-    single = isinstance(env, Model | str) or not isinstance(env, Iterable)
-    models: list[Any] = [env] if single else list(cast(Any, env))
-    if not models:
-        raise ValueError("env is an empty sequence; give at least one model")
-    shapes = []
-    for model in models:
-        if not isinstance(model, Model):
-            raise TypeError(
-                f"env must be a LinearMDP, a Simulator or a sequence of them, not {model!r:.60}"
-            )
-        if isinstance(model, Simulator):
-            model._refresh()
-        shapes.append(_shape(model))
-        if shapes[-1] != shapes[0]:
-            raise ValueError(
-                f"instances must have equal shapes, but instance 0 has {shapes[0]} and instance "
-                f"{len(shapes) - 1} has {shapes[-1]}. Sweep them separately"
-            )
-    return models
-
-
-def _models_over(env: Any, axes: dict[str, np.ndarray]) -> tuple[list[Model], bool]:
-    """Return the models by instance and then by parameters, and whether there are instances."""
-    made = made_over(env, axes) if callable(env) else [env]
-    families = [models_of(one) for one in made]
-    if (
-        len(
-            {
-                (is_family(x), isinstance(y[0], Simulator))
-                for x, y in zip(made, families, strict=True)
-            }
-        )
-        > 1
-    ):
+def _problems_over(env: Any, axes: dict[str, np.ndarray]) -> tuple[Problems, bool]:
+    """Return the problems by instance and then by parameters, and whether there are instances."""
+    made = made_over(as_function(env), axes) if callable(env) or axes else [env]
+    if is_traced(made):
+        raise TypeError("sweep cannot run under jit, vmap or grad; lj.run and expected_regret can")
+    problems = Problems.of(made)
+    kinds = {(type(x), *(isinstance(m, Simulator) for m in models_in(x))) for x in problems.members}
+    if len(kinds) > 1 or len(set(map(is_family, made))) > 1:
         raise ValueError("env must return the same kind of thing for all values of its parameters")
-    return [model for row in zip(*families, strict=True) for model in row], is_family(made[0])
+    return problems, is_family(made[0])
 
 
-def check_agent(agent: Any, models: Sequence[Model]) -> None:
-    if not isinstance(agent, Algorithm):
-        raise TypeError(
-            f"agent must be an agent such as LSVIUCB(), or an instance of your own subclass of "
-            f"lj.Algorithm, not {agent!r:.60}"
-        )
-    require_methods(agent)
-    for task in {signature(model.task): model.task for model in models}.values():
-        agent.check(task)
-
-
-def _agents_of(agent: Any, models: list[Model]) -> dict[str, Algorithm]:
+def _agents_of(agent: Any, models: list[Any]) -> dict[str, Algorithm]:
     agents = dict(agent) if isinstance(agent, Mapping) else {"": agent}
     if not agents:
         raise ValueError("agent is an empty mapping; give at least one agent")
@@ -143,12 +101,14 @@ def _agents_of(agent: Any, models: list[Model]) -> dict[str, Algorithm]:
             raise TypeError(f"agents must be named by strings, not {name!r}")
         check_agent(one, models)
         if is_traced(one):
-            raise TypeError("sweep cannot run under jit, vmap or grad; expected_regret can")
+            raise TypeError(
+                "sweep cannot run under jit, vmap or grad; lj.run and expected_regret can"
+            )
     # Building them anew checks values that arrived by tree arithmetic.
     return {name: one.replace() for name, one in agents.items()}
 
 
-def _grid_of(grid: Any, agents: dict[str, Algorithm], models: list[Model]) -> dict[str, np.ndarray]:
+def _grid_of(grid: Any, agents: dict[str, Algorithm], models: list[Any]) -> dict[str, np.ndarray]:
     axes = {}
     for name, given in grid.items():
         for label, agent in agents.items():
@@ -188,85 +148,94 @@ def _grid_of(grid: Any, agents: dict[str, Algorithm], models: list[Model]) -> di
     return axes
 
 
-def _keep_of(keep: Any, models: list[Model]) -> list[str]:
+def _keep_of(keep: Any, problems: Problems) -> list[str]:
     names = sorted({keep} if isinstance(keep, str) else set(keep or ()), key=str)
     for name in names:
         if name not in KEEP:
             raise ValueError(f"keep has no {name!r}; choose from {', '.join(KEEP)}")
-        if name in ("q_values", "snapshots") and isinstance(models[0], Simulator):
+        if name == "state":
+            continue
+        if not problems.episodic:
+            raise ValueError(f"an Interaction has no keep={name!r}. Return it from `report`")
+        members: Any = problems.members
+        if name in ("q_values", "snapshots") and isinstance(members[0].env, Simulator):
             raise ValueError(f"a simulator has no table for keep={name!r}; keep 'weights' instead")
-        if name == "weights" and any(m.task.tabular for m in models):
+        if name == "weights" and any(x.env.task.tabular for x in members):
             raise ValueError("one-hot features have no d×d statistics; keep 'q_values' instead")
-        if name not in ("switches", "state") and any(
-            _shape(m) != _shape(models[0]) for m in models
-        ):
+        if name != "switches" and any(shape_of(x) != shape_of(members[0]) for x in members):
             raise ValueError(f"keep={name!r} needs models of equal shapes. Sweep them separately")
     return names
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    models: list[Model]
-    agents: list[Algorithm]
-    config: Config
-    observer: Observer | None
+    table: RunTable
+    config: Config  # without what needs the runs traced, or the models solved
+
+    @property
+    def models(self) -> list[Model]:
+        """The models of episodic problems, some of which may be stacks."""
+        members: Any = self.table.problems.members
+        return [x.env for x in members if isinstance(x, Episodes)]
+
+    def traces(self, episodes: int | None = None) -> dict[str, list[Footprint]]:
+        """Trace each agent on each structure of problem, and explain any mistake."""
+        table = self.table
+        return {
+            name: [table.footprint(i, alike[0], episodes) for alike in table.problems.alike]
+            for i, name in enumerate(self.config.agents)
+        }
+
+    def code_at(self, episodes: int) -> dict[str, Any]:
+        return describe_code(self.traces(episodes), episodes)
 
     @functools.cached_property
-    def on_device(self) -> dict[Any, Any]:
-        """What the engine keeps between tiles, and frees with the request."""
-        return {}
+    def traced(self) -> Config:
+        """The configuration with its code, and the names that it records."""
+        first, *others = (size for found in self.traces().values() for size in found)
+        who = "the observer" if first.totals is None else "the interaction"
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars_of(self)  # a cluster's worker has devices of its own
+        def own(size: Footprint) -> Any:
+            shapes = size.loop.of_state | size.loop.of_episode
+            return size.totals, {k: (shapes[k].shape, shapes[k].dtype) for k in size.observed}
 
-    def solved(self) -> Config:
-        """Return the configuration with the models' optimal values, which may take a while."""
+        if any(own(size) != own(first) for size in others):
+            raise ValueError(
+                f"the arrays of {who} change shape with the agent or the problem's parameters. "
+                "Sweep them separately"
+            )
+        for name in {*first.observed} & {*self.config.sizes, *_RESERVED}:
+            raise ValueError(f"a result has its own {name!r}, so {who} needs another name")
+        totals = None if first.totals is None else list(first.totals)
+        code = self.code_at(self.config.episodes)
+        return dataclasses.replace(
+            self.config, observed=[*first.observed], totals=totals, code=code
+        )
+
+    def solved(self, config: Config | None = None) -> Config:
+        """Add the models' optimal values to a configuration, which may take a while."""
+        config, problems = config or self.config, self.table.problems
+        if not problems.episodic or config.steps_per_episode is not None:
+            return config
         if any(isinstance(model, Switching) for model in self.models):
-            return dataclasses.replace(self.config, switches=list(map(_stretches, self.models)))
-        models: Any = self.models
-        values: Any = [
-            m.optimal_value if isinstance(m, Simulator) else optimal_value(m) for m in models
-        ]
-        return dataclasses.replace(self.config, optimal_values=None if None in values else values)
-
-    def world(self, model: int, solved: bool) -> Model:
-        if (key := ("prepared", model, solved)) not in self.on_device:
-            self.on_device[key] = (prepared if solved else outline_of)(self.models[model])
-        return self.on_device[key]
-
-    def model_of(self, runs: np.ndarray) -> np.ndarray:
-        """Return each run's place in `models`."""
-        return self.config.model_of(runs)
-
-    def first_run(self, agent: int, model: int) -> int:
-        return self.config.first_run(agent, model)
-
-    def inputs(self, runs: np.ndarray, *, shared: bool, solved: bool = True) -> Run:
-        """Return the inputs of runs of one agent, stacked on a first axis.
-
-        With `shared` they are all of one model, whose world is not stacked.
-        """
-        worlds = [self.world(i, solved) for i in self.model_of(runs[: 1 if shared else None])]
-        world = worlds[0] if shared else jax.tree.map(lambda *rows: np.stack(rows), *worlds)
-        agent = self.agents[self.config.position(runs[:1], "agent")[0]]
-        agent = jax.tree.map(lambda x: np.broadcast_to(x, (len(runs), *np.shape(x))), agent)
-        varied, stream = self._own(runs)
-        # Not through `replace`: a user's own checks expect one run's values.
-        vars(agent).update(varied)
-        return Run(world, agent, stream, self.observer)
-
-    def _own(self, runs: np.ndarray) -> tuple[dict[str, np.ndarray], Any]:
-        """Return the agent's fields that differ from run to run, and the runs' random streams."""
-        config = self.config
-        fields = {k: v for k, v in config.grid.items() if k not in config.problem_parameters}
-        varied = {k: np.array(v)[config.position(runs, k)] for k, v in fields.items()}
-        names = config.position(runs, "instance"), config.names_of(runs)[1]
-        return varied, np.stack(names, axis=1).astype(np.uint32)
+            rows: Any = map(problems.one, range(len(problems)))
+            return dataclasses.replace(config, switches=[_stretches(x.env) for x in rows])
+        values = list(map(optimum, self.models))
+        if any(value is None for value in values):
+            return config
+        return dataclasses.replace(config, optimal_values=np.transpose(values).ravel().tolist())
 
 
-def _observer_of(observe: Any) -> Observer | None:
+def optimum(model: Any) -> Any:
+    """Return V* of a model or of each in a stack; None for a simulator that does not state it."""
+    return model.optimal_value if isinstance(model, Simulator) else ready(model)._tables.optimum
+
+
+def observer_of(observe: Any, episodic: bool) -> Observer | None:
+    if observe is not None and not episodic:
+        raise ValueError("an Interaction has no episodes to observe. Return it from `report`")
     if observe is None or isinstance(observe, Observer):
-        return unshared(jax.tree.map(np.asarray, observe))
+        return ready(observe)
     if isinstance(observe, type) or not callable(observe):
         raise TypeError(
             f"observe must be a function of an episode, or an lj.Observer, not {observe!r:.60}"
@@ -276,7 +245,7 @@ def _observer_of(observe: Any) -> Observer | None:
 
 def _stretches(model: Any) -> dict[str, list[Any]]:
     models, at = (model.models, model.at) if isinstance(model, Switching) else ([model], ())
-    return {"at": list(at), "optimal_values": list(map(optimal_value, models))}
+    return {"at": list(at), "optimal_values": [float(optimum(x)) for x in models]}
 
 
 def make_request(
@@ -302,8 +271,9 @@ def make_request(
     if not isinstance(grid := {} if grid is None else grid, Mapping):
         raise TypeError(f"grid must map field names to values, not {grid!r:.60}")
     parameters = problem_axes(env, grid, agent.values() if isinstance(agent, Mapping) else [agent])
-    models, family = _models_over(env, parameters)
-    agents, keep = _agents_of(agent, models), _keep_of(keep, models)
+    problems, family = _problems_over(env, parameters)
+    models: Any = problems.members
+    agents, keep = _agents_of(agent, models), _keep_of(keep, problems)
     axes = _grid_of({k: x for k, x in grid.items() if k not in parameters}, agents, models)
     for name in grid.keys() & {*_DIMENSIONS, *(x for k in keep for x in _KEPT_NAMES.get(k, ()))}:
         raise ValueError(f"a result has its own {name!r}. Rename it to put it on a grid")
@@ -311,12 +281,12 @@ def make_request(
         recorded = default_record_at(episodes)
     else:
         recorded = np.union1d(whole_numbers("record_at", record_at, 1, episodes), [episodes])
-    observer = _observer_of(observe)
+    observer = observer_of(observe, problems.episodic)
     config = Config(
         models=[describe_model(model) for model in models],
-        model_names=[repr(model) for model in models],
+        model_names=[repr(x.env if type(x) is Episodes else x) for x in models],
         optimal_values=None,
-        exact_regret=not isinstance(models[0], Simulator),
+        exact_regret=problems.episodic and not isinstance(models[0].env, Simulator),
         family=family,
         agents={name: describe_agent(one, axes) for name, one in agents.items()},
         named_agents=isinstance(agent, Mapping),
@@ -333,10 +303,47 @@ def make_request(
             for name, one in agents.items()
         },
         observer=observer and describe_agent(observer, ()),
+        stacked=problems.rows,
+        steps_per_episode=models[0]._steps_per_round,
     )
     if config.runs > MAX_RUNS:
         raise ValueError(
             f"the output of {config.runs:,} runs cannot fit in memory: a sweep is limited to "
             f"{MAX_RUNS:,}. Use fewer seeds or a smaller grid"
         )
-    return Request(models, list(agents.values()), config, observer)
+    for model in models:
+        model._check_seeds(seeds)
+    return Request(_table(config, problems, agents, axes, observer), config)
+
+
+def _table(
+    config: Config,
+    problems: Problems,
+    agents: dict[str, Algorithm],
+    fields: dict[str, np.ndarray],
+    observer: Observer | None,
+) -> RunTable:
+    """Lay the runs out as the result's dimensions are."""
+
+    def along(dimension: str, values: np.ndarray | None = None) -> np.ndarray:
+        values = np.arange(config.sizes.get(dimension, 1)) if values is None else values
+        sizes = (size if name == dimension else 1 for name, size in config.sizes.items())
+        return values.reshape(*sizes, *values.shape[1:])
+
+    sizes, problem = list(config.model_sizes.values()), along("")
+    for i, dimension in enumerate(config.model_sizes, 1):
+        problem = problem + along(dimension) * math.prod(sizes[i:])
+    return RunTable(
+        shape=tuple(config.sizes.values()),
+        agent=along("agent"),
+        problem=problem,
+        instance=along("instance"),
+        seed=None if isinstance(config.seeds, int) else along("seed", config.seed_values),
+        fields={name: along(name, values) for name, values in fields.items()},
+        agents=ready(list(agents.values())),
+        problems=problems,
+        episodes=config.episodes,
+        record_at=None if config.record_at is None else config.recorded,
+        keep=frozenset(config.keep),
+        observer=observer,
+    )

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from lsvi_jax.results.pieces import Piece
-from lsvi_jax.sweeps.footprint import footprint
+from lsvi_jax.runs.loop import Named
 from lsvi_jax.sweeps.format1 import migrated
 from lsvi_jax.sweeps.per_action import in_blocks
-from lsvi_jax.sweeps.request import Request
-from lsvi_jax.sweeps.states import Named
+from lsvi_jax.sweeps.table import RunTable
 
 
 def _refuse(fault: str) -> ValueError:
@@ -21,13 +20,20 @@ def _refuse(fault: str) -> ValueError:
 
 
 def resumed_state(
-    request: Request, piece: Piece, wanted: Named, first: Callable[[], Named]
+    table: RunTable,
+    piece: Piece,
+    wanted: Named,
+    first: Callable[[], Named],
+    shapes_at: Callable[[int], Named],
 ) -> Named:
-    """Return the piece's state in the shapes `wanted`. `first()` is the state before any data."""
-    state, run = piece.state, piece.runs[0]
+    """Return the piece's state in the shapes `wanted`.
+
+    `first()` is the state before any data, and `shapes_at(n)` that of one run of n episodes.
+    """
+    state = piece.state
     if piece.version == 1:
         try:
-            state = migrated(request, piece, wanted)
+            state = migrated(table, piece, wanted)
         except (KeyError, ValueError, IndexError) as error:
             raise _refuse(f"it is not what format 1 stores ({error})") from error
     # Version 0.1.0 stored a copy of the weights as the draws of an `Agent` that does not perturb.
@@ -47,8 +53,8 @@ def resumed_state(
         fits = stored.dtype == like.dtype and len(stored) == len(piece.runs)
         if fits and shape != like.shape[1:]:
             # Only an axis that follows the run's length may differ, and it must hold the past.
-            lengths = piece.done, 2 * request.config.episodes + 1024
-            least, more = (footprint(request, run, n).shapes[name].shape for n in lengths)
+            lengths = piece.done, 2 * table.episodes + 1024
+            least, more = (shapes_at(n)[name].shape for n in lengths)
             sizes = zip(shape, least, more, strict=False)
             fits = len(shape) == len(least) and all(n == a or a < min(n, b) for n, a, b in sizes)
         if not fits:

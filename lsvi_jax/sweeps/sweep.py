@@ -1,6 +1,7 @@
 """`sweep`: instances × grid × seeds, in memory or through a directory."""
 
-import dataclasses
+import contextlib
+import contextvars
 import os
 import re
 import shutil
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
@@ -16,21 +18,24 @@ from tqdm import tqdm
 
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import whole_number
-from lsvi_jax.observers import Episode, Observer
 from lsvi_jax.progress import own_or_shared_bar
 from lsvi_jax.results.config import Config
 from lsvi_jax.results.dataset import Collector, open_netcdf
 from lsvi_jax.results.directory import Directory, IncompleteSweepError, shard_runs
 from lsvi_jax.results.pieces import Piece
+from lsvi_jax.runs.footprint import unchanging_code
+from lsvi_jax.runs.observers import Episode, Observer
 from lsvi_jax.sweeps.advice import advise
 from lsvi_jax.sweeps.checkpoints import Saver
 from lsvi_jax.sweeps.driver import Driver, Resources
-from lsvi_jax.sweeps.footprint import footprint
 from lsvi_jax.sweeps.format1 import corrections
-from lsvi_jax.sweeps.machine import free_memory
-from lsvi_jax.sweeps.request import Env, Request, make_request
+from lsvi_jax.sweeps.machine import Machine, free_memory
+from lsvi_jax.sweeps.problems import Env
+from lsvi_jax.sweeps.request import Request, make_request
+from lsvi_jax.sweeps.workers import Threads, compiling_pool
 
 
+@unchanging_code()
 def sweep(
     env: Env,
     agent: Algorithm | Mapping[str, Algorithm],
@@ -53,12 +58,13 @@ def sweep(
     """Run every agent on every instance, grid point and seed.
 
     Args:
-        env: a model, or a sequence of equally shaped ones, which adds the dimension `instance`,
-            or a function that makes either from named parameters.
+        env: a model or an `Interaction`; a sequence or a stack of equally shaped ones, which adds
+            the dimension `instance`; or a function that makes either from named parameters.
         agent: an agent, or a mapping from names to agents, which adds the dimension `agent`.
         episodes: the length of each run.
         seeds: a count (0 … n−1) or a sequence of integers in [0, 2³²).
-        grid: values for the agent's traced fields and env's parameters; each adds a dimension.
+        grid: values for the agent's traced fields, and for env's parameters or fields. Each adds
+            a dimension.
         record_at: the episodes to record, by default about 1,000. The last is always recorded.
         keep: any of "trajectories", "q_values", "snapshots", "weights", "switches" and "state".
         out: a directory for the results. The same call resumes an interrupted sweep there.
@@ -69,35 +75,32 @@ def sweep(
             The result is empty until the last share is done.
         layout: "plain", "serial", "lanes", "tiled" or "wide", to override how runs are laid on
             the hardware.
-        same_code: declare that the edits to your own agent or simulator since `out` was written
-            change no result. Without it such a directory is refused.
+        same_code: declare that the edits to your own code since `out` was written change no
+            result. Without it such a directory is refused.
         observe: a function from an episode to named arrays, which are recorded too, or an
             `Observer`.
         device: "cpu" or "gpu"; by default a GPU if JAX has one.
 
     Returns:
         `regret` and `cumulative_reward` over (agent?, instance?, *grid, seed, episode),
-        `optimal_value`, `failed`, and whatever was kept.
+        `optimal_value`, `failed`, and whatever was kept. An interaction gives its own measures.
     """
     request = make_request(env, agent, episodes, seeds, grid, record_at, keep, observe)
     resources = Resources(max_memory, client, layout, device)
-    observed = _observed(request)
-    config = request.config
-    for name in {*observed} & {*config.sizes, "episode"}:
-        raise ValueError(f"a result has its own {name!r}, so the observer needs another name")
+    config = request.traced
     if out is None and (shard is not None or "state" in config.keep):
         raise ValueError("shard= and keep=['state'] need a directory: pass out=")
     share, owner = _share(config, shard)
-    directory = None if out is None else Directory(out, same_code=same_code)
+    directory = None if out is None else Directory(out)
     _require_room(request, directory)
-    advise(request)
-    driver = Driver(request, resources, saved=out is not None)
-    config = dataclasses.replace(request.solved(), observed=list(observed))
+    advise(request, stacklevel=4)
+    driver = Driver(request.table, resources, saved=out is not None)
+    config = request.solved(config)
 
-    def run(pieces: Iterable[Piece], accept: Callable[[Piece], None], begun: int = 0) -> None:
+    def run(pieces: Iterable[Piece], accept: Any, begun: int = 0, agents: Any = None) -> None:
         total = len(share) * config.episodes
         with own_or_shared_bar(progress, total=total, unit="episodes", initial=begun) as bar:
-            driver.run(pieces, accept, bar.update)
+            driver.run(pieces, accept, bar, agents)
 
     if directory is None:
         collector = Collector(config)
@@ -105,7 +108,7 @@ def sweep(
         return _reported(collector.dataset())
 
     _refuse_mixing(request, config, directory)
-    with directory.claimed(config, owner) as config:
+    with directory.claimed(config, owner, None if same_code else request.code_at) as config:
         survey, wanted = directory.survey(config), np.zeros(config.runs, bool)
         wanted[share.start : share.stop] = True
         begun = int(survey.done[wanted].sum())
@@ -117,7 +120,8 @@ def sweep(
 
         saver = Saver(directory, config, owner, driver.budget)
         try:
-            run(unfinished(), saver.accept, begun)
+            agents = np.flatnonzero(wanted.reshape(len(config.agents), -1).any(axis=1))
+            run(unfinished(), saver.accept, begun, agents)
         finally:
             saver.flush()
         try:
@@ -129,18 +133,26 @@ def sweep(
     return _reported(open_netcdf(directory.results))
 
 
-def _observed(request: Request) -> tuple[str, ...]:
-    """Return the names that the observer records."""
-    size = footprint(request, 0)
-    for model in (
-        range(len(request.models)) if size.observed and request.config.problem_parameters else ()
-    ):
-        if footprint(request, request.first_run(0, model)).record != size.record:
-            raise ValueError(
-                "the observer's arrays change shape with the problem's parameters. Sweep their "
-                "values separately"
-            )
-    return size.observed
+@contextlib.contextmanager
+def compiling_ahead(requests: Sequence[Request], resources: Resources) -> Iterator[None]:
+    """Compile the programs of sweeps that are to come, on every core, while the body runs."""
+
+    def compile_one(request: Request) -> None:
+        driver = Driver(request.table, resources)
+        assert isinstance(driver.workers, Threads)
+        for group in driver.groups:
+            driver.workers.engine(group).compile()
+
+    if resources.client is not None or jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
+        yield
+        return
+    pool = compiling_pool(resources.max_memory or Machine.local(device=resources.device).memory)
+    try:
+        for request in requests:  # a mistake is raised when its own sweep comes
+            pool.submit(contextvars.copy_context().run, compile_one, request)
+        yield
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _refuse_mixing(request: Request, config: Config, directory: Directory) -> None:
@@ -151,11 +163,11 @@ def _refuse_mixing(request: Request, config: Config, directory: Directory) -> No
         stored = directory.finished()
     if stored is None or stored.format1_versions is None or config.differences(stored):
         return
-    for fault in corrections(request):
+    for fault in corrections(request.table):
         message = f"{directory.path} was written by an earlier lsvi_jax, and {fault}"
         if (directory.survey(config).done < config.episodes).any():
             raise ValueError(f"{message}. New runs would not match it: choose another directory")
-        warnings.warn(f"{message}. Run it in another directory", RuntimeWarning, stacklevel=3)
+        warnings.warn(f"{message}. Run it in another directory", RuntimeWarning, stacklevel=4)
 
 
 def _share(config: Config, shard: Any) -> tuple[range, str]:
@@ -178,7 +190,7 @@ def shard_of(shard: Any) -> tuple[int, int]:
 
 
 def _require_room(request: Request, directory: Directory | None) -> None:
-    config, size = request.config, footprint(request, 0)
+    config, size = request.config, request.table.footprint(0, 0)
     needed = config.runs * size.output(config.records)
     if directory is None:
         room, place, remedy = free_memory() * 3 // 4, "memory", "Pass out= to use the disk"
@@ -214,6 +226,6 @@ def _reported(result: xr.Dataset) -> xr.Dataset:
             f"{where}. They are flagged in `failed`, and their curves are NaN from there on. "
             "Look for extreme hyperparameters, rewards or features",
             RuntimeWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
     return result

@@ -4,22 +4,35 @@ A tile is the runs of one compiled call. docs/performance.md describes the layou
 """
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from lsvi_jax.backends.hardware import cache_bytes, vector_lanes
 from lsvi_jax.primitives.pytrees import nbytes
-from lsvi_jax.sweeps.footprint import Footprint, footprint
+from lsvi_jax.runs.footprint import Footprint
+from lsvi_jax.runs.interaction import Run, models_in
 from lsvi_jax.sweeps.machine import Machine
-from lsvi_jax.sweeps.request import Request
-from lsvi_jax.task import Task
 
 EAGER = "eager"  # under jax.disable_jit, whatever was asked for
 _CPU_TILE = 16
-_WIDE_TILE = 16384
-_LANES = 16  # float32 numbers in the widest vector
-_MOST_LANES = 64
-_CACHE_BYTES = 640_000  # what a usual second-level cache holds beside everything else
+_USUAL_WIDE_TILE, _WIDEST_TILE = 1024, 16384
+_MOST_LANES = 32
+# Padding a job to the usual tile may cost this much, since a program of its own would cost more.
+_COMPILE_SECONDS = 2.0
+
+
+class Job(NamedTuple):
+    """Runs of one agent on problems of one structure."""
+
+    run: Run  # one of them, for its shapes
+    size: Footprint
+    count: int
+    each: int  # how many have the same problem
+    records: int
+    stacked: bool = False  # whether the problems are stacked already
+    tailored: bool = False  # whether its program is its own anyway
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,69 +70,89 @@ def _power_of_two_above(n: int) -> int:
     return 1 << (n - 1).bit_length()
 
 
-def _cpu_layout(task: Task, lane: int, runs: int, each: int, hands: int, observed: bool) -> str:
-    """Choose for `runs` that take `lane` bytes each, on `hands` threads. `each` share a model.
+def _cpu_layout(job: Job, workers: int | None) -> str:
+    """Choose for a job on so many threads or, without them, for any job of this shape.
 
     It is judged on the whole sweep, so that a resumed one rounds exactly as it began.
     """
-    if task.states is None:
+    if job.run.simulated:
         return "serial"
+    tasks = [model.task for model in models_in(job.run.env)]
+    lanes, cache = vector_lanes(), cache_bytes() // 2  # the rest holds everything else
+    lane = job.size.state + job.size.env * (job.each < min(lanes, job.count))
     # A vector of runs costs as much as 8 to 10 serial ones in a tiny model, and 16 in one that
-    # fills the cache. An observer's own products would keep a serial run out of its native loop.
-    tiny = lane * 2 * _LANES <= _CACHE_BYTES
-    worth = 2 if observed else _LANES if not tiny else 8 if task.tabular else 10
-    least = max(worth * hands, 4 if observed else _LANES)
-    if lane * _LANES <= 1.6 * _CACHE_BYTES and runs >= least:
+    # fills the cache. A user's own products would keep a serial run out of its native loop.
+    products = job.run.observer is not None or job.size.totals is not None
+    tiny, tabular = lane * 2 * lanes <= cache, all(task.tabular for task in tasks)
+    worth = 2 if products else lanes * (8 if tiny and tabular else 10 if tiny else 16) // 16
+    enough = workers is None or job.count >= max(worth * workers, 4 if products else lanes)
+    if lane * lanes <= 1.6 * cache and enough:
         return "lanes"
-    large = task.features is not None and 2 * task.features.columns[0].nbytes > _CACHE_BYTES
-    return "tiled" if large and each >= 8 else "serial"
+    tables = (task.features.columns for task in tasks if task.features is not None)
+    large = any(2 * nbytes(table) // table.shape[0] > cache for table in tables)
+    return "tiled" if large and (job.each >= 8 or workers is None) else "serial"
 
 
-def _run_seconds(task: Task, size: Footprint, layout: str) -> float:
+def _run_seconds(job: Job, layout: str) -> float:
     """Guess the time of one episode of one run from the bytes that it reads."""
-    read = (
-        size.state
-        + size.plan
-        + (task.features is not None) * nbytes(task.features) * task.horizon * 3 // 5
-    )
+    tasks = [model.task for model in models_in(job.run.env)]
+    features = sum(nbytes(task.features) * task.horizon * 3 // 5 for task in tasks)
+    read, steps = job.size.state + job.size.plan + features, sum(task.horizon for task in tasks)
     if layout == "wide":
         return read / 1e12
-    return read / 1e10 + (0 if layout == "lanes" else task.horizon * 5e-7)
+    return max(1e-7, read / 1e10 + (0 if layout == "lanes" else steps * 5e-7))
+
+
+def _usual_tile(job: Job, layout: str, backend: str) -> int:
+    """Return the tile of a layout, which depends only on the shape of a run."""
+    if layout == "lanes":
+        lanes = vector_lanes()
+        return lanes * max(
+            1, min(_MOST_LANES, cache_bytes() // 2 // (job.size.state or 1)) // lanes
+        )
+    if layout == "wide" and backend != "cpu":
+        return _USUAL_WIDE_TILE
+    return 1 if layout == EAGER else _CPU_TILE
+
+
+def _is_brief(job: Job, layout: str, backend: str) -> bool:
+    """Say whether padding the job to the usual tile is quicker than compiling for it."""
+    tile = _usual_tile(job, layout, backend)
+    # The padding of a run that prints would print too.
+    if job.tailored or job.size.effects or (layout == "wide" and job.count > tile):
+        return False
+    together = job.each if _shares_problem(job, layout) else job.count
+    padding = -together % tile * (job.count // together)
+    return padding * job.size.loop.episodes * _run_seconds(job, layout) < _COMPILE_SECONDS
+
+
+def _shares_problem(job: Job, layout: str) -> bool:
+    enough = {"wide": 4096, "lanes": 16}.get(layout, 8)
+    return job.each >= min(enough, job.count) or (job.run.simulated and not job.stacked)
 
 
 def choose_tiling(
-    request: Request,
-    first: int,
-    count: int,
-    machine: Machine,
-    layout: str | None,
-    budget: int,
-    chunk_seconds: float,
+    job: Job, machine: Machine, layout: str | None, budget: int, chunk_seconds: float
 ) -> Tiling:
-    """Lay out `count` runs like run number `first`: one agent, on models of one structure."""
-    config, size = request.config, footprint(request, first)
-    task = request.models[request.model_of(np.array([first]))[0]].task
-    each = config.runs // (len(request.agents) * len(request.models))
+    """Lay out a job. Unless that wastes much time, its seeds and grid do not change the program."""
+    size, count, on_cpu = job.size, job.count, machine.backend == "cpu"
     if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
         layout = EAGER
-    elif layout is None and machine.backend != "cpu":
+    elif layout is None and not on_cpu:
         layout = "wide"
-    elif layout is None:
-        lane = size.state + size.world * (config.family and each < _LANES)
-        hands = machine.threads * machine.devices * machine.workers
-        layout = _cpu_layout(task, lane, count, each, hands, request.observer is not None)
-    enough = {"wide": 4096, "lanes": _LANES}.get(layout, 8)
-    shared = not config.family or not config.exact_regret or each >= enough
+    elif layout is None and not _is_brief(job, layout := _cpu_layout(job, None), "cpu"):
+        layout = _cpu_layout(job, machine.threads * machine.devices * machine.workers)
+    shared = _shares_problem(job, layout)
 
     stops = 1 << max(0, (2**13 // size.record).bit_length() - 1)
     if layout in ("wide", EAGER):
-        stops = min(stops, _power_of_two_above(config.records))
+        stops = min(stops, _power_of_two_above(job.records))
     # On a CPU a state exists as a call's input, its working copy, its output and the last
     # checkpoint. This is a first guess: the engine asks the compiled program.
-    copies = 4 * size.state + 3 * size.plan if machine.backend == "cpu" else size.state
-    working = copies + 2 * stops * size.record + 2 * size.world * (not shared)
-    need = working + 3 * size.output(config.records) * (machine.backend == "cpu")
-    fixed = 2 * (size.world * shared + nbytes(request.observer))
+    copies = 4 * size.state + 3 * size.plan if on_cpu else size.state
+    working = copies + 2 * stops * size.record + 2 * size.env * (not shared)
+    need = working + 3 * size.output(job.records) * on_cpu
+    fixed = 2 * (size.env * shared + nbytes(job.run.observer))
     if budget < need + fixed:
         raise ValueError(
             f"one run needs about {need + fixed:,} bytes of memory and the budget is {budget:,}. "
@@ -130,24 +163,22 @@ def choose_tiling(
     memory = budget // (threads * devices)
     room = (memory - fixed) // need
     # A GPU's second thread only keeps it busy while the first copies records to the host.
-    hands = machine.workers * devices * (threads if machine.backend == "cpu" else 1)
-    whole, threads = each if shared else count, threads * machine.workers
-    if layout == "serial":
-        tile = min(
-            _CPU_TILE,
-            max(1, 2**25 // working),
-            room,
-            -(-config.runs // devices) if devices > 1 else room,
-        )
+    workers = machine.workers * devices * (threads if on_cpu else 1)
+    whole, threads = job.each if shared else count, threads * machine.workers
+    tile = min(room, _usual_tile(job, layout, machine.backend))
+    if layout == "serial":  # its padding is skipped
+        tile = min(tile, max(1, 2**25 // working), -(-count // devices) if devices > 1 else tile)
+    elif _is_brief(job, layout, machine.backend):
+        pass
     elif layout == "lanes":
-        vectors = min(_MOST_LANES, max(_LANES, _CACHE_BYTES // size.state)) // _LANES
-        tile = min(room, _LANES * balanced(-(-min(whole, -(-count // hands)) // _LANES), vectors))
+        lanes = vector_lanes()
+        vectors = -(-min(whole, -(-count // workers)) // lanes)
+        tile = min(room, lanes * balanced(vectors, max(1, tile // lanes)))
     else:
-        most = {"wide": _WIDE_TILE, EAGER: 1}.get(layout, _CPU_TILE)
-        tile = balanced(-(-whole // hands), min(most, room))
+        tile = balanced(-(-whole // workers), min(room, _WIDEST_TILE) if layout == "wide" else tile)
 
-    seconds = _run_seconds(task, size, layout)
-    tiles = int(chunk_seconds / (seconds * tile * config.episodes))
+    seconds = _run_seconds(job, layout)
+    tiles = int(chunk_seconds / (seconds * tile * size.loop.episodes))
     chunk = tile * devices * max(1, min(tiles, room // tile, count // (8 * threads * tile)))
     if layout == "serial":
         chunk = min(chunk, -(-count // threads))

@@ -3,43 +3,89 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
+import sys
+import sysconfig
 import time
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+import joblib
+
+from lsvi_jax.primitives.digest import TRACER
+from lsvi_jax.primitives.memo import Memo
 from lsvi_jax.results.pieces import Piece
-from lsvi_jax.sweeps.engine import advance
+from lsvi_jax.sweeps.engine import Engine, Group
 from lsvi_jax.sweeps.identity import library_versions
 from lsvi_jax.sweeps.machine import Machine
-from lsvi_jax.sweeps.request import Request
+from lsvi_jax.sweeps.table import RunTable
 from lsvi_jax.sweeps.tiling import Tiling
 
 _POLL_SECONDS = 2.0
 _PAUSED_SECONDS = 60.0  # a worker paused for this long has nothing left to free
 _RESIDENT_BYTES = 500 * 2**20  # Python, JAX and its compiler, in a worker
+_COMPILER_BYTES = 200 * 2**20  # for one program while it is compiled
 
 
-def _timed(request: Request, tiling: Tiling, piece: Piece, until: int) -> tuple[Piece, float]:
+def compiling_pool(budget: int) -> concurrent.futures.ThreadPoolExecutor:
+    """XLA compiles a program on one core, so each core takes one, as far as the memory allows."""
+    threads = max(1, min(joblib.cpu_count(), budget // _COMPILER_BYTES))
+    return concurrent.futures.ThreadPoolExecutor(threads, "lsvi_jax compiling")
+
+
+def _timed(engine: Engine, piece: Piece, until: int) -> tuple[Piece, float]:
+    engine.compile()
     began = time.perf_counter()
-    piece, libraries = advance(request, tiling, piece, until), library_versions().items()
+    piece, libraries = engine.advance(piece, until), library_versions().items()
     return dataclasses.replace(piece, libraries=frozenset(libraries)), time.perf_counter() - began
 
 
-class _Held:
-    """A sweep on a Dask worker, where no more chunks may run at once than its budget allows."""
+class StaleCodeError(RuntimeError):
+    """A worker has imported a module of the user's that has been edited since."""
 
-    def __init__(self, request: Request, threads: int) -> None:
-        self.request, self.threads = request, threads
+
+class _Held:
+    """A table on a Dask worker, where no more chunks may run at once than its budget allows."""
+
+    def __init__(self, table: RunTable | bytes, threads: int, tracer: str) -> None:
+        self._given, self.whole = (table, threads, tracer), isinstance(table, bytes)
         self.pool = concurrent.futures.ThreadPoolExecutor(threads)
+        self.comparable, self.engines = tracer == TRACER, Memo[Engine](2**20)
+
+    @functools.cached_property
+    def table(self) -> Any:
+        import cloudpickle
+
+        return cloudpickle.loads(self._given[0]) if self.whole else self._given[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Held, (self.request, self.threads)
+        return _Held, self._given
 
 
-def _remote(held: _Held, tiling: Tiling, piece: Piece, until: int) -> tuple[Piece, float]:
-    piece, seconds = held.pool.submit(_timed, held.request, tiling, piece, until).result()
+def _remote(held: _Held, group: Group, piece: Piece, until: int) -> tuple[Piece, float]:
+    engine = held.engines.get(group, lambda: Engine(held.table, group))
+    # Code that came whole is the right code, although a constant may have rounded differently here.
+    if held.comparable and not held.whole and engine.size.digest != group.digest:
+        raise StaleCodeError
+    piece, seconds = held.pool.submit(_timed, engine, piece, until).result()
     return piece.on_host(), seconds
+
+
+def _with_users_modules(table: RunTable) -> bytes:
+    """Serialise a table with the code that it reaches in modules that are not installed."""
+    import cloudpickle
+
+    installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    files = {name: getattr(module, "__file__", None) for name, module in [*sys.modules.items()]}
+    names = {name for name, file in files.items() if file and not file.startswith(installed)}
+    names -= {*cloudpickle.list_registry_pickle_by_value(), "__main__", "__mp_main__"}
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            if name == sys.modules[name].__name__ and name.partition(".")[0] != "lsvi_jax":
+                cloudpickle.register_pickle_by_value(sys.modules[name])
+                stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+        return cloudpickle.dumps(table)
 
 
 def _describe_worker(cores: int, neighbours: int, device: str | None) -> tuple[Machine, float]:
@@ -53,21 +99,34 @@ def _describe_worker(cores: int, neighbours: int, device: str | None) -> tuple[M
 class Threads:
     task_seconds = 0.5  # short enough for a lively progress bar and a prompt Ctrl-C
 
-    def __init__(self, request: Request, device: str | None = None) -> None:
-        self.request, self.machine = request, Machine.local(device=device)
-        self.pool = concurrent.futures.ThreadPoolExecutor(self.machine.threads)
+    def __init__(self, table: RunTable, device: str | None = None) -> None:
+        self.machine, self.engine = (
+            Machine.local(device=device),
+            functools.cache(functools.partial(Engine, table)),
+        )
+        self._pools = [concurrent.futures.ThreadPoolExecutor(self.machine.threads)]
+
+    def compile(self, groups: Sequence[Group], budget: int) -> list[Any]:
+        """Begin to compile what is not compiled yet, beside the runs. Return the futures."""
+        self._pools.append(pool := compiling_pool(budget))
+        engines = map(self.engine, groups)
+        return [pool.submit(x.compile) for x in engines if not x.program.is_compiled()]
 
     def slots(self, tiling: Tiling) -> int:
         return tiling.threads
 
-    def submit(self, tiling: Tiling, piece: Piece, until: int) -> Any:
-        return self.pool.submit(_timed, self.request, tiling, piece, until)
+    def submit(self, group: Group, piece: Piece, until: int) -> Any:
+        return self._pools[0].submit(_timed, self.engine(group), piece, until)
+
+    def send_code(self) -> None:
+        """This process has the code already."""
 
     def wait(self, futures: Collection[Any]) -> Collection[Any]:
         return concurrent.futures.wait(futures, return_when="FIRST_COMPLETED").done
 
     def close(self, futures: Collection[Any]) -> None:
-        self.pool.shutdown(cancel_futures=True)
+        for pool in reversed(self._pools):
+            pool.shutdown(cancel_futures=True)
 
 
 class Cluster:
@@ -78,10 +137,11 @@ class Cluster:
 
     task_seconds = 2.0  # long enough to hide the scheduler
 
-    def __init__(self, request: Request, client: Any, device: str | None = None) -> None:
+    def __init__(self, table: RunTable, client: Any, device: str | None = None) -> None:
         if not all(hasattr(client, name) for name in ("submit", "nthreads", "wait_for_workers")):
             raise TypeError(f"client must be a dask.distributed.Client, not {client!r:.60}")
-        self.client, self.request, self._held = client, request, None
+        self.client, self._held = client, None
+        self._table: RunTable | bytes = table
         self._paused_since = None
         self._threads = 0  # at work at once on each worker
         workers = self._present()
@@ -115,13 +175,22 @@ class Cluster:
         # Twice the threads, so that no worker idles while a result travels.
         return 2 * each * max(1, len(self.client.nthreads()))
 
-    def submit(self, tiling: Tiling, piece: Piece, until: int) -> Any:
+    def compile(self, groups: Sequence[Group], budget: int) -> list[Any]:
+        return []  # each worker compiles what its tasks need
+
+    def send_code(self) -> None:
+        """Send the user's code itself from now on, and not the names of its modules."""
+        if not isinstance(self._table, bytes):
+            self._table, self._held = _with_users_modules(self._table), None
+
+    def submit(self, group: Group, piece: Piece, until: int) -> Any:
         with warnings.catch_warnings():
             # Dask's advice is to scatter, but scattered data would die with its worker.
             warnings.filterwarnings("ignore", "Sending large graph")
             if self._held is None:
-                self._held = self.client.submit(_Held, self.request, self._threads or 1, pure=False)
-            return self.client.submit(_remote, self._held, tiling, piece, until, pure=False)
+                given = self._table, self._threads or 1, TRACER
+                self._held = self.client.submit(_Held, *given, pure=False)
+            return self.client.submit(_remote, self._held, group, piece, until, pure=False)
 
     def _finished(self, futures: Collection[Any]) -> set[Any]:
         from distributed import wait
@@ -178,6 +247,3 @@ def cluster_failures(client: Any, *, saved: bool) -> Iterator[None]:
         raise ConnectionError(
             f"the Dask scheduler was lost, or it cancelled the work. {then}"
         ) from None
-
-
-Workers = Threads | Cluster

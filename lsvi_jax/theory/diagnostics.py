@@ -13,9 +13,9 @@ from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.models.finite import LinearMDP
 from lsvi_jax.models.parts import ROW_TOLERANCE
 from lsvi_jax.models.values import require_finite
-from lsvi_jax.observers import Episode, Observer
 from lsvi_jax.primitives.indexing import take_each
-from lsvi_jax.records import Records
+from lsvi_jax.runs.interaction import Records
+from lsvi_jax.runs.observers import Episode, Observer
 from lsvi_jax.theory.closure import tolerance
 from lsvi_jax.theory.terms import TERMS, Data, Truth, dissect
 from lsvi_jax.theory.watch import Anatomist, watch

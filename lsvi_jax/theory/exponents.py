@@ -14,7 +14,8 @@ from lsvi_jax.models.switching import Switching
 from lsvi_jax.models.values import optimal_value, policy_value, require_finite, uniform_policy
 from lsvi_jax.results.statistics import mean_interval
 from lsvi_jax.results.tables import exponent_shares
-from lsvi_jax.sweeps.request import make_request, models_of
+from lsvi_jax.sweeps.problems import members_of
+from lsvi_jax.sweeps.request import make_request
 from lsvi_jax.sweeps.sweep import sweep
 from lsvi_jax.theory.diagnostics import Seeds
 
@@ -92,7 +93,7 @@ def scaling(
         raise ValueError("pass episodes= when varying dim or horizon, and only then")
     lengths = sizes if episodes is None else np.full(len(sizes), whole_number("episodes", episodes))
     families = [
-        [_with_exact_regret(model) for model in models_of(env(size) if callable(env) else env)]
+        [_with_exact_regret(model) for model in members_of(env(size) if callable(env) else env)]
         for size in sizes.tolist()
     ]
     teams = [_named(agent(size) if callable(agent) else agent) for size in sizes.tolist()]

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import dataclasses
 import json
 import re
 from pathlib import Path
@@ -12,15 +13,13 @@ import xarray as xr
 from lsvi_jax import theory
 from lsvi_jax.results.config import (
     FORMAT_VERSION,
-    code_edits,
     differences,
     require_known_format,
     strict_json,
-    without_code,
 )
 from lsvi_jax.results.dataset import checksummed
 from lsvi_jax.results.directory import atomic
-from lsvi_jax.sweeps.identity import describe_agent, describe_model, fields_at_defaults
+from lsvi_jax.sweeps.request import make_request
 
 DATA, PLOT = "check.nc", "check.png"
 
@@ -40,39 +39,32 @@ def _agent_of_format_1(text: str) -> dict[str, Any]:
 
 def claim(
     directory: Path, mdp: Any, agent: Any, sizes: dict[str, int], delta: float, *, search: bool
-) -> str:
+) -> dict[str, str]:
     """Refuse a directory that holds another check's files, or more than this one would write.
 
     Return the description of this check, for `save`.
     """
-    experiment = [describe_model(mdp), describe_agent(agent, {}), sizes, delta]
-    defaults = fields_at_defaults(agent)
+    request = make_request(mdp, agent, sizes["episodes"], 1, None, None, ())
+    config = stored = request.traced
     directory.mkdir(parents=True, exist_ok=True)
-    path, found = directory / DATA, []
-    if path.exists():
+    if (path := directory / DATA).exists():
         with path.open("rb") as file, xr.open_datatree(file, engine="h5netcdf") as tree:
             attrs, searched = dict(tree.attrs), "optimism" in tree.children
         require_known_format(attrs.get("format_version"), path)
         model, agent, *settings = json.loads(attrs.get("experiment", "[{}, {}]"))
         agent = _agent_of_format_1(agent) if isinstance(agent, str) else agent
-        agent = {name: experiment[1].get(name) for name in defaults} | agent
-
-        def named(model: Any, agent: Any, *settings: Any) -> dict[str, Any]:
-            return {"model": model, "agent": without_code(agent), "the setting": settings}
-
-        found = differences(named(model, agent, *settings), named(*experiment))
-        found = found or code_edits("the agent", agent, experiment[1])
+        code = json.loads(attrs.get("code", "null"))
+        stored = dataclasses.replace(config, models=[model], agents={"": agent}, code=code)
+        found = differences({"the setting": settings}, {"the setting": [sizes, delta]})
         found += ["it has the results of --search"] * (searched and not search)
-    elif (directory / PLOT).exists():
-        found = [f"it has a {PLOT} without its {DATA}"]
-    if found:
-        raise ValueError(
-            f"{directory} holds a different check: {found[0]}. Choose another --out, or remove it"
-        )
-    return strict_json(experiment)
+    else:
+        found = [f"it has a {PLOT} without its {DATA}"] * (directory / PLOT).exists()
+    config.require_same(stored, directory, request.code_at, found)
+    experiment = [*config.models, config.agents[""], sizes, delta]
+    return {"experiment": strict_json(experiment), "code": strict_json(config.code)}
 
 
-def save(directory: Path, experiment: str, results: dict[str, xr.Dataset]) -> None:
+def save(directory: Path, claimed: dict[str, str], results: dict[str, xr.Dataset]) -> None:
     from matplotlib.figure import Figure
 
     panels = [
@@ -84,7 +76,7 @@ def save(directory: Path, experiment: str, results: dict[str, xr.Dataset]) -> No
     figure = Figure(figsize=(7, 3.8 * len(panels)), layout="constrained")  # needs no display
     for ax, (plot, name) in zip(figure.subplots(len(panels)), panels, strict=True):
         plot(results[name], ax=ax)
-    root = xr.Dataset(attrs={"format_version": FORMAT_VERSION, "experiment": experiment})
+    root = xr.Dataset(attrs={"format_version": FORMAT_VERSION, **claimed})
     tree = xr.DataTree.from_dict({"/": root, **results})
     encoding = {f"/{name}": checksummed(result) for name, result in results.items()}
     # Given a path, HDF5 would ask for a lock, which not every file system has.

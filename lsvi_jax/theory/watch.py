@@ -15,10 +15,10 @@ from lsvi_jax.blocks.regression import Regression
 from lsvi_jax.checks import whole_number, whole_numbers
 from lsvi_jax.models.finite import LinearMDP
 from lsvi_jax.models.values import require_finite
-from lsvi_jax.observers import Episode, Observer
 from lsvi_jax.primitives.indexing import add_each
 from lsvi_jax.primitives.pytrees import static
-from lsvi_jax.records import Records
+from lsvi_jax.runs.interaction import Records
+from lsvi_jax.runs.observers import Episode, Observer
 from lsvi_jax.sweeps.sweep import sweep
 from lsvi_jax.task import Task
 from lsvi_jax.theory.terms import Data, Truth

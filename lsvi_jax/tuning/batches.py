@@ -1,25 +1,31 @@
-"""Runs that each have their own hyperparameters, on the driver and the compilations of `sweep`."""
+"""Play runs that each have their own hyperparameters: by the driver, or by `run` under jit."""
 
-import dataclasses
+import functools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
+from tqdm import tqdm
 
 from lsvi_jax.blocks.protocol import Algorithm
-from lsvi_jax.models.recipes import Code
+from lsvi_jax.models.prepare import is_model
 from lsvi_jax.models.simulator import Simulator
-from lsvi_jax.primitives.precision import float64_scope
-from lsvi_jax.results.config import Config
+from lsvi_jax.primitives.precision import is_traced, packed, unpacked
+from lsvi_jax.primitives.pytrees import signature, with_keys
 from lsvi_jax.results.pieces import Piece
-from lsvi_jax.rollout import Run
 from lsvi_jax.sweeps.driver import Driver, Resources
-from lsvi_jax.sweeps.request import Model, Request, models_of
-from lsvi_jax.sweeps.schedule import Group, make_groups
-from lsvi_jax.sweeps.workers import Workers
+from lsvi_jax.sweeps.problems import Problems, members_of, ready
+from lsvi_jax.sweeps.request import optimum
+from lsvi_jax.sweeps.run import run_with
+from lsvi_jax.sweeps.table import RunTable
 from lsvi_jax.tuning.estimator import Values
-from lsvi_jax.tuning.problems import Instance, plain
+from lsvi_jax.tuning.instances import Instance, as_typed, untraceable
+
+_WORTH_A_VMAP = 8  # fewer finite models are quicker to make one by one
 
 
 class Runs(NamedTuple):
@@ -31,118 +37,135 @@ class Runs(NamedTuple):
     streams: Any  # as in `Run`
 
 
-@dataclasses.dataclass(frozen=True)
-class Batch(Request):
-    """A request whose runs are listed one by one. Its configuration gives only the sizes."""
-
-    runs: Runs
-
-    @classmethod
-    def of(cls, models: list[Model], agent: Algorithm, runs: Runs, episodes: int) -> "Batch":
-        config = Config(
-            models=[{}] * len(models),
-            model_names=[],
-            optimal_values=None,
-            exact_regret=not isinstance(models[0], Simulator),
-            family=len(models) > 1,
-            agents={"": {}},
-            named_agents=False,
-            grid={},
-            seeds=-(-len(runs.streams) // len(models)),
-            episodes=episodes,
-            record_at=[episodes],
-            keep=[],
-            versions={},
-        )
-        return cls(models, [agent], config, None, runs)
-
-    def model_of(self, runs: np.ndarray) -> np.ndarray:
-        return self.runs.instances[runs]
-
-    def first_run(self, agent: int, model: int) -> int:
-        return int(np.argmax(self.runs.instances == model))
-
-    def _own(self, runs: np.ndarray) -> tuple[Values, Any]:
-        own = self.runs.fields, self.runs.streams
-        return jax.tree.map(lambda x: np.asarray(x)[runs], own)
-
-    def inputs(self, runs: np.ndarray, *, shared: bool, solved: bool = True) -> Run:
-        run: Any = super().inputs(runs, shared=shared, solved=solved)
-        if not self.runs.parameters:
-            return run
-        own = {
-            k: np.asarray(x[runs[0] if shared else runs]) for k, x in self.runs.parameters.items()
-        }
-        world = run.world._with_parameters(own)
-        return run._replace(world=world)
-
-
-def batch_groups(batch: Any, workers: Workers, layout: str | None, budget: int) -> list[Group]:
-    """Lay out a batch. Runs with parameters of their own share no world."""
-    groups = make_groups(batch, workers, layout, budget)
-    if not batch.runs.parameters:
-        return groups
-    return [Group(x.members, dataclasses.replace(x.tiling, shared=False)) for x in groups]
-
-
-def optima(code: Code, parameters: Values) -> Any:
-    """Return V* for a stack of a simulator's parameters. Needs float64 enabled."""
-    return jax.vmap(lambda own: code.recipe.simulator(own).optimal_value)(parameters)
-
-
-def final_losses(
+def final_values(
     instances: Sequence[Instance],
     agent: Algorithm,
     runs: Runs,
+    measure: str,
     episodes: int,
     resources: Resources,
-    count: Callable[[int], Any],
+    bar: tqdm,
     *,
     saved: bool = False,
 ) -> np.ndarray:
-    """Return each run's regret or, where V* is unknown, minus its reward.
-
-    `count` is told of the episodes as they are played.
-    """
-    used, places = np.unique(runs.instances, return_inverse=True)
-    models, simulated = (
-        [instances[i].model for i in used],
-        isinstance(instances[0].model, Simulator),
+    """Return each run's `measure` after the last episode."""
+    problems, places = _problems(instances, runs)
+    table = RunTable(
+        shape=places.shape,
+        agent=np.zeros(1, int),
+        problem=places,
+        instance=runs.streams[:, 0],
+        seed=runs.streams[:, 1],
+        fields={name: np.asarray(x) for name, x in runs.fields.items()},
+        agents=[ready(agent)],
+        problems=problems,
+        episodes=episodes,
+        record_at=np.array([episodes]),
     )
-    if runs.parameters and not simulated:
-        models = models_of([_made(instances, runs, i) for i in range(len(places))])
-        runs, places = runs._replace(parameters={}), np.arange(len(models))
-    batch = Batch.of(models, agent, runs._replace(instances=places), episodes)
-    losses = np.empty(len(places))
+    recorded = table.footprint(0, places[0]).loop.of_state
+    estimated = measure == "regret" and problems.episodic and measure not in recorded
+    name, values = "cumulative_reward" if estimated else measure, np.empty(len(table))
+    _require_measure(name, {k: x.shape for k, x in recorded.items()})
 
     def accept(piece: Piece) -> None:
         if piece.done == episodes:
-            found = -piece.records["cumulative_reward"] if simulated else piece.records["regret"]
-            losses[piece.runs] = found[:, -1]
+            values[piece.runs] = piece.records[name][:, -1]
 
-    driver = Driver(batch, resources, saved=saved, lay_out=batch_groups)
-    driver.run([Piece(np.arange(len(places)))], accept, count)
-    for i, model in enumerate(models):
-        if isinstance(model, Simulator):
-            own, best = np.flatnonzero(places == i), model.optimal_value or 0.0
-            if (code := model._recipe.code).optimum_varies:
-                world: Any = batch.inputs(own, shared=False).world
-                with float64_scope():
-                    best = np.asarray(optima(code, world._parameters), np.float64)
-            losses[own] += episodes * best
-    return losses
+    Driver(table, resources, saved=saved).run([Piece(np.arange(len(table)))], accept, bar)
+    if not estimated:
+        return values
+    members: Any = problems.members
+    best = np.array([optimum(x.env) for x in members], np.float64).T.ravel()
+    return episodes * best[places] - values
 
 
-def _made(instances: Sequence[Instance], runs: Runs, run: int) -> Any:
-    make, values = (
-        instances[runs.instances[run]].make,
-        {k: x[run] for k, x in runs.parameters.items()},
-    )
-    assert make is not None
+def _require_measure(name: str, shapes: dict[str, tuple[int, ...]]) -> None:
+    if name not in shapes:
+        raise ValueError(f"there is no measure {name!r}. Pass measure=, one of {', '.join(shapes)}")
+    if shapes[name]:
+        raise ValueError(f"measure must be one number, but {name} has shape {shapes[name]}")
+
+
+def _problems(instances: Sequence[Instance], runs: Runs) -> tuple[Problems, np.ndarray]:
+    """Return the problems that the runs meet, and each run's place among them."""
+    used, places = np.unique(runs.instances, return_inverse=True)
+    if not runs.parameters:
+        return Problems.of([[instances[i].problem for i in used]]), places
+    own = [np.flatnonzero(places == i) for i in range(len(used))]
+    rows, first = max(map(len, own)), instances[used[0]].problem
     try:
-        return make(**plain(values))
+        if isinstance(first, Simulator) or (is_model(first) and rows >= _WORTH_A_VMAP):
+            values = ({k: x[np.resize(i, rows)] for k, x in runs.parameters.items()} for i in own)
+            stacks = [_stack(instances[i], x) for i, x in zip(used, values, strict=True)]
+            if None not in stacks:
+                for i in own:
+                    places[i] += len(used) * np.arange(len(i))
+                problems = Problems.of(stacks)
+                _ = problems.alike  # checks the models
+                return problems, places
+        made = [
+            instances[i].make(**as_typed({k: x[run] for k, x in runs.parameters.items()}))
+            for run, i in enumerate(runs.instances)
+        ]
+        return Problems.of([made]), np.arange(len(made))
     except ValueError as error:
         raise ValueError(
             f"env refuses perturbed values of its parameters: {error}. Use less smoothing or, in "
             "tune, give them bounds"
         ) from error
+
+
+def _stack(instance: Instance, parameters: Values) -> Any:
+    """Make a model for each row of `parameters` at once; None if its function needs numbers."""
+    try:
+        return jax.vmap(lambda own: instance.make(**own))(jax.tree.map(jnp.asarray, parameters))
+    except Exception as error:  # the user's code can raise anything
+        if isinstance(instance.problem, Simulator):  # each would need a compilation of its own
+            raise untraceable(parameters, error) from error
+        return None
+
+
+def traced_values(
+    make: Callable[..., Any],
+    agent: Algorithm,
+    runs: Runs,
+    measure: str,
+    episodes: int,
+    resources: Resources,
+) -> Float[Array, " runs"]:
+    """Do as `final_values` on traced arrays. `make(**parameters)` returns the instances.
+
+    The driver cannot be called from here: JAX code inside a callback can deadlock. Needs float64.
+    """
+
+    def one(fields: Values, parameters: Values, instance: Array, stream: Array) -> Array:
+        own = jax.tree.map(jnp.asarray, agent)
+        vars(own).update(fields)  # not through `replace`: a user's own checks expect numbers
+        key, alike = jax.random.wrap_key_data(stream, impl="threefry2x32"), defaultdict(dict)
+        members = [
+            x if is_traced(x) else with_keys(ready(x)) for x in members_of(make(**parameters))
+        ]
+        for i, member in enumerate(members):
+            alike[signature(jax.tree.map(_as_array, member))][i] = member
+
+        def value(group: dict[int, Any]) -> Array:
+            env, *others = group.values()
+            if others:
+                row = jnp.argmax(np.array(list(group)) == instance)
+                env = jax.tree.map(functools.partial(_pick, row), env, *others)
+            found = run_with(resources, env, own, key, episodes, [episodes])
+            _require_measure(measure, {name: x.shape[1:] for name, x in found.items()})
+            return jnp.where(jnp.isin(instance, np.array(list(group))), found[measure][0], 0)
+
+        return sum(map(value, alike.values()), jnp.zeros((), jnp.float64))
+
+    return jax.vmap(one)(*runs)
+
+
+def _as_array(x: Any) -> Any:
+    return x if hasattr(x, "dtype") else np.asarray(x)
+
+
+def _pick(row: Array, *leaves: Any) -> Array:
+    known = all(isinstance(x, np.ndarray) for x in leaves)
+    return jnp.asarray(unpacked(packed(np.stack(leaves))) if known else jnp.stack(leaves))[row]

@@ -19,13 +19,17 @@ from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import whole_number
 from lsvi_jax.models.parametric import require_callable_with
 from lsvi_jax.models.simulator import Simulator
-from lsvi_jax.primitives.precision import float64_scope, in_float64, is_traced
+from lsvi_jax.primitives.digest import ClosedOverTracerError, digested
+from lsvi_jax.primitives.precision import float64_scope, in_float64, is_traced, narrowed
 from lsvi_jax.progress import progress_bar
+from lsvi_jax.runs.footprint import unchanging_code
 from lsvi_jax.sweeps.advice import inaccuracy
 from lsvi_jax.sweeps.driver import Resources
-from lsvi_jax.sweeps.request import Env, check_agent
+from lsvi_jax.sweeps.parameters import as_function
+from lsvi_jax.sweeps.problems import Env, check_agent, members_of
+from lsvi_jax.sweeps.run import one_key
 from lsvi_jax.tuning import variables
-from lsvi_jax.tuning.batches import Runs, final_losses
+from lsvi_jax.tuning.batches import Runs, final_values, traced_values
 from lsvi_jax.tuning.estimator import (
     RegretEstimate,
     Spread,
@@ -34,8 +38,7 @@ from lsvi_jax.tuning.estimator import (
     estimate,
     paired_runs,
 )
-from lsvi_jax.tuning.problems import Instance, instances_of, plain, traced_instances
-from lsvi_jax.tuning.traced_runs import Family, final_regrets
+from lsvi_jax.tuning.instances import as_typed, episodic_models, instances_of, untraceable
 from lsvi_jax.tuning.variables import DEFAULT_SMOOTHING, Smoothing
 
 
@@ -46,6 +49,7 @@ class _Inputs(NamedTuple):
     parameters: Values
     widths: Values
     key: Any
+    env: Any = None  # problems that are themselves traced
 
     @property
     def point(self) -> Values:
@@ -61,7 +65,7 @@ class _Pairs(NamedTuple):
 class _Job:
     env: Any
     fixed: Values  # the parameters that are neither smoothed nor traced
-    ready: list[Instance] | None
+    measure: str
     episodes: int
     pairs: _Pairs
     progress: bool
@@ -81,6 +85,7 @@ def expected_regret(
     progress: bool = False,
     max_memory: int | None = None,
     layout: str | None = None,
+    measure: str = "regret",
 ) -> Float[Array, ""]:
     """Estimate E[regret of a run with hyperparameters θ·exp(smoothing·ε)], for ε ~ N(0, I).
 
@@ -91,21 +96,29 @@ def expected_regret(
     are held fixed, with the derivative zero. There is no second derivative: asking for it raises.
 
     Args:
-        env: a model, a sequence of equally shaped ones to average over, or a function that makes
-            either from `parameters`.
+        env: a model or an `Interaction`, a family of them to average over, or a function that
+            makes either from `parameters`.
         agent: any algorithm; its traced fields may be tracers.
         key: decides the perturbations and the runs.
         episodes: the length of each run.
         runs: an even number. Each pair of runs has opposite ε and the same random numbers.
         smoothing: the standard deviation of each logarithm, or a mapping from names to theirs.
             A name left out or given 0 is held fixed and cannot be differentiated.
-        parameters: the arguments of `env`, which may be tracers.
+        parameters: the arguments of `env`, or fields of an interaction. They may be tracers.
         additive: the names that get θ + smoothing·ε instead. So does a parameter, or a plain field
             of your own class, while any of its entries is zero or negative.
         progress: whether to show a progress bar. There is none under jit or vmap.
         max_memory, layout: as in `sweep`.
+        measure: the variable whose expectation is estimated, in the place of regret.
     """
-    options = smoothing, parameters, additive, progress, Resources(max_memory, layout=layout)
+    options = (
+        smoothing,
+        parameters,
+        additive,
+        progress,
+        Resources(max_memory, layout=layout),
+        measure,
+    )
     return _value(*_checked(env, agent, key, episodes, runs, *options))
 
 
@@ -122,12 +135,21 @@ def estimate_regret(
     progress: bool = False,
     max_memory: int | None = None,
     layout: str | None = None,
+    measure: str = "regret",
 ) -> RegretEstimate:
     """Return what `jax.value_and_grad` of `expected_regret` gives, with standard errors.
 
-    It works under jit and vmap. The errors need at least four runs, and are NaN with two.
+    It takes the same arguments, and works under jit and vmap. The errors need at least four runs,
+    and are NaN with two.
     """
-    options = smoothing, parameters, additive, progress, Resources(max_memory, layout=layout)
+    options = (
+        smoothing,
+        parameters,
+        additive,
+        progress,
+        Resources(max_memory, layout=layout),
+        measure,
+    )
     return _estimate(*_checked(env, agent, key, episodes, runs, *options))
 
 
@@ -142,6 +164,7 @@ def _checked(
     additive: Any,
     progress: bool,
     resources: Resources,
+    measure: str,
 ) -> tuple[_Job, _Inputs]:
     episodes, runs = whole_number("episodes", episodes), paired_runs("runs", runs)
     parameters = variables.checked_parameters(parameters, env, agent)
@@ -152,51 +175,62 @@ def _checked(
         require_callable_with(env, parameters, "Give its parameters' values in parameters=")
     varied = {k: x for k, x in parameters.items() if k in widths or is_traced(x)}
     fixed = {k: x for k, x in parameters.items() if k not in varied}
-    # A model that hangs on traced values waits until grad has handed over their numbers.
-    ready = None if is_traced(varied) else _admitted(instances_of(env, parameters, varied), agent)
+    traced = None
+    if varied and (is_traced(varied) or is_traced(as_function(env)(**as_typed(parameters)))):
+        _refuse_hidden_tracers(functools.partial(as_function(env), **as_typed(fixed)), varied)
+    elif not varied:
+        env, fixed = members_of(as_function(env)(**as_typed(fixed))), {}
+        env, traced = (None, env) if is_traced(env) else (env, None)
     # Building the agent anew checks values that arrived by tree arithmetic.
     given = agent.replace(), {k: jnp.asarray(x) if is_traced(x) else x for k, x in varied.items()}
     agent = map_reals(lambda x: jnp.asarray(x, float), given[0])
     varied, widths = jax.tree.map(lambda x: jnp.asarray(x, float), (given[1], widths))
-    job = _Job(env, fixed, ready, episodes, _Pairs(runs, tuple(additive)), progress, resources)
-    return job, _Inputs(agent, varied, widths, _one_key(key))
+    job = _Job(env, fixed, measure, episodes, _Pairs(runs, tuple(additive)), progress, resources)
+    return job, _Inputs(agent, varied, widths, one_key(key), traced)
 
 
-def _admitted(instances: list[Instance], agent: Algorithm) -> list[Instance]:
-    models = [instance.model for instance in instances]
-    if any(isinstance(model, Simulator) and model.optimal_value is None for model in models):
+def _refuse_hidden_tracers(make: Callable[..., Any], parameters: Values) -> None:
+    like = {
+        k: jax.ShapeDtypeStruct(np.shape(x), jnp.result_type(float)) for k, x in parameters.items()
+    }
+    try:
+        digested(lambda own: jax.tree.leaves(make(**own)), like)
+    except ClosedOverTracerError:
+        raise
+    except Exception:  # under grad alone it will be given numbers
+        return
+
+
+def _admit(problems: list[Any], agent: Algorithm, measure: str) -> None:
+    simulators = (x for x in episodic_models(problems) if isinstance(x, Simulator))
+    if measure == "regret" and any(model.optimal_value is None for model in simulators):
         raise ValueError(
             "regret needs the simulator's optimal_value. Any constant gives the same gradient, "
-            "and 0 makes the value minus the reward"
+            'and measure="cumulative_reward" needs none'
         )
-    check_agent(agent, models)
-    return instances
+    check_agent(agent, problems)
 
 
-def _one_key(key: Any) -> PRNGKeyArray:
-    if getattr(key, "dtype", None) == jnp.uint32 and key.ndim == 1:
-        key = jax.random.wrap_key_data(key)
-    if not isinstance(key, jax.Array) or not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-        raise TypeError(f"key must be a random key such as jax.random.key(0), not {key!r:.60}")
-    if key.ndim:
-        raise ValueError(f"key must be one key, not shape {key.shape}. Use vmap for several")
-    return key
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
 def _draws(runs: int, instances: int, inputs: _Inputs) -> tuple[Values, Array, Array]:
     """Return each pair's ε, and each run's instance and random stream. Needs float64 enabled."""
     names, point = [*traced_fields(inputs.agent), *inputs.parameters], inputs.point
     if isinstance(inputs.agent, Agent):  # a later option must not shift the other fields' keys
         names.sort(key=lambda name: name == "discount")
-    copies = 2 if inputs.widths else 1  # with nothing perturbed, a pair would be one run twice
+    shapes = tuple((name, point[name].shape if name in inputs.widths else None) for name in names)
+    return _drawn(runs, instances, shapes, inputs.key)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _drawn(runs: int, instances: int, shapes: Any, key: Any) -> tuple[Values, Array, Array]:
+    # With nothing perturbed, a pair would be one run twice.
+    copies = 1 if all(shape is None for _, shape in shapes) else 2
     count = runs // copies
-    order_key, stream_key, *keys = jax.random.split(inputs.key, 2 + len(names))
+    order_key, stream_key, *keys = jax.random.split(key, 2 + len(shapes))
     # A float64 normal cannot be compiled by a caller who has float64 off.
     noise = {
-        name: jax.random.normal(key, (count, *point[name].shape), jnp.float32)
-        for name, key in zip(names, keys, strict=True)
-        if name in inputs.widths
+        name: jax.random.normal(key, (count, *shape), jnp.float32)
+        for (name, shape), key in zip(shapes, keys, strict=True)
+        if shape is not None
     }
     # Instances take turns in a random order, which is unbiased for any number of runs.
     order = jax.random.permutation(order_key, instances) if instances > 1 else jnp.zeros(1, int)
@@ -209,7 +243,7 @@ def _sample(
 ) -> RegretEstimate:
     """Estimate in float64, on NumPy arrays or on tracers."""
     xp, (noise, instances, streams) = arrays_for(inputs, draws), draws
-    inputs = map_reals(lambda x: x.astype(np.float64), inputs._replace(key=None))
+    inputs = map_reals(lambda x: x.astype(np.float64), inputs._replace(key=None, env=None))
     agent, point = inputs.agent, inputs.point
     ranges = {name: variables.range_of(agent, name) for name in point}
 
@@ -241,47 +275,51 @@ def _sample(
     return RegretEstimate(*found[:2], per_unit(found.gradient), per_unit(found.gradient_error))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _compiled(pairs: _Pairs, family: Family, inputs: _Inputs) -> RegretEstimate:
-    dtype = jnp.result_type(float)
+def _traced(job: _Job, inputs: _Inputs) -> RegretEstimate:
+    dtype, x64 = jnp.result_type(float), jax.enable_x64.value
 
-    def sample(family: Family, inputs: _Inputs) -> RegretEstimate:
-        draws = _draws(pairs.runs, len(family.places), inputs)
-        found = _sample(pairs, inputs, draws, functools.partial(final_regrets, family))
+    def sample(inputs: _Inputs) -> RegretEstimate:
+        def make(**parameters: Any) -> Any:
+            """The user's function runs under the user's float64 setting."""
+            own = parameters if x64 else narrowed(parameters)
+            try:
+                with jax.enable_x64(x64):
+                    return inputs.env or as_function(job.env)(**as_typed(job.fixed), **own)
+            except Exception as error:  # the user's code can raise anything
+                raise untraceable(parameters, error) from error
+
+        def play(agent: Algorithm, runs: Runs) -> Array:
+            return traced_values(make, agent, runs, job.measure, job.episodes, job.resources)
+
+        problems = members_of(make(**inputs.parameters))
+        _admit(problems, inputs.agent, job.measure)
+        found = _sample(job.pairs, inputs, _draws(job.pairs.runs, len(problems), inputs), play)
         return jax.tree.map(lambda x: x.astype(dtype), found)
 
-    return in_float64(sample)(family, inputs)
-
-
-def _traced(job: _Job, inputs: _Inputs) -> RegretEstimate:
-    instances = job.ready
-    if inputs.parameters and not (instances and isinstance(instances[0].model, Simulator)):
-        make = functools.partial(job.env, **plain(job.fixed))
-        instances = _admitted(traced_instances(make, inputs.parameters), inputs.agent)
-    models = [instance.model for instance in instances or ()]
-    family = Family.of(models, inputs.agent, job.pairs.runs, job.episodes, job.resources)
-    return _compiled(job.pairs, family, inputs)
+    return in_float64(sample)(inputs)
 
 
 def _driven(job: _Job, inputs: _Inputs) -> RegretEstimate:
-    host = jax.tree.map(np.asarray, inputs._replace(key=None))
-    instances = job.ready or _admitted(
-        instances_of(job.env, job.fixed | host.parameters, host.parameters), host.agent
-    )
-    ridge, models = getattr(host.agent, "ridge", None), [x.model for x in instances]
-    if message := inaccuracy(type(host.agent).__name__, ridge, models):
+    host = jax.tree.map(np.asarray, inputs._replace(key=None, env=None))
+    instances = instances_of(inputs.env or job.env, job.fixed | host.parameters)
+    _admit(problems := [x.problem for x in instances], host.agent, job.measure)
+    ridge = getattr(host.agent, "ridge", None)
+    if message := inaccuracy(type(host.agent).__name__, ridge, episodic_models(problems)):
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     with float64_scope():
         draws = jax.device_get(_draws(job.pairs.runs, len(instances), inputs))
     with progress_bar(job.progress, total=job.pairs.runs * job.episodes, unit="episodes") as bar:
 
         def play(agent: Algorithm, runs: Runs) -> np.ndarray:
-            return final_losses(instances, agent, runs, job.episodes, job.resources, bar.update)
+            return final_values(
+                instances, agent, runs, job.measure, job.episodes, job.resources, bar
+            )
 
         found = _sample(job.pairs, host, draws, play)
     return jax.tree.map(lambda x: jax.device_put(np.asarray(x, jnp.result_type(float))), found)
 
 
+@unchanging_code()
 def _evaluated(job: _Job, inputs: _Inputs) -> RegretEstimate:
     if is_traced(inputs):
         return _traced(job, inputs)
@@ -310,6 +348,11 @@ def _value(job: _Job, inputs: _Inputs) -> Array:
 def _value_jvp(job: _Job, primals: tuple[_Inputs], tangents: tuple[_Inputs]) -> tuple[Array, Array]:
     given = vars(tangents[0].agent) | tangents[0].parameters
     moving = {k: given[k] for k in primals[0].point if not isinstance(given[k], SymbolicZero)}
+    if not all(isinstance(x, SymbolicZero) for x in jax.tree.leaves(tangents[0].env)):
+        raise TypeError(
+            "there is no gradient with respect to a value that env holds or closes over. Make env "
+            "a function of it, and give it to expected_regret in parameters="
+        )
     for name in moving:
         if name not in primals[0].widths:
             raise ValueError(

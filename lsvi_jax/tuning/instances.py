@@ -1,21 +1,76 @@
-"""The models and seeds that tuning learns from, kept apart from those that judge it."""
+"""The problems and seeds that tuning learns from, kept apart from those that judge it."""
 
 import functools
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import whole_number
-from lsvi_jax.models.parametric import require_callable_with
+from lsvi_jax.models.parametric import Make, require_callable_with
+from lsvi_jax.models.prepare import is_model
 from lsvi_jax.models.simulator import Simulator
-from lsvi_jax.sweeps.request import Model, check_agent, models_of
+from lsvi_jax.runs.episodes import Episodes, is_episodic
+from lsvi_jax.runs.interaction import models_in
+from lsvi_jax.sweeps.parameters import as_function
+from lsvi_jax.sweeps.problems import check_agent, is_family, members_of
 from lsvi_jax.tuning.estimator import Values
-from lsvi_jax.tuning.problems import Instance, instances_of
 
 _MADE_FOR_JUDGING = 16
+
+
+class Instance(NamedTuple):
+    problem: Any  # a model or an interaction
+    make: Make  # makes it again for other values of the parameters
+
+
+def as_typed(parameters: Values) -> Values:
+    """Return parameters as a user would type them."""
+    return {k: np.asarray(x) if np.ndim(x) else float(x) for k, x in parameters.items()}
+
+
+def instances_of(env: Any, parameters: Values) -> list[Instance]:
+    """Return the problems at concrete `parameters`."""
+    make = functools.partial(as_function(env), **as_typed(parameters))
+    if not is_family(made := make()):
+        return [Instance(members_of(made)[0], make)]
+    return [
+        Instance(problem, functools.partial(_member, make, i))
+        for i, problem in enumerate(members_of(made))
+    ]
+
+
+def _member(make: Make, index: int, /, **parameters: Any) -> Any:
+    made = make(**parameters)
+    return (members_of(made) if is_model(made) else list(made))[index]
+
+
+def as_env(instances: Sequence[Instance], parameters: Values, *, listed: bool) -> Any:
+    """Return instances as `sweep` takes them: a function, if it is to be given `parameters`."""
+
+    def env(**values: Any) -> Any:
+        problems = [make(**values) if values else problem for problem, make in instances]
+        return problems if listed else problems[0]
+
+    return env if parameters else env()
+
+
+def untraceable(parameters: Iterable[str], error: Exception) -> TypeError:
+    cause = str(error).strip().partition("\n")[0]
+    return TypeError(
+        f"env cannot make its problem from traced values of {', '.join(parameters)} "
+        f"({type(error).__name__}: {cause}). Under jit or vmap, and always in a Simulator, they "
+        "must go only into JAX operations and optimal_value, not into NumPy, a size, an `if` or "
+        "max_reward"
+    )
+
+
+def episodic_models(problems: Iterable[Any]) -> list[Any]:
+    """Return the models in which agents play ordinary episodes."""
+    envs = (x if not is_model(x) else Episodes(x) for x in problems)
+    return [x.env for x in envs if isinstance(x, Episodes) and is_episodic(x)]
 
 
 def tuning_seeds(rng: np.random.Generator, count: int) -> np.ndarray:
@@ -50,25 +105,25 @@ class Instances:
             self.held_out = whole_number("held_out", count, 1, 10**4)
             known = self.judges = self._made(judging_seeds(rng, self.held_out))
         else:
-            known = instances_of(env, parameters, parameters)
+            known = instances_of(env, parameters)
             usual = min(len(known) // 2, max(2, len(known) // 4))
             count = usual if held_out is None else held_out
             self.held_out = whole_number("held_out", count, 0, len(known) - 1)
             self._pool = known[: len(known) - self.held_out]
             self.judges = known[len(self._pool) :] or known
-        self.models = [instance.model for instance in known]
-        for model in self.models:
+        self.known, self.problems = known, [instance.problem for instance in known]
+        for model in models_in(self.problems):
             if isinstance(model, Simulator):
                 model.check()
-        check_agent(agent, self.models)
-        self.measure = _measure(self.models)
+        check_agent(agent, self.problems)
+        self.regret = _kind_of_regret(self.problems)
 
     def _made(self, seeds: np.ndarray) -> list[Instance]:
         makers = [functools.partial(self._env, seed=seed) for seed in seeds.tolist()]
-        made = [instances_of(make, self._parameters, self._parameters) for make in makers]
+        made = [instances_of(make, self._parameters) for make in makers]
         if any(len(family) != 1 for family in made):
             raise TypeError("env(seed=...) must make one model, not a sequence of them")
-        models_of([instance.model for (instance,) in made])
+        members_of([instance.problem for (instance,) in made])
         return [instance for (instance,) in made]
 
     def draw(self, rng: np.random.Generator, pairs: int) -> Callable[[], list[Instance]]:
@@ -82,16 +137,17 @@ class Instances:
 
     def _fresh(self, seeds: np.ndarray) -> list[Instance]:
         made = self._made(seeds)
-        models = [instance.model for instance in made]
-        check_agent(self._agent, models)
-        _measure(models_of([self.models[0], *models]))
+        problems = [instance.problem for instance in made]
+        check_agent(self._agent, problems)
+        _kind_of_regret(members_of([self.problems[0], *problems]))
         return made
 
 
-def _measure(models: list[Model]) -> str:
-    if not isinstance(models[0], Simulator):
+def _kind_of_regret(problems: list[Any]) -> str | None:
+    """Return what regret is called on these problems; None for simulators that do not state V*."""
+    models = episodic_models(problems)
+    if not (known := {x.optimal_value is not None for x in models if isinstance(x, Simulator)}):
         return "regret"
-    known = {isinstance(model, Simulator) and model.optimal_value is not None for model in models}
     if len(known) > 1:
         raise ValueError("give an optimal_value to every simulator of a family, or to none")
-    return "estimated regret" if known.pop() else "reward"
+    return "estimated regret" if known.pop() else None

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from lsvi_jax.results.config import (
     FORMAT_VERSION,
+    CodeAt,
     Config,
     differences,
     require_known_format,
@@ -19,76 +21,89 @@ from lsvi_jax.results.directory import DESCENT, atomic
 from lsvi_jax.tuning.estimator import Values
 
 _SAVE_SECONDS = 2.0
-_CODE = "env_code"
+
+
+def read_journal(path: Path) -> tuple[Config, dict[str, Any], dict[str, np.ndarray]]:
+    """Return the configuration, the settings and the arrays of a descent.npz."""
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+            arrays = dict(archive)
+        version = int(arrays["format_version"])
+    except (PermissionError, MemoryError):
+        raise
+    except Exception as error:  # a flipped bit in a zip's headers can raise almost anything
+        raise ValueError(f"{path} is damaged ({error}). Delete it to start again") from error
+    require_known_format(version, path)
+    settings = json.loads(str(arrays["settings"]))
+    settings.pop("env_code", None)  # format 2's digest of bytecode
+    return Config.from_json(str(arrays["config"]), path), settings, arrays
 
 
 class Journal:
-    """`config` describes the models and the agent as a sweep's does, and `settings` the rest."""
+    """`config` describes the problems and the agent as a sweep's does, and `settings` the rest.
+
+    `models_at(point)` describes the problems elsewhere on the path, which shows an edit to env.
+    Without `code_at` the code is taken on trust.
+    """
 
     def __init__(
-        self, out: str | os.PathLike[str], config: Config, settings: dict[str, Any], same_code: bool
+        self,
+        out: str | os.PathLike[str],
+        config: Config,
+        settings: dict[str, Any],
+        code_at: CodeAt | None,
+        models_at: Callable[[Values], Any],
     ) -> None:
         self.directory = Path(out).expanduser()
         if self.directory.exists() and not self.directory.is_dir():
             raise ValueError(f"{self.directory} is a file; the output must be a directory")
-        self._path, self._same_code = self.directory / DESCENT, same_code
-        self._config, self._settings = config, settings
-        self._points, self._losses = self._stored()
+        self._path, self._config, self._settings = self.directory / DESCENT, config, settings
+        self._models_at, stored = models_at, self._stored(code_at)
+        self._points, self._losses = (list(stored.get(k, ())) for k in ("points", "losses"))
+        self._last_models = stored.get("last_models") if code_at else None
+        self._last: Values = {}
         self._unsaved, self._saved_at = True, 0.0
         self.directory.mkdir(parents=True, exist_ok=True)
 
-    def _refuse(self, faults: list[str], remedy: str = "") -> None:
-        if faults:
-            raise ValueError(
-                f"{self.directory} holds a different tuning: {'; '.join(faults[:5])}. Choose "
-                f"another directory{remedy}"
-            )
-
-    def _stored(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    def _stored(self, code_at: CodeAt | None) -> dict[str, np.ndarray]:
         if not self._path.exists():
-            return [], []
-        try:
-            with self._path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
-                arrays = dict(archive)
-            version = int(arrays["format_version"])
-        except (PermissionError, MemoryError):
-            raise
-        except Exception as error:  # a flipped bit in a zip's headers can raise almost anything
-            raise ValueError(
-                f"{self._path} is damaged ({error}). Delete it to start again"
-            ) from error
-        require_known_format(version, self._path)
-        config = Config.from_json(str(arrays["config"]), self._path)
-        settings, blank = json.loads(str(arrays["settings"])), {_CODE: None}
-        before, now = (_as_given(x) | blank for x in (settings, self._settings))
-        self._refuse(self._config.differences(config) + differences(before, now))
-        if not self._same_code:
-            edited = settings[_CODE] != self._settings[_CODE]
-            self._refuse(
-                self._config.edits(config) + ["the code or data behind env has changed"] * edited,
-                " or, if the results cannot have changed, pass same_code=True (--same-code) once",
-            )
-        return list(arrays["points"]), list(arrays["losses"])
+            return {}
+        config, settings, arrays = read_journal(self._path)
+        also = differences(_as_given(settings), _as_given(self._settings))
+        self._config.require_same(config, self.directory, code_at, also)
+        return arrays
+
+    def _refuse(self, faults: list[str]) -> None:
+        self._config.require_same(self._config, self.directory, None, faults)
 
     def replayed(self, iteration: int, point: Values) -> np.ndarray | None:
         """Return the stored losses of an iteration, which must have been at this point."""
         if iteration >= len(self._losses):
             return None
-        if not np.allclose(self._points[iteration], _flat(point), rtol=1e-6, atol=1e-12):
+        if not np.allclose(self._points[iteration], flat(point), rtol=1e-6, atol=1e-12):
             self._refuse([f"its optimizer was elsewhere at iteration {iteration}"])
+        if iteration == len(self._losses) - 1:
+            # The stored point itself, since a replayed one may differ in its last digits.
+            self._last = unflat(self._points[iteration], point)
+            if self._last_models is not None:
+                then, now = json.loads(str(self._last_models)), self._models_at(self._last)
+                if differences({"model": then}, {"model": now}):
+                    self._refuse(["the code or data behind env has changed"])
         return self._losses[iteration]
 
     def add(self, point: Values, losses: np.ndarray) -> None:
-        self._points.append(_flat(point))
+        self._points.append(flat(point))
         self._losses.append(losses)
-        self._unsaved = True
+        self._last, self._unsaved = point, True
         if time.monotonic() - self._saved_at > _SAVE_SECONDS:
             self.save()
 
-    def save(self) -> None:
-        if not self._unsaved or not self._losses:
+    def save(self, **finished: Any) -> None:
+        """Write what is new. `finished` are the further arrays of a descent that has ended."""
+        if not (self._unsaved or finished) or not self._last:
             return
-        if len(self._stored()[1]) <= len(self._losses):  # another process may be at work here
+        # Another process may be at work here.
+        if len(self._stored(None).get("losses", ())) <= len(self._losses):
             with atomic(self._path) as temporary, temporary.open("wb") as file:
                 np.savez(
                     file,
@@ -97,12 +112,19 @@ class Journal:
                     settings=strict_json(self._settings),
                     points=np.array(self._points),
                     losses=np.array(self._losses),
+                    last_models=strict_json(self._models_at(self._last)),
+                    **finished,
                 )
         self._unsaved, self._saved_at = False, time.monotonic()
 
 
-def _flat(point: Values) -> np.ndarray:
+def flat(point: Values) -> np.ndarray:
     return np.concatenate([np.ravel(value) for value in point.values()])
+
+
+def unflat(numbers: np.ndarray, like: Values) -> Values:
+    parts = np.split(numbers, np.cumsum([np.size(x) for x in like.values()])[:-1])
+    return {k: part.reshape(np.shape(x)) for (k, x), part in zip(like.items(), parts, strict=True)}
 
 
 def _as_given(settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,19 +1,26 @@
-"""What `tune` returns."""
+"""What `tune` returns, and how that is read back from its directory."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from lsvi_jax.blocks.protocol import Algorithm
+import lsvi_jax
 from lsvi_jax.checks import whole_number
-from lsvi_jax.results.statistics import Interval
+from lsvi_jax.results.config import Config
+from lsvi_jax.results.curves import is_maximized
+from lsvi_jax.results.directory import DESCENT, IncompleteSweepError, load
+from lsvi_jax.results.statistics import Interval, mean_interval
 from lsvi_jax.tuning.estimator import Values
-from lsvi_jax.tuning.judges import Judges
+from lsvi_jax.tuning.evaluation import Evaluator, joined
+from lsvi_jax.tuning.instances import as_typed
+from lsvi_jax.tuning.journal import read_journal, unflat
 from lsvi_jax.tuning.plots import draw
 from lsvi_jax.tuning.space import Bounds
 
@@ -24,8 +31,42 @@ _LISTED = 50  # entries of an array in the summary
 _MARGIN = 3.0  # the factor by which a landscape reaches past the path
 
 
+class Objective(NamedTuple):
+    variable: str  # of a sweep's result
+    label: str
+    maximize: bool
+
+    @classmethod
+    def of(cls, measure: str | None, maximize: bool | None, regret: str | None) -> Objective:
+        """`regret` is what that is called on the problem, or None if it is unknown."""
+        if not isinstance(measure, str | None):
+            raise TypeError(f"measure must be the name of one variable, not {measure!r:.60}")
+        variable = measure or ("regret" if regret else "cumulative_reward")
+        if variable == "regret" and regret is None:
+            raise ValueError("regret needs the simulator's optimal_value")
+        label = {"regret": regret, "cumulative_reward": "reward"}.get(variable) or variable
+        return cls(variable, label, is_maximized(variable, maximize))
+
+    @property
+    def sign(self) -> int:
+        """What turns the measure into a loss."""
+        return -1 if self.maximize else 1
+
+
+def before_and_after(
+    judged: xr.Dataset, goal: Objective, held_out: int, level: float
+) -> list[Interval]:
+    """Return the intervals of the measure at the start, at the end, and of their difference."""
+    finals = judged[goal.variable].isel(episode=-1)
+    # Runs on one instance are not independent evidence about the family.
+    samples = finals.mean("seed", skipna=False) if held_out > 1 else finals
+    before, after = samples.values.reshape(2, -1)
+    found: Any = (map(float, mean_interval(x, level)) for x in (before, after, after - before))
+    return [Interval(*floats) for floats in found]
+
+
 def history_of(
-    rows: list[tuple[Values, float, Values]], last: Values, batch: int, horizon: int
+    rows: list[tuple[Values, float, Values]], last: Values, batch: int, horizon: int | None
 ) -> xr.Dataset:
     """The last row is the result, where no runs were spent."""
     unknown = {name: np.full_like(value, np.nan) for name, value in last.items()}
@@ -44,13 +85,15 @@ def history_of(
 class Tuning:
     """The tuned agent, the way there, and how much better it is. Print it for a summary."""
 
-    agent: Any  # an Algorithm of the class that was given
-    initial: Algorithm
+    # Of the class that was given. `load` cannot make a class of yours, and gives its fields.
+    agent: Any
+    initial: Any
     history: xr.Dataset  # over `iteration`: each field, its `<field>_slope`, `value` and `runs`
     before: Interval  # (mean, low, high) of `measure` on fresh seeds, without smoothing
     after: Interval
     change: Interval  # after − before, paired
-    measure: str  # "regret", "estimated regret", or "reward", which is maximised
+    measure: str  # "regret", "estimated regret", "reward", or the name of another
+    maximize: bool
     level: float
     runs: int  # of the budget
     bounds: Bounds
@@ -58,7 +101,7 @@ class Tuning:
     held_out: int  # instances in that sweep that tuning never saw
     parameters: Values  # the problem's, as tuned
     additive: tuple[str, ...]  # the names whose values were moved, and not their logarithms
-    _judges: Judges
+    _evaluator: Evaluator | None
 
     def landscape(
         self, fields: Sequence[str] | None = None, *, points: int = 8, seeds: int = 2
@@ -67,6 +110,11 @@ class Tuning:
 
         Two fields cost points² × seeds runs; in a family the seeds are that many instances.
         """
+        if self._evaluator is None:
+            raise ValueError(
+                "a loaded tuning does not have its problem. Call tune again with the same "
+                "arguments, which repeats no run"
+            )
         scalars = [name for name in self.bounds if self.history[name].ndim == 1]
         names = [fields] if isinstance(fields, str) else list(fields or scalars[:2])
         if not 1 <= len(names) <= 2 or not set(names) <= set(scalars):
@@ -85,17 +133,24 @@ class Tuning:
             low, high = np.clip(ends, *self.bounds[name])
             grid[name] = spaced(low, high, points)
         held = {k: self.history[k].values[-1] if k in scalars else "tuned" for k in self.bounds}
-        means = self._judges.over(grid, self.agent, self.parameters, seeds).rename(self.measure)
+        means = self._evaluator.over(grid, self.agent, self.parameters, seeds).rename(self.measure)
         return means.assign_coords({k: x for k, x in held.items() if k not in grid})
 
     def plot(self, landscape: xr.DataArray | None = None, figure: Figure | None = None) -> Figure:
         """Plot the progress, and the path over a `landscape`, which by default is swept now."""
-        if landscape is None and any(self.history[name].ndim == 1 for name in self.bounds):
+        if (
+            landscape is None
+            and self._evaluator
+            and any(self.history[name].ndim == 1 for name in self.bounds)
+        ):
             landscape = self.landscape()
         return draw(self, landscape, figure)
 
     def __repr__(self) -> str:
-        aim = "maximise reward, as V* is unknown" if self.measure == "reward" else "lower regret"
+        aim = (
+            f"{'maximise' if self.maximize else 'lower'} {self.measure.removeprefix('estimated ')}"
+        )
+        aim += ", as V* is unknown" * (self.measure == "reward" and "regret" not in self.evaluation)
         lines = [f"Tuned {type(self.agent).__name__} with {self.runs:,} runs to {aim}"]
         for name, bounds in self.bounds.items():
             old, new = self.history[name].values[[0, -1]]
@@ -122,3 +177,64 @@ def _numbers(value: float | np.ndarray) -> str:
         return f"{np.size(value)} values from {np.min(value):.3g} to {np.max(value):.3g}"
     text = " ".join(f"{x:.3g}" for x in np.ravel(value))
     return f"[{text}]" if np.ndim(value) else text
+
+
+def load_tuning(directory: Path) -> Tuning:
+    """Open what `tune(out=directory)` stored."""
+    config, settings, arrays = read_journal(directory / DESCENT)
+    folder, tuned = directory / "evaluation", settings["tuned"]
+    starts = {name: np.array(x["start"], float) for name, x in tuned.items()}
+    sides = [folder] if (folder / "sweep.json").exists() else [folder / "before", folder / "after"]
+    if not all((side / "sweep.json").exists() for side in sides):
+        raise IncompleteSweepError(
+            f"the tuning in {directory} is incomplete. Run the same tuning again to finish it"
+        )
+    parts = list(map(load, sides))
+    last = Config.from_json(parts[-1].attrs["config"], sides[-1])
+    parameters = as_typed({name: np.array(last.grid[name][0]) for name in last.problem_parameters})
+    parts = [part.isel(dict.fromkeys(parameters, 0), drop=True) for part in parts]
+    judged, fields = joined(parts) if parameters else parts[0], last.agents["after"]
+
+    regret = (
+        "estimated regret"
+        if judged.get("regret", judged).attrs.get("method") == "estimated"
+        else "regret"
+    )
+    goal = Objective.of(
+        *map(settings.get, ("measure", "maximize")), regret if "regret" in judged else None
+    )
+    points, level = arrays["points"], float(arrays.get("level", 0.95))
+    slopes = arrays.get("slopes", np.full_like(points, np.nan))  # format 2 has none
+    rows = [
+        (unflat(point, starts), goal.sign * losses.mean(), unflat(slope, starts))
+        for point, losses, slope in zip(points, arrays["losses"], slopes, strict=True)
+    ]
+    end = {k: np.array((fields | parameters)[k], float) for k in starts if "end" not in arrays}
+    end = end or unflat(arrays["end"], starts)
+    return Tuning(
+        _agent(fields),
+        _agent(config.agents[""]),
+        history_of(rows, end, settings["batch"], config.models[0].get("horizon")),
+        *before_and_after(judged, goal, settings["held_out"], level),
+        measure=goal.label,
+        maximize=goal.maximize,
+        level=level,
+        runs=len(rows) * settings["batch"],
+        bounds={name: tuple(map(float, x["bounds"])) for name, x in tuned.items()},  # pyright: ignore[reportArgumentType]
+        evaluation=judged,
+        held_out=settings["held_out"],
+        parameters=parameters,
+        additive=tuple(name for name, x in tuned.items() if x["additive"]),
+        _evaluator=None,
+    )
+
+
+def _agent(description: dict[str, Any]) -> Any:
+    """Make a built-in agent again. Of any other only the fields are known."""
+    fields = {k: float(x) if x == "inf" else x for k, x in description.items() if k.isidentifier()}
+    kind = getattr(lsvi_jax, fields.pop("type"), None)
+    made = isinstance(kind, type) and not any(str(x).startswith("<") for x in fields.values())
+    try:
+        return (kind if made else SimpleNamespace)(**fields)  # pyright: ignore[reportOptionalCall]
+    except TypeError:  # a class of the user's with a built-in one's name
+        return SimpleNamespace(**fields)

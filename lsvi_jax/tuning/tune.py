@@ -3,35 +3,46 @@
 import dataclasses
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from tqdm import tqdm
 
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import probability_level, seeded, whole_number
 from lsvi_jax.primitives.precision import is_traced
 from lsvi_jax.progress import progress_bar
-from lsvi_jax.results.statistics import Interval, mean_interval
+from lsvi_jax.results.config import vars_of
+from lsvi_jax.runs.footprint import unchanging_code
+from lsvi_jax.runs.interaction import models_in
 from lsvi_jax.sweeps.advice import inaccuracy
 from lsvi_jax.sweeps.driver import Resources
-from lsvi_jax.sweeps.fingerprint import digest, foreign_parts
-from lsvi_jax.sweeps.request import Env, make_request
-from lsvi_jax.tuning.batches import Runs, final_losses
+from lsvi_jax.sweeps.identity import describe_model
+from lsvi_jax.sweeps.parameters import fields_of
+from lsvi_jax.sweeps.problems import Env, members_of
+from lsvi_jax.sweeps.request import make_request
+from lsvi_jax.tuning.batches import Runs, final_values
 from lsvi_jax.tuning.descent import Descent
 from lsvi_jax.tuning.estimator import MAX_RUNS, Values, estimate, paired_runs
-from lsvi_jax.tuning.instances import Instances, judging_seeds, tuning_seeds
-from lsvi_jax.tuning.journal import Journal
-from lsvi_jax.tuning.judges import Judges, finals
-from lsvi_jax.tuning.problems import plain
-from lsvi_jax.tuning.result import Tuning, history_of
+from lsvi_jax.tuning.evaluation import Evaluator
+from lsvi_jax.tuning.instances import (
+    Instances,
+    as_typed,
+    episodic_models,
+    judging_seeds,
+    tuning_seeds,
+)
+from lsvi_jax.tuning.journal import Journal, flat
+from lsvi_jax.tuning.result import Objective, Tuning, before_and_after, history_of
 from lsvi_jax.tuning.space import Space, space_of
-from lsvi_jax.tuning.variables import DEFAULT_SMOOTHING, Smoothing, checked_parameters
+from lsvi_jax.tuning.variables import DEFAULT_SMOOTHING, Smoothing, checked_parameters, listed
 
 _ITERATIONS = 40
 
 
+@unchanging_code()
 def tune(
     env: Env,
     agent: Algorithm,
@@ -57,19 +68,22 @@ def tune(
     client: Any = None,
     layout: str | None = None,
     device: str | None = None,
+    measure: str | None = None,
+    maximize: bool | None = None,
 ) -> Tuning:
     """Minimise the logarithm of `expected_regret` over the agent's fields and env's `parameters`.
 
     On a simulator without an `optimal_value` it maximises the reward instead.
 
     Args:
-        env: a model, a sequence of equally shaped ones, or a function that makes them from
+        env: a model or an `Interaction`, a family of them, or a function that makes them from
             `parameters`. A function that takes `seed` makes a new instance for every pair of runs.
         agent: the starting point.
         episodes: the length of each run.
         budget: the most runs that tuning may use.
         seed: decides every random number.
-        fields: those to tune; by default all that are set, but the options of `Agent`.
+        fields: those to tune; by default all that are set, but the options of `Agent`. An
+            interaction's fields move only if they are named here or in `parameters`.
         bounds: (low, high) for any of those fields; by default 1e-6 to 1e6, if the field allows.
         optimizer: any optax optimiser; by default Adam with a decaying rate.
         smoothing: as for `expected_regret`, applied to the tuned fields only.
@@ -87,6 +101,8 @@ def tune(
             Otherwise each entry moves alone, which suits entries that have no order.
         out: a directory. The same call resumes an interrupted tuning there.
         same_code, max_memory, client, layout, device: as in `sweep`.
+        measure: the variable to tune for, in the place of regret.
+        maximize: whether more of it is better; by default only if it is a reward.
     """
     episodes, budget = whole_number("episodes", episodes), whole_number("budget", budget, 2, 10**8)
     if batch is None:
@@ -97,52 +113,68 @@ def tune(
     evaluation_runs = whole_number("evaluation_runs", evaluation_runs, 2, MAX_RUNS)
     resources, (rng, judging) = Resources(max_memory, client, layout, device), seeded(seed).spawn(2)
     start = checked_parameters(parameters, env, agent)
+    if fields is not None:
+        fields = listed("fields", fields)
+        named = (k for k in fields if k in fields_of(env) and k not in start | vars_of(agent))
+        start |= checked_parameters({k: getattr(members_of(env)[0], k) for k in named}, env, agent)
     if is_traced((agent, start)):
         raise TypeError("tune cannot run under jit, vmap or grad; expected_regret can")
     instances = Instances(env, agent, start, held_out, judging)
+    goal = Objective.of(measure, maximize, instances.regret)
     agent = agent.replace()  # checks values that arrived by tree arithmetic
     choices = {"fields": fields, "bounds": bounds, "smoothing": smoothing, "additive": additive}
     space, iterations = space_of(agent, start, **choices, modes=modes), budget // batch
     descent, journal = Descent(optimizer, space, iterations), None
     if out is not None:
+
+        def models_at(point: Values) -> list[Any]:
+            values = as_typed({name: point[name] for name in start})
+            return [describe_model(x.make(**values)) for x in instances.known[: bool(start)]]
+
         sizes = {"iterations": iterations, "batch": batch, "held_out": instances.held_out}
         settings = sizes | {"seed": seed, "episodes": episodes, "evaluation_runs": evaluation_runs}
-        config = make_request(instances.models, agent, episodes, 1, None, [episodes], ()).config
-        journal = Journal(out, config, settings | _described(env, space), same_code)
+        settings["tuned"] = _described(space)
+        if goal != Objective.of(None, None, instances.regret):
+            settings |= {"measure": goal.variable, "maximize": goal.maximize}
+        request = make_request(instances.problems, agent, episodes, 1, None, [episodes], ())
+        code_at = None if same_code else request.code_at
+        journal = Journal(out, request.traced, settings, code_at, models_at)
 
-    probe = _Probe(instances, agent, tuple(start), space, batch // 2, episodes, resources, journal)
-    rows = _descend(probe, descent, iterations, rng, progress)
+    how = batch // 2, episodes, goal, resources, journal
+    rows = _descend(
+        _Probe(instances, agent, tuple(start), space, *how), descent, iterations, rng, progress
+    )
+    if journal:
+        slopes = np.array([flat(row[2]) for row in rows])
+        journal.save(end=flat(descent.values), slopes=slopes, level=level)
     tuned = agent.replace(**{k: x for k, x in descent.values.items() if k not in start})
-    reached = plain({name: descent.values[name] for name in start})
-    judges = Judges(instances.judges, episodes, resources)
-    judged = judges.before_and_after(
-        {"before": (agent, plain(start)), "after": (tuned, reached)},
+    reached = as_typed({name: descent.values[name] for name in start})
+    evaluator = Evaluator(instances.judges, goal.variable, episodes, resources)
+    judged = evaluator.before_and_after(
+        {"before": (agent, as_typed(start)), "after": (tuned, reached)},
         seeds=judging_seeds(judging, -(-evaluation_runs // len(instances.judges))),
         out=journal and journal.directory / "evaluation",
         progress=progress,
         same_code=same_code,
     )
-    # Runs on one instance are not independent evidence about the family.
-    samples = (
-        finals(judged).mean("seed", skipna=False) if instances.held_out > 1 else finals(judged)
-    )
-    before, after = samples.values.reshape(2, -1)
-    change = _interval(after - before, level)
-    if change.high < 0 if instances.measure == "reward" else change.low > 0:
+    before, after, change = before_and_after(judged, goal, instances.held_out, level)
+    if change.high < 0 if goal.maximize else change.low > 0:
         warnings.warn(
-            f"tuning made the {instances.measure} worse, from {before.mean():.4g} to "
-            f"{after.mean():.4g}. Keep the start, or try a larger budget",
+            f"tuning made the {goal.label} worse, from {before.mean:.4g} to {after.mean:.4g}. "
+            "Keep the start, or try a larger budget",
             RuntimeWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
+    horizon = next((model.horizon for model in models_in(instances.problems[0])), None)
     return Tuning(
         agent=tuned,
         initial=agent,
-        history=history_of(rows, descent.values, batch, instances.models[0].task.horizon),
-        before=_interval(before, level),
-        after=_interval(after, level),
+        history=history_of(rows, descent.values, batch, horizon),
+        before=before,
+        after=after,
         change=change,
-        measure=instances.measure,
+        measure=goal.label,
+        maximize=goal.maximize,
         level=level,
         runs=iterations * batch,
         bounds={name: axis.bounds for name, axis in space.items()},
@@ -151,18 +183,16 @@ def tune(
         parameters=reached,
         additive=tuple(name for name, axis in space.items() if axis.spread.additive),
         # The cluster may be gone by the time that a landscape is wanted.
-        _judges=judges._replace(resources=dataclasses.replace(resources, client=None)),
+        _evaluator=evaluator._replace(resources=dataclasses.replace(resources, client=None)),
     )
 
 
-def _described(env: Any, space: Space) -> dict[str, Any]:
-    tuned = {
+def _described(space: Space) -> dict[str, Any]:
+    return {
         name: {"start": start, "bounds": bounds, "smoothing": spread.width}
         | {"additive": spread.additive, "modes": spread.modes is not None}
         for name, (start, spread, bounds) in space.items()
     }
-    code = sorted(map(digest, foreign_parts(env))) if callable(env) else []
-    return {"tuned": tuned, "env_code": code}
 
 
 @dataclasses.dataclass
@@ -175,12 +205,13 @@ class _Probe:
     space: Space
     pairs: int
     episodes: int
+    goal: Objective
     resources: Resources
     journal: Journal | None
     warned: bool = False
 
     def at(
-        self, iteration: int, point: Values, rng: np.random.Generator, count: Callable[[int], Any]
+        self, iteration: int, point: Values, rng: np.random.Generator, bar: tqdm
     ) -> tuple[np.ndarray, Values]:
         """Return the runs' losses, and their gradient in the estimator's coordinates."""
         noise = {k: rng.standard_normal((self.pairs, *np.shape(x))) for k, x in point.items()}
@@ -191,9 +222,9 @@ class _Probe:
             nonlocal losses
             self._advise(values)
             if losses is not None:
-                count(len(losses) * self.episodes)
+                bar.update(len(losses) * self.episodes)
                 return losses
-            losses = self._played(drawn(), values, np.repeat(seeds, 2), count)
+            losses = self._played(drawn(), values, np.repeat(seeds, 2), bar)
             if self.journal:
                 self.journal.add(point, losses)
             return losses
@@ -205,20 +236,23 @@ class _Probe:
     def _advise(self, values: Values) -> None:
         ridges = values.get("ridge", getattr(self.agent, "ridge", None))
         who = f"tuning tries a setting in which {type(self.agent).__name__}"
-        if not self.warned and (message := inaccuracy(who, ridges, self.instances.models)):
+        if not self.warned and (
+            message := inaccuracy(who, ridges, episodic_models(self.instances.problems))
+        ):
             self.warned = True
             remedy = '. bounds={"ridge": (low, high)} keeps it away' * ("ridge" in values)
-            warnings.warn(message + remedy, RuntimeWarning, stacklevel=7)
+            warnings.warn(message + remedy, RuntimeWarning, stacklevel=8)
 
     def _played(
-        self, instances: list[Any], values: Values, seeds: np.ndarray, count: Callable[[int], Any]
+        self, instances: list[Any], values: Values, seeds: np.ndarray, bar: tqdm
     ) -> np.ndarray:
         places = np.repeat(np.arange(len(instances)), len(seeds) // len(instances))
         own = {name: values[name] for name in self.parameters}
         fields = {name: x for name, x in values.items() if name not in own}
         runs = Runs(fields, own, places, np.stack([places, seeds], axis=1).astype(np.uint32))
-        how = self.episodes, self.resources, count
-        losses = final_losses(instances, self.agent, runs, *how, saved=self.journal is not None)
+        how = self.goal.variable, self.episodes, self.resources, bar
+        found = final_values(instances, self.agent, runs, *how, saved=self.journal is not None)
+        losses = self.goal.sign * found
         for run in np.flatnonzero(~np.isfinite(losses))[:1]:
             where = ", ".join(
                 f"{k}={np.array2string(np.asarray(x[run]), precision=3)}" for k, x in values.items()
@@ -234,35 +268,32 @@ def _descend(
     probe: _Probe, descent: Descent, iterations: int, rng: np.random.Generator, progress: bool
 ) -> list[tuple[Values, float, Values]]:
     """Return each iteration's point, its smoothed measure, and the slopes of that."""
-    rows, measure = [], probe.instances.measure
-    sign, total = -1 if measure == "reward" else 1, iterations * 2 * probe.pairs * probe.episodes
+    rows, goal, total = [], probe.goal, iterations * 2 * probe.pairs * probe.episodes
+    # Only the regret of episodes on a finite model is sure to be positive.
+    models = episodic_models(probe.instances.problems)
+    positive = goal.label == "regret" and bool(models) and not goal.maximize
     with progress_bar(progress, total=total, unit="episodes") as bar:
         try:
             for iteration in range(iterations):
-                losses, slopes = probe.at(iteration, descent.values, rng, bar.update)
-                loss, scale = losses.mean(), _scale(losses, measure)
-                shown = {k: sign * probe.space[k].entry_slopes(x) for k, x in slopes.items()}
-                rows.append((descent.values, sign * loss, shown))
-                objective = np.log(scale) if measure == "regret" else loss / scale
+                losses, slopes = probe.at(iteration, descent.values, rng, bar)
+                loss, scale = losses.mean(), _scale(losses, goal, positive)
+                shown = {k: goal.sign * probe.space[k].entry_slopes(x) for k, x in slopes.items()}
+                rows.append((descent.values, goal.sign * loss, shown))
+                objective = np.log(scale) if positive else loss / scale
                 descent.step(objective, {name: slope / scale for name, slope in slopes.items()})
-                bar.set_postfix({measure: f"{sign * loss:.4g}"}, refresh=False)
+                bar.set_postfix({goal.label: f"{goal.sign * loss:.4g}"}, refresh=False)
         finally:
             if probe.journal:
                 probe.journal.save()
     return rows
 
 
-def _scale(losses: np.ndarray, measure: str) -> float:
+def _scale(losses: np.ndarray, goal: Objective, positive: bool) -> float:
     """Return what the gradient is divided by: the regret, which gives that of its logarithm.
 
-    Estimated regret can be near zero or below it, and a reward has no natural zero, so there the
-    spread of the runs stands in.
+    Another measure can be near zero or below it, and one that is maximised has no natural zero, so
+    there the spread of the runs stands in.
     """
-    scale = losses.mean() if measure != "reward" else 0.0
-    scale = scale if measure == "regret" else max(scale, losses.std())
+    scale = 0.0 if goal.maximize else losses.mean()
+    scale = scale if positive and scale > 0 else max(scale, losses.std())
     return float(scale) if scale > 0 else 1.0  # all the losses are equal, and the gradient is zero
-
-
-def _interval(samples: np.ndarray, level: float) -> Interval:
-    floats: Any = map(float, mean_interval(samples, level))
-    return Interval(*floats)

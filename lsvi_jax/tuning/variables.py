@@ -11,6 +11,7 @@ from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import real_array, real_number
 from lsvi_jax.primitives.precision import is_traced
 from lsvi_jax.results.config import vars_of
+from lsvi_jax.sweeps.parameters import fields_of
 
 Smoothing = float | Mapping[str, float]
 DEFAULT_SMOOTHING = 0.3
@@ -32,8 +33,11 @@ def checked_parameters(parameters: Any, env: Any, agent: Any) -> dict[str, Any]:
         )
     if not isinstance(parameters := {} if parameters is None else parameters, Mapping):
         raise TypeError(f"parameters must map names to numbers, not {parameters!r:.60}")
-    if parameters and not callable(env):
-        raise TypeError("parameters= needs env to be a function that takes them, not a model")
+    for name in () if callable(env) else parameters.keys() - fields_of(env):
+        raise TypeError(
+            f"parameters= needs env to be a function that takes {name!r}, or an Interaction with "
+            "that field"
+        )
     for name in parameters.keys() & vars_of(agent).keys():
         raise ValueError(f"both env and the agent take {name!r}. Rename env's")
     return {k: x if is_traced(x) else real_array(k, x) for k, x in parameters.items()}

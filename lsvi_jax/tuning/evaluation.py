@@ -10,16 +10,19 @@ from lsvi_jax.results.config import vars_of
 from lsvi_jax.sweeps.driver import Resources
 from lsvi_jax.sweeps.sweep import sweep
 from lsvi_jax.tuning.estimator import Values
-from lsvi_jax.tuning.problems import Instance, as_env
+from lsvi_jax.tuning.instances import Instance, as_env
 
 
-def finals(result: xr.Dataset) -> xr.DataArray:
-    """Return each run's last regret or, where V* is unknown, its reward."""
-    return result["regret" if "regret" in result else "cumulative_reward"].isel(episode=-1)
+def joined(parts: list[xr.Dataset]) -> xr.Dataset:
+    """Join the sweeps before and after, whose problems differ."""
+    both = xr.concat(parts, "agent", data_vars="all", join="exact")
+    both.attrs = {"versions": both.attrs["versions"], "problem_parameters": "agent"}
+    return both
 
 
-class Judges(NamedTuple):
+class Evaluator(NamedTuple):
     instances: list[Instance]
+    measure: str  # a variable of the result
     episodes: int
     resources: Resources
 
@@ -44,9 +47,7 @@ class Judges(NamedTuple):
             self._sweep(env, {name: agent}, values, {}, out=out and out / name, **options)
             for name, (agent, values) in settings.items()
         ]
-        joined = xr.concat(parts, "agent", data_vars="all", join="exact")
-        joined.attrs = {"versions": joined.attrs["versions"], "problem_parameters": "agent"}
-        return joined
+        return joined(parts)
 
     def over(self, grid: Values, agent: Algorithm, parameters: Values, runs: int) -> xr.DataArray:
         """Return the mean over `runs` at each point of a grid. A family uses its first ones."""
@@ -54,4 +55,4 @@ class Judges(NamedTuple):
         held = {name: value for name, value in parameters.items() if name not in grid}
         options = {"seeds": -(-runs // len(used)), "record_at": [self.episodes], "progress": False}
         result = self._sweep(as_env(used, parameters, listed=True), agent, held, grid, **options)
-        return finals(result).mean(["instance", "seed"], skipna=False)
+        return result[self.measure].isel(episode=-1).mean(["instance", "seed"], skipna=False)

@@ -1,0 +1,158 @@
+"""Compiled programs, kept in memory and on disk under a key that the caller gives.
+
+JAX's own disk cache is one setting for the whole process, and needs a program to be lowered before
+it can be found. This one leaves the user's JAX alone, and a stored program is simply loaded.
+"""
+
+import contextlib
+import os
+import platform
+import threading
+import uuid
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import humanfriendly
+import jax
+import jax.monitoring
+import jaxlib
+import numpy as np
+import platformdirs
+
+from lsvi_jax.backends import internals
+from lsvi_jax.primitives.digest import TRACER, hashed
+from lsvi_jax.primitives.memo import Memo
+
+FORMAT_VERSION = 1
+_SIZE = "1GiB"
+
+
+class Executable(NamedTuple):
+    call: Callable[..., Sequence[jax.Array]]  # from arrays on the devices to a list of arrays
+    memory: int  # the bytes that a call takes on each device
+
+
+class Recipe(NamedTuple):
+    """How to make a program of flat arguments and results."""
+
+    key: tuple[Hashable, ...]  # all that the program depends on, but the devices
+    devices: tuple[Any, ...]
+    lower: Callable[[], Any]
+    compile: Callable[[], tuple[Any, bool]]  # the `jax.stages.Compiled`, and whether to store it
+    storable: bool  # whether `key` means the same in another process
+
+
+in_memory: Memo[Executable] = Memo(128)
+
+
+def is_ready(recipe: Recipe) -> bool:
+    return (recipe.key, recipe.devices) in in_memory
+
+
+def executable(recipe: Recipe) -> Executable:
+    def make() -> Executable:
+        path = _path(recipe)
+        if path is not None and (found := _loaded(path, recipe)) is not None:
+            return found
+        _this_thread.compiled = False
+        compiled, storable = recipe.compile()
+        made = Executable(compiled, _memory(compiled))
+        # A program that JAX has loaded from its own cache cannot be written out again.
+        fresh = _this_thread.compiled or not jax.config.jax_compilation_cache_dir  # pyright: ignore[reportAttributeAccessIssue]
+        if path is not None and storable and fresh:
+            with contextlib.suppress(OSError):  # a full or read-only disk only costs time
+                _store(path, compiled, made.memory)
+        return made
+
+    return in_memory.get((recipe.key, recipe.devices), make)
+
+
+def inspectable(recipe: Recipe) -> Any:
+    """Return a program as a `jax.stages.Compiled`, which one that was loaded is not."""
+    call = executable(recipe).call
+    return call if isinstance(call, jax.stages.Compiled) else recipe.compile()[0]
+
+
+_this_thread = threading.local()
+
+
+@jax.monitoring.register_event_listener
+def _note_compilation(event: str, **_: Any) -> None:
+    if event == "/jax/compilation_cache/cache_misses":
+        _this_thread.compiled = True
+
+
+def _memory(compiled: Any) -> int:
+    if (found := compiled.memory_analysis()) is None:
+        return 0
+    arrays = found.argument_size_in_bytes + found.output_size_in_bytes
+    return arrays - found.alias_size_in_bytes + found.temp_size_in_bytes
+
+
+def size_limit() -> int:
+    text = os.environ.get("LSVI_JAX_CACHE_SIZE") or _SIZE
+    try:
+        return humanfriendly.parse_size(text, binary=True)
+    except humanfriendly.InvalidSize:
+        raise ValueError(
+            f"LSVI_JAX_CACHE_SIZE must be a size such as 500MB, or 0 for no cache, not {text!r}"
+        ) from None
+
+
+def _path(recipe: Recipe) -> Path | None:
+    """Return where a program is stored, or None if it is not to be."""
+    if not recipe.storable or len(recipe.devices) > 1 or not size_limit():
+        return None
+    root = Path(os.environ.get("LSVI_JAX_CACHE_DIR") or platformdirs.user_cache_path("lsvi-jax"))
+    folder, device = root.expanduser() / "programs", recipe.devices[0]
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        status = folder.stat()
+    except OSError:
+        return None
+    # The files hold machine code, so nobody else may be able to write them.
+    if os.name == "posix" and (status.st_uid != os.getuid() or status.st_mode & 0o022):
+        return None
+    processor = platform.node(), platform.machine(), np.show_config("dicts").get("SIMD Extensions")
+    compiler = jaxlib.__version__, device.client.platform_version, os.environ.get("XLA_FLAGS")
+    settings = sorted(x for x in jax.config.values.items() if _may_matter(*x))
+    hardware = processor, device.device_kind, device.id
+    return (
+        folder / f"{hashed(FORMAT_VERSION, TRACER, *recipe.key, hardware, compiler, settings)}.npz"
+    )
+
+
+def _may_matter(name: str, value: Any) -> bool:
+    return "cache" not in name and "log" not in name and isinstance(value, bool | int | float | str)
+
+
+def _loaded(path: Path, recipe: Recipe) -> Executable | None:
+    try:
+        with np.load(path, allow_pickle=False) as archive:  # a zip file has checksums
+            code, memory = archive["code"].tobytes(), int(archive["memory"])
+            constants = [archive[f"arr_{i}"] for i in range(int(archive["constants"]))]
+            calls_out = bool(archive["calls_out"])
+        path.touch()
+    except Exception:  # absent or damaged: it is compiled and written again
+        return None
+    if calls_out:
+        recipe.lower()  # JAX sets up a library such as LAPACK when it first lowers a call to it
+    with contextlib.suppress(jax.errors.JaxRuntimeError):
+        return Executable(internals.deserialized(code, constants, recipe.devices[0]), memory)
+
+
+def _store(path: Path, compiled: Any, memory: int) -> None:
+    code, constants, calls_out = internals.serialized(compiled)
+    temporary = path.with_suffix(f".{uuid.uuid4().hex}")
+    try:
+        with temporary.open("wb") as file:
+            facts = {"memory": memory, "constants": len(constants), "calls_out": calls_out}
+            np.savez(file, *constants, code=np.frombuffer(code, np.uint8), **facts)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+    room, files = size_limit(), [(x.stat(), x) for x in path.parent.iterdir()]
+    for status, file in sorted(files, key=lambda x: -x[0].st_mtime):
+        if (room := room - status.st_size) < 0:
+            file.unlink(missing_ok=True)

@@ -1,0 +1,157 @@
+"""Trace one run, which compiles nothing: its shapes, its sizes, and a digest of what it computes.
+
+Compiled programs and stored runs are both known by that digest. A user's code is traced anew in
+every call of the library, so an edit takes effect at once.
+"""
+
+import contextlib
+import contextvars
+import functools
+import inspect
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+
+from lsvi_jax.blocks.protocol import overrides
+from lsvi_jax.primitives.digest import digested, edition, hashed
+from lsvi_jax.primitives.memo import Memo
+from lsvi_jax.primitives.precision import float64_scope
+from lsvi_jax.primitives.pytrees import by_path, nbytes, signature, with_keys
+from lsvi_jax.runs import episodes
+from lsvi_jax.runs.interaction import Rounds, Run, models_in
+from lsvi_jax.runs.loop import Loop, named, rules_of
+from lsvi_jax.runs.mistakes import rehearse
+
+
+class Footprint(NamedTuple):
+    loop: Loop
+    digest: str  # of the numbers that a run gives
+    program: tuple[Hashable, ...]  # what a compilation depends on
+    # If the run has code of the user's: a digest for each method, in the order of their calls.
+    parts: dict[str, str]
+    effects: bool  # whether it prints, or calls back into Python
+    opaque: bool  # whether it holds Python that no digest covers
+    totals: tuple[str, ...] | None  # an interaction's names that are summed over the rounds
+    observed: tuple[str, ...]  # the observer's names, or all of an interaction's
+    # Bytes:
+    env: int
+    state: int
+    plan: int
+    record: int  # at one episode
+
+    def output(self, records: int) -> int:
+        return self.record * records + nbytes(self.loop.finals)
+
+    def tracing(self, purpose: Hashable) -> contextlib.AbstractContextManager[Any]:
+        """Keep JAX from reusing what it traced of an earlier edition of the user's code."""
+        return edition((self.program, purpose) if self.parts else None)
+
+
+_built_in: Memo[Footprint] = Memo(256)
+_rehearsed: Memo[dict[str, str]] = Memo(256)
+_of_this_call: contextvars.ContextVar[Memo[Footprint] | None]
+_of_this_call = contextvars.ContextVar("footprints", default=None)
+
+
+@contextlib.contextmanager
+def unchanging_code() -> Iterator[None]:
+    """Trace a user's code only once inside, as in one call of `compare` or `tune`."""
+    token = _of_this_call.set(_of_this_call.get() or Memo(256))
+    try:
+        yield
+    finally:
+        _of_this_call.reset(token)
+
+
+def footprint(run: Run, keep: frozenset[str], length: int) -> Footprint:
+    """Measure a run of `length` episodes, and explain any mistake. Only shapes are read."""
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), run)
+    own = not _is_built_in(jax.tree.structure(run))
+    known = (_of_this_call.get() or Memo(1)) if own else _built_in
+    measure = functools.partial(_measured, shapes, keep, length, own)
+    return known.get((signature(run), keep, length), measure)
+
+
+def _measured(run: Run, keep: frozenset[str], length: int, own: bool) -> Footprint:
+    def one_round(run: Run, k: jax.Array) -> dict[str, Any]:
+        run, rules = with_keys(run), rules_of(run)
+        first = rules.start(run, length)
+        # Behind the barrier a value that is read from the state differs from one made afresh.
+        state, played = rules.play(run, lax.optimization_barrier(first), k)
+        found = {"first": named(first), "state": named(state)}
+        found["of_state"] = rules.of_state(run, state, k, keep)
+        if isinstance(state, Rounds):
+            return found | {"totals": state.totals}
+        return found | {
+            "plan": jax.tree.leaves(played.plan),
+            "kept": episodes.of_trajectory(played, keep),
+            "observed": episodes.observed(run, state, played),
+            "finals": episodes.final_records(run, state, k, keep),
+        }
+
+    def parts() -> dict[str, str]:
+        digest, found = digested(lambda run, k: rehearse(with_keys(run), length, k), run, k)
+        results = iter(digest.results.values())
+        return {name: hashed(*(next(results) for _ in x)) for name, x in found.items()}
+
+    k = jax.ShapeDtypeStruct((), np.int32)
+    with float64_scope(), jax.disable_jit(False), edition(object() if own else None):
+        try:
+            digest, found = digested(one_round, run, k)
+        except Exception:
+            parts()  # names the method at fault, if it can
+            raise
+        results = hashed(*(x for x in digest.results.items() if not x[0].startswith("plan.")))
+        inputs = hashed(*((name, x.shape, x.dtype) for name, x in by_path(run).items()))
+        program = results, digest.effects, inputs, *map(_Identity, digest.opaque)
+        # An interaction that ignores an agent's optional methods has no trace of them.
+        optional = run.agent.keeps_plans, overrides(run.agent, "act")
+        classes = tuple(type(x).__name__ for x in run)
+        methods = _rehearsed.get((program, classes, optional), parts) if own else {}
+    kept, observed, finals = (found.get(name, {}) for name in ("kept", "observed", "finals"))
+    for name in observed.keys() & {*found["of_state"], *kept, *finals, "regret"}:
+        raise ValueError(f"a result has its own {name!r}, so the observer needs another name")
+    loop = Loop(length, keep, found["state"], found["of_state"], kept | observed, finals)
+    totals = None
+    if "totals" in found:
+        totals, observed = tuple(found["totals"]), found["of_state"]
+    tables = sum(m.task.horizon * (m.task.states or 1) * m.task.actions for m in models_in(run.env))
+    return Footprint(
+        *(loop, results, program, methods, digest.effects != hashed(), bool(digest.opaque)),
+        *(totals, tuple(observed), nbytes(run.env), nbytes(loop.state)),
+        plan=max(nbytes(found.get("plan")), 4 * tables),
+        record=nbytes((loop.of_state, loop.of_episode)),
+    )
+
+
+class _Identity:
+    """Equal only for the same object, which need not be hashable."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value
+
+
+def _is_built_in(structure: Any) -> bool:
+    """Say whether a pytree has no class and no function of the user's, so that none can change."""
+    return _is_ours(structure.node_data()) and all(map(_is_built_in, structure.children()))
+
+
+def _is_ours(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_is_ours, value))
+    if not isinstance(value, type):
+        plain = bool | int | float | str | np.generic | np.dtype | jax.ShapeDtypeStruct | None
+        return isinstance(value, plain)
+    members = (x for base in value.__mro__ for name, x in vars(base).items() if name[:2] != "__")
+    homes = {x.__globals__.get("__name__") for x in members if inspect.isfunction(x)}
+    homes |= {base.__module__ for base in value.__mro__}
+    return {str(x).partition(".")[0] for x in homes} <= {"lsvi_jax", "builtins", "collections"}

@@ -1,0 +1,130 @@
+"""What happens in a round and what is measured, and a run as a sequence of such rounds."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, UInt32
+
+from lsvi_jax.blocks.fields import make_pytree
+from lsvi_jax.blocks.protocol import Algorithm
+from lsvi_jax.models.prepare import Model, is_model
+from lsvi_jax.models.simulator import Simulator
+from lsvi_jax.primitives.pytrees import static
+from lsvi_jax.runs.observers import Observer
+
+T = TypeVar("T")
+Records = dict[str, Array]
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
+@dataclasses.dataclass(frozen=True, eq=False)
+class Interaction:
+    """Subclass this, declare the fields as in a dataclass, and write `init` and `step`.
+
+    An interaction stands wherever an env does, and `episodes` then counts its rounds. A field
+    holds a model, a number or any pytree of arrays, and can go on a grid. Declare any other with
+    `static`. The methods describe one run in ordinary JAX, and are called with float64 on.
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name in ("__repr__", "__eq__", "__hash__"):  # a dataclass's own would go through arrays
+            setattr(cls, name, getattr(cls, name))
+        make_pytree(cls)
+
+    def init(self, agent: Any, key: PRNGKeyArray, *, episodes: int) -> Any:
+        """Return the state before the first of at most `episodes` rounds: any pytree of arrays."""
+        raise NotImplementedError
+
+    def step(
+        self, agent: Any, state: Any, key: PRNGKeyArray
+    ) -> tuple[Any, Mapping[str, ArrayLike]]:
+        """Play one round. Return the next state, and named amounts, which are summed over rounds.
+
+        An agent that replans on a schedule is refused unless this asks `agent.plan_is_due`.
+        """
+        raise NotImplementedError
+
+    def report(self, agent: Any, state: Any) -> Mapping[str, ArrayLike]:
+        """Optional: return named levels, which are kept as they are, after a recorded round."""
+        return {}
+
+    def replace(self, **fields: Any) -> Self:
+        """Return a copy with some fields changed."""
+        return dataclasses.replace(self, **fields)
+
+    def _check_seeds(self, seeds: int | list[int]) -> None:
+        """Refuse a sweep whose seeds do not suit the fields."""
+
+    @property
+    def _steps_per_round(self) -> int | None:
+        """Results count steps if the rounds are stretches of one unbroken stream."""
+        return None
+
+    def __repr__(self) -> str:
+        def brief(value: Any) -> str:
+            if is_model(value) or isinstance(value, int | float | str | np.generic | None):
+                return str(value)
+            return f"array{list(value.shape)}" if hasattr(value, "shape") else "…"
+
+        fields = (f"{f.name}={brief(getattr(self, f.name))}" for f in dataclasses.fields(self))
+        return f"{type(self).__name__}({', '.join(fields)})"
+
+
+def models_in(tree: Any) -> list[Model]:
+    return [x for x in jax.tree.leaves(tree, is_leaf=is_model) if is_model(x)]
+
+
+class Run(NamedTuple):
+    """What stays the same through a run."""
+
+    env: Any  # an Interaction, whose models are prepared
+    agent: Algorithm
+    stream: UInt32[Array, " 2"]  # the instance's index and the seed: the source of every draw
+    observer: Observer | None = None
+
+    @property
+    def key(self) -> PRNGKeyArray:
+        return jax.random.wrap_key_data(self.stream, impl="threefry2x32")
+
+    @property
+    def simulated(self) -> bool:
+        return any(isinstance(model, Simulator) for model in models_in(self.env))
+
+
+class Rounds(NamedTuple):
+    """What a run carries from one round to the next. Checkpoints store it by field name."""
+
+    state: Any
+    totals: dict[str, Float[Array, "..."]]  # empty at the start; all NaN once one is not finite
+
+
+def start(run: Run, episodes: int) -> Rounds:
+    return Rounds(as_arrays(run.env.init(run.agent, run.key, episodes=episodes)), {})
+
+
+def play(run: Run, before: Rounds, number: Array) -> tuple[Rounds, None]:
+    """Play round `number`, counted from 0."""
+    # Counting down keeps these keys apart from those that `init` splits off the same root.
+    key = jax.random.fold_in(run.key, ~jnp.asarray(number).astype(jnp.uint32))
+    state, amounts = run.env.step(run.agent, before.state, key)
+    totals = {k: before.totals.get(k, 0) + jnp.asarray(x, jnp.float64) for k, x in amounts.items()}
+    sound = jnp.isfinite(sum(x.sum() for x in totals.values()))
+    totals = {name: jnp.where(sound, x, jnp.nan) for name, x in totals.items()}
+    return Rounds(as_arrays(state), totals), None
+
+
+def of_state(run: Run, after: Rounds, done: Array, keep: frozenset[str]) -> Records:
+    levels = run.env.report(run.agent, after.state)
+    for name in levels.keys() & after.totals.keys():
+        raise ValueError(f"both step and report return {name!r}. Give one of them another name")
+    return after.totals | as_arrays(dict(levels))
+
+
+def as_arrays(tree: T) -> T:
+    """Give Python numbers a definite dtype, as a checkpoint will."""
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), tree)

@@ -1,0 +1,156 @@
+"""What is given as `env`, checked and numbered: models or interactions, one or a family."""
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from lsvi_jax.blocks.protocol import Algorithm
+from lsvi_jax.models.prepare import Model, is_model, outline_of, prepared, stack_size
+from lsvi_jax.models.simulator import Simulator
+from lsvi_jax.primitives.precision import is_traced
+from lsvi_jax.primitives.pytrees import by_path, signature, stacked, without_keys
+from lsvi_jax.runs.episodes import Episodes, is_episodic
+from lsvi_jax.runs.interaction import Interaction, models_in
+from lsvi_jax.runs.mistakes import require_methods
+
+Problem = Model | Interaction
+# A problem, a family of equally shaped ones, or a function that makes either from named parameters.
+Env = Problem | Sequence[Problem] | Callable[..., Problem | Sequence[Problem]]
+
+
+def is_family(env: Any) -> bool:
+    if is_model(env):
+        return stack_size(env) is not None
+    return isinstance(env, Iterable) and not isinstance(env, str | Interaction)
+
+
+def members_of(env: Any) -> list[Any]:
+    """Return one problem, or the instances of a family, as a checked list."""
+    if is_model(env) and (size := stack_size(env)) is not None:
+        on_host = jax.device_get(env)
+        return [jax.tree.map(lambda x, i=i: x[i], on_host) for i in range(size)]
+    members = list(env) if is_family(env) else [env]
+    if not members:
+        raise ValueError("env is an empty sequence; give at least one model")
+    first = shape_of(as_interaction(members[0]))
+    for i, member in enumerate(members[1:], 1):
+        if (shape := shape_of(as_interaction(member))) != first:
+            raise ValueError(
+                f"instances must have equal shapes, but instance 0 has {first} and instance {i} "
+                f"has {shape}. Sweep them separately"
+            )
+    return members
+
+
+def as_interaction(problem: Any) -> Interaction:
+    """Return a problem as the loop takes it."""
+    if not isinstance(problem, Problem):
+        raise TypeError(
+            "env must be a LinearMDP, a Simulator, an instance of your own subclass of "
+            f"lj.Interaction, or a sequence of them, not {problem!r:.60}"
+        )
+    for model in models_in(problem):
+        if isinstance(model, Simulator):
+            outline_of(model)  # traces it again, since what it reads may have changed
+    if not isinstance(problem, Interaction):
+        return Episodes(problem)
+    require_methods(problem, ("init", "step"))
+    fields = jax.tree.map(lambda x: None if is_model(x) else x, problem, is_leaf=is_model)
+    for name, leaf in by_path(fields).items():
+        if not isinstance(leaf, int | float) and getattr(leaf, "dtype", "O") in ("O", object):
+            raise TypeError(
+                f"{type(problem).__name__}.{name} must hold models or numbers, not {leaf!r:.60}. "
+                "Declare any other field with lj.static()"
+            )
+    return problem
+
+
+def shape_of(env: Interaction) -> dict[str, Any]:
+    """Return what the instances of a family have in common."""
+    kind = {} if type(env) is Episodes else {"type": type(env).__name__}
+    if not isinstance(env, Episodes):
+        return kind
+    return kind | {k: getattr(env.env.task, k) for k in ("states", "actions", "dim", "horizon")}
+
+
+def check_agent(agent: Any, problems: Iterable[Any]) -> None:
+    if not isinstance(agent, Algorithm):
+        raise TypeError(
+            f"agent must be an agent such as LSVIUCB(), or an instance of your own subclass of "
+            f"lj.Algorithm, not {agent!r:.60}"
+        )
+    require_methods(agent, ("init", "plan", "update"))
+    # Of several models in an interaction, only its own code knows which the agent meets.
+    tasks = (models[0].task for models in map(models_in, problems) if len(models) == 1)
+    for task in {signature(task): task for task in tasks}.values():
+        agent.check(task)
+
+
+def ready(tree: Any, *, solved: bool = True) -> Any:
+    """Return inputs as a compiled loop takes them: models prepared, and NumPy for what is known."""
+
+    def array(x: Any) -> Any:
+        return x if is_traced(x) else np.asarray(x).view()  # a view, as `unshared` explains
+
+    return jax.tree.map(array, without_keys((prepared if solved else outline_of)(tree)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Problems:
+    """Problem i is row i // len(members) of member i % len(members). A stack stays stacked."""
+
+    members: list[Interaction]
+    rows: int | None = None  # in each member, if they are stacks
+
+    @classmethod
+    def of(cls, made: Sequence[Any]) -> Self:
+        """Number the instances of several envs, by instance first."""
+        sizes = {stack_size(env) if is_model(env) else None for env in made}
+        if None not in sizes and len(sizes) == 1:
+            return cls(list(map(as_interaction, made)), sizes.pop())
+        families = list(map(members_of, made))
+        if len({len(family) for family in families}) > 1:
+            raise ValueError(
+                "env must return equally many instances for all values of its parameters"
+            )
+        members = (one for row in zip(*families, strict=True) for one in row)
+        return cls([x if isinstance(x, Interaction) else Episodes(x) for x in members])
+
+    def __len__(self) -> int:
+        return len(self.members) * (self.rows or 1)
+
+    @property
+    def episodic(self) -> bool:
+        return is_episodic(self.members[0])
+
+    @functools.cached_property
+    def alike(self) -> list[np.ndarray]:
+        """The problems of each structure, which can share a compilation."""
+        found = defaultdict(list)
+        for i in range(len(self.members)):
+            found[signature(self._member(i, False))].append(i)
+        rows = len(self.members) * np.arange(self.rows or 1)[:, None]
+        return [(rows + members).ravel() for members in found.values()]
+
+    @functools.cached_property
+    def _member(self) -> Callable[[int, bool], Interaction]:
+        return functools.cache(lambda i, solved: ready(self.members[i], solved=solved))
+
+    def one(self, problem: int, *, solved: bool = True) -> Interaction:
+        row, i = divmod(int(problem), len(self.members))
+        member = self._member(i, solved)
+        return member if self.rows is None else jax.tree.map(lambda x: x[row, ...], member)
+
+    def stack(self, problems: np.ndarray) -> Interaction:
+        """Return problems of one structure, along a first axis."""
+        if self.rows is None or len(self.members) > 1:
+            return stacked([self.one(problem) for problem in problems])
+        return jax.tree.map(lambda x: x[problems], self._member(0, True))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"members": self.members, "rows": self.rows}  # a worker prepares its own

@@ -1,0 +1,277 @@
+"""`run`: one run as a pure function.
+
+It is a JAX primitive, so that it learns of every `vmap` around it before anything is laid out. The
+runs then go through the same loop, in the same tiles, as a sweep's would on one core.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
+
+from lsvi_jax.backends import internals, layouts, plain
+from lsvi_jax.blocks.fields import map_reals
+from lsvi_jax.blocks.protocol import Algorithm
+from lsvi_jax.checks import whole_number, whole_numbers
+from lsvi_jax.models.prepare import is_model, prepared
+from lsvi_jax.models.simulator import Simulator
+from lsvi_jax.primitives.precision import float64_scope, is_traced, packed, unpacked
+from lsvi_jax.primitives.pytrees import is_key, signature, without_keys
+from lsvi_jax.runs.episodes import is_episodic
+from lsvi_jax.runs.footprint import Footprint, footprint
+from lsvi_jax.runs.interaction import Records, Run
+from lsvi_jax.runs.observers import Episode, Observer
+from lsvi_jax.sweeps.driver import Resources
+from lsvi_jax.sweeps.machine import Machine, free_memory
+from lsvi_jax.sweeps.problems import Problem, as_interaction, check_agent, is_family, ready
+from lsvi_jax.sweeps.request import observer_of
+from lsvi_jax.sweeps.tiling import EAGER, Job, choose_tiling
+
+
+def run(
+    env: Problem,
+    agent: Algorithm,
+    key: PRNGKeyArray,
+    *,
+    episodes: int,
+    record_at: ArrayLike | None = None,
+    observe: Observer | Callable[[Episode], Mapping[str, ArrayLike]] | None = None,
+) -> dict[str, Array]:
+    """Play one run. It works under any nesting of `jit` and `vmap` over env, agent and key.
+
+    Args:
+        env: a model or an `Interaction`.
+        agent: any algorithm.
+        key: decides every draw. `jax.random.key(s)` gives a sweep's run of seed s on instance 0.
+        episodes: the length of the run.
+        record_at: the episodes to record, by default all. The last is always recorded.
+        observe: as in `sweep`.
+
+    Returns:
+        Arrays over the recorded episodes, under a sweep's names: `regret`, `cumulative_reward` and
+        what was observed, or an interaction's own measures. They are NaN once the run has failed.
+    """
+    return run_with(Resources(), env, agent, key, episodes, record_at, observe)
+
+
+def run_with(
+    resources: Resources,
+    env: Any,
+    agent: Any,
+    key: Any,
+    episodes: Any,
+    record_at: Any = None,
+    observe: Any = None,
+) -> Records:
+    for name, value in (("episodes", episodes), ("record_at", record_at)):
+        if is_traced(value):
+            raise TypeError(
+                f"{name} sets the shape of the result, so it cannot be traced. Pass it to jit as "
+                f"static_argnames={name!r}, or fix it with functools.partial"
+            )
+    episodes = whole_number("episodes", episodes)
+    if record_at is not None:
+        record_at = np.union1d(whole_numbers("record_at", record_at, 1, episodes), [episodes])
+    if is_family(env):
+        raise ValueError("run takes one env, not a family. Map it over a stack with jax.vmap")
+    env = as_interaction(env)
+    check_agent(agent, [env])
+    observer = observer_of(observe, is_episodic(env))
+    # A traced finite model is prepared later, in float64. A simulator gives up what it closes over.
+    known = jax.tree.map(
+        lambda x: x if is_traced(x) and not isinstance(x, Simulator) else ready(x),
+        env,
+        is_leaf=is_model,
+    )
+    known = without_keys(known)
+    given = Run(known, ready(agent.replace()), _stream(one_key(key)), observer)
+    leaves, structure = jax.tree.flatten(packed(given))
+    with float64_scope():
+        shapes = jax.eval_shape(lambda *x: _inside(structure.unflatten(x)), *map(_shape, leaves))
+    size, x64 = footprint(shapes, frozenset(), episodes), jax.enable_x64.value
+    marks = None if record_at is None else tuple(record_at.tolist())
+    identity = size.program, signature(leaves), episodes, marks, resources, x64
+    call = _Call(identity, structure, shapes, size, marks, resources, x64)
+    return dict(zip(call.results, _run_p.bind(*leaves, call=call, axes=0), strict=True))
+
+
+def one_key(key: Any) -> PRNGKeyArray:
+    if getattr(key, "dtype", None) == jnp.uint32 and key.ndim == 1:
+        key = jax.random.wrap_key_data(key)
+    if not is_key(key):
+        raise TypeError(f"key must be a random key such as jax.random.key(0), not {key!r:.60}")
+    if key.ndim:
+        raise ValueError(f"key must be one key, not shape {key.shape}. Use vmap for several")
+    return key
+
+
+def _stream(key: PRNGKeyArray) -> Array:
+    words = jax.random.key_data(key)
+    words = words if words.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32)
+    return jnp.minimum(words, np.array([plain.PADDING - 1, 2**32 - 1], np.uint32))
+
+
+def _shape(x: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype)
+
+
+def _inside(given: Run) -> Run:
+    """Return one run's inputs as a sweep would have them. Needs float64 enabled."""
+    env, agent, stream, observer = unpacked(given)
+    return Run(prepared(env), map_reals(lambda x: x.astype(jnp.float64), agent), stream, observer)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """All of a call but its arrays. Calls that trace alike are equal, and share a compilation."""
+
+    identity: Any
+    structure: Any = dataclasses.field(compare=False, repr=False)
+    shapes: Run = dataclasses.field(compare=False, repr=False)
+    size: Footprint = dataclasses.field(compare=False, repr=False)
+    record_at: tuple[int, ...] | None = dataclasses.field(compare=False, repr=False)
+    resources: Resources = dataclasses.field(compare=False, repr=False)
+    x64: bool = dataclasses.field(compare=False, repr=False)
+
+    @property
+    def recorded(self) -> np.ndarray:
+        return np.array(self.record_at or range(1, self.size.loop.episodes + 1), np.int32)
+
+    @property
+    def estimates_regret(self) -> bool:
+        model = self.shapes.env.env if is_episodic(self.shapes.env) else None
+        return isinstance(model, Simulator) and model.optimal_value is not None
+
+    @property
+    def results(self) -> dict[str, jax.ShapeDtypeStruct]:
+        found = self.size.loop.of_state | self.size.loop.of_episode
+        found |= {"regret": found["cumulative_reward"]} if self.estimates_regret else {}
+        with jax.enable_x64(self.x64):
+            dtypes = {name: jax.dtypes.canonicalize_dtype(x.dtype) for name, x in found.items()}
+        count = len(self.record_at or range(self.size.loop.episodes))
+        return {k: jax.ShapeDtypeStruct((count, *found[k].shape), dtypes[k]) for k in sorted(found)}
+
+
+def _batch_shape(arrays: Any, axes: int) -> tuple[int, ...]:
+    return np.broadcast_shapes((1,) * axes, *(x.shape[:axes] for x in jax.tree.leaves(arrays)))
+
+
+def _over_tiles(*leaves: Array, call: _Call, axes: int, platform: str) -> list[Array]:
+    """Play every run. Each array has `axes` leading axes, of length 1 where it does not vary."""
+    given, batch = call.structure.unflatten(leaves), _batch_shape(leaves, axes)
+    if not (count := math.prod(batch)):
+        return [jnp.zeros(batch + x.shape, x.dtype) for x in call.results.values()]
+
+    def places(shape: tuple[int, ...]) -> np.ndarray:
+        """Return the row that each run reads of an array with these leading axes."""
+        return np.broadcast_to(np.arange(math.prod(shape)).reshape(shape), batch).ravel()
+
+    # A tile has one observer, so where observers differ its runs must share their problem too.
+    problems, observers = (
+        _batch_shape(x, axes) for x in ((given.env, given.observer), given.observer)
+    )
+    each, recorded = count // math.prod(problems), call.recorded
+    job = Job(call.shapes, call.size, count, each, len(recorded), stacked=True, tailored=True)
+    if math.prod(observers) > 1:
+        job = job._replace(count=each)
+    machine = Machine(platform, 1, 1, min(free_memory() // 4, 2**31))
+    if platform != "cpu":
+        machine = Machine.accelerator(platform, 1, 2**33)._replace(threads=1)
+    budget = call.resources.max_memory or machine.memory
+    tiling = choose_tiling(job, machine, call.resources.layout, budget, 0)
+    tile, stops = 1 if tiling.layout == "serial" else tiling.tile, min(tiling.stops, len(recorded))
+    order = np.argsort(places(problems), kind="stable").reshape(
+        -1, each if tiling.shared else count
+    )
+    tiles = np.pad(order, ((0, 0), (0, -order.shape[1] % tile)), "edge").reshape(-1, tile)
+    edges = np.pad(recorded, (0, -len(recorded) % stops), "edge").reshape(-1, stops)
+    edges = np.column_stack([np.append(0, edges[:-1, -1]), edges]).astype(np.int32)
+    turns = np.minimum(stops, len(recorded) - stops * np.arange(len(edges))).astype(np.int32)
+
+    def read(x: Array, runs: Array) -> Array:
+        rows = x.reshape(math.prod(x.shape[:axes]), *x.shape[axes:])
+        if len(rows) == 1:
+            return jnp.broadcast_to(rows[0], (*runs.shape, *rows.shape[1:]))
+        return rows[jnp.asarray(places(x.shape[:axes]))[runs]]
+
+    def play_tile(advance: plain.Function, runs: Array) -> Records:
+        which: Any = runs[0] if tiling.shared else runs, runs, runs, runs[0]
+        parts = (
+            jax.tree.map(lambda x, i=i: read(x, i), part)
+            for part, i in zip(given, which, strict=True)
+        )
+        in_axes: Any = None if tiling.shared else 0, 0, 0, None
+        inputs = jax.vmap(_inside, (Run(*in_axes),), Run(*in_axes))(Run(*parts))
+        start = plain.vmapped(lambda run, *_: (call.size.loop.start(run), {}), tiling.shared)
+        first = start(inputs, {}, None)[0]
+        _, blocks = lax.scan(functools.partial(advance, inputs), first, (turns, edges))
+        found = {
+            k: lax.collapse(x.swapaxes(0, 1), 1, 3)[:, : len(recorded)] for k, x in blocks.items()
+        }
+        if call.estimates_regret:
+            best = jnp.asarray(inputs.env.env.optimal_value, jnp.float64)[..., None]
+            found["regret"] = best * recorded - found["cumulative_reward"]
+        return {name: found[name].astype(x.dtype) for name, x in call.results.items()}
+
+    def play_all(advance: plain.Function, options: Any = None) -> Records:
+        return lax.map(functools.partial(play_tile, advance), jnp.asarray(tiles, jnp.int32))
+
+    with float64_scope(), call.size.tracing(tiling.layout):
+        if tiling.layout == EAGER:
+            found = play_all(plain.in_python(call.size.loop.advance, tiling.shared))
+        else:
+            how = tiling.layout, tiling.shared, platform
+            found = layouts.build(play_all, call.size.loop.advance, *how)
+        rows = np.unique(tiles.ravel(), return_index=True)[1]
+        return [
+            lax.collapse(found[k], 0, 2)[rows].reshape(batch + x.shape)
+            for k, x in call.results.items()
+        ]
+
+
+def _results(*leaves: Any, call: _Call, axes: int) -> list[jax.ShapeDtypeStruct]:
+    batch = _batch_shape(leaves, axes)
+    return [jax.ShapeDtypeStruct(batch + x.shape, x.dtype) for x in call.results.values()]
+
+
+def _batched(leaves: Any, dims: Any, *, call: _Call, axes: int) -> tuple[Any, list[int]]:
+    moved = (
+        x[None] if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(leaves, dims, strict=True)
+    )
+    results = _run_p.bind(*moved, call=call, axes=axes + 1)
+    return results, [0] * len(results)
+
+
+def _no_derivative(*_: Any, **__: Any) -> Any:
+    raise TypeError(
+        "a run has no useful derivative, since its actions are discrete. Differentiate "
+        "lj.expected_regret, or put jax.lax.stop_gradient on the arguments of lj.run"
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("call", "axes"))
+def _compiled(*leaves: Array, call: _Call, axes: int) -> list[Array]:
+    return _run_p.bind(*leaves, call=call, axes=axes)
+
+
+def _eager(*leaves: Array, **parameters: Any) -> list[Array]:
+    if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
+        return _over_tiles(*map(jnp.asarray, leaves), platform="cpu", **parameters)
+    return _compiled(*leaves, **parameters)
+
+
+_run_p = internals.primitive(
+    "lsvi_run",
+    eager=_eager,
+    shapes=_results,
+    lowered=_over_tiles,
+    batched=_batched,
+    jvp=_no_derivative,
+)
