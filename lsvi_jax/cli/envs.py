@@ -8,7 +8,7 @@ from lsvi_jax.cli.names import bundled
 _OTHERS = {
     "gym:ID": "A Gymnasium toy-text table, such as gym:FrozenLake-v1; needs --horizon.",
     "FILE.npz": "The arguments of LinearMDP or from_tables, saved under their names.",
-    "module:function": "A function of yours that returns any model.",
+    "module:name": "A model or an Interaction of yours, a list of them, or a function for those.",
 }
 
 
@@ -25,3 +25,4 @@ def execute(_: argparse.Namespace) -> None:
     for name, what in _OTHERS.items():
         print(f"{name:20}{what}")
     print("\nSet a problem's arguments with --horizon H and --env-arg NAME=VALUE.")
+    print("With --continuing, a finite model is played as one unbroken stream of steps.")

@@ -10,6 +10,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from lsvi_jax import envs
 from lsvi_jax.agents.decoder_ucb import DecoderUCB
 from lsvi_jax.agents.epsilon_greedy import EpsilonGreedy
@@ -25,7 +27,11 @@ from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import whole_number
 from lsvi_jax.envs.files import from_npz
 from lsvi_jax.envs.gym import from_gymnasium, make_gymnasium
+from lsvi_jax.interactions import Continuing
 from lsvi_jax.models.parametric import names_taken
+from lsvi_jax.runs.interaction import Interaction
+from lsvi_jax.sweeps.parameters import fields_of
+from lsvi_jax.sweeps.problems import is_family, members_of
 
 AGENTS: dict[str, type[Algorithm]] = {
     "lsvi-ucb": LSVIUCB,
@@ -54,32 +60,48 @@ class NamedProblem:
     name: str
     arguments: Mapping[str, Any]
     instances: int | None = None
+    continuing: bool = False
+
+    def env(self, parameters: Collection[str] = (), hint: str = "") -> Any:
+        """Return the `env` of a sweep that varies these: a function, or else the problem itself."""
+        for twice in self.arguments.keys() & parameters:
+            raise ValueError(f"{twice} is given in two ways. Keep one")
+        if self.takes(parameters):
+            return self.make
+        made = self.make()  # once, so that only its fields differ along a grid
+        self._require_fields(made, parameters, hint)
+        return made
 
     def make(self, /, **parameters: Any) -> Any:
         """Return the problem at these further arguments, or with `instances` a list of them."""
-        for twice in parameters.keys() & self.arguments.keys():
-            raise ValueError(f"{twice} is given in two ways. Keep one")
         given = {**self.arguments, **parameters}
         if self.instances is None:
-            return self._one(given)
-        if "seed" in given:
+            made = self._one(given)
+        elif "seed" in given:
             raise ValueError("seed is also set by instances")
-        seeds = range(whole_number("instances", self.instances, 1, 10**6))
-        return [self._one(given | {"seed": seed}) for seed in seeds]
+        else:
+            seeds = range(whole_number("instances", self.instances, 1, 10**6))
+            made = [self._one(given | {"seed": seed}) for seed in seeds]
+        return _each(Continuing, made) if self.continuing else made
 
-    def takes(self, names: Collection[str], others: Collection[str]) -> list[str]:
-        """Return the `names` that are arguments of the problem. If any may be, all but `others`."""
+    def takes(self, names: Collection[str], others: Collection[str] = ()) -> list[str]:
+        """Return the `names` that it is made with. If any name may be, that is all but `others`."""
         if self._is_file or self.name.startswith("gym:"):
             return [name for name in names if name not in others]
-        return names_taken(maker, names, others) if callable(maker := self._maker()) else []
+        maker = self._maker()
+        return names_taken(maker, names, others) if names and callable(maker) else []
 
     @property
     def _is_file(self) -> bool:
         return self.name.lower().endswith(".npz") or Path(self.name).is_file()
 
+    def _blamed(self) -> contextlib.AbstractContextManager[None]:
+        users = ":" in self.name
+        return _users_code(f"{self.name} made no model") if users else contextlib.nullcontext()
+
     def _maker(self) -> Any:
         if ":" in self.name:
-            with _users_code(f"{self.name} made no model"):
+            with self._blamed():
                 return pkgutil.resolve_name(self.name)
         if (maker := bundled().get(self.name.lower().replace("_", "-"))) is None:
             raise ValueError(
@@ -95,16 +117,31 @@ class NamedProblem:
             if "horizon" not in given:
                 raise ValueError(f"{self.name} needs --horizon")
             return _gymnasium(self.name.removeprefix("gym:"), **given)
-        maker = self._maker()
-        if ":" in self.name:
-            with _users_code(f"{self.name} made no model"):
-                return maker(**_with_switches(maker, given))
-        accepted = inspect.signature(maker).parameters
-        for unknown in given.keys() - accepted.keys():
-            raise ValueError(
-                f"{self.name} has no {unknown!r}; its arguments are {', '.join(accepted)}"
-            )
-        return maker(**_with_switches(maker, given))
+        maker, taken = self._maker(), {name: given[name] for name in self.takes(given)}
+        with self._blamed():
+            made = maker(**_with_switches(maker, taken)) if callable(maker) else maker
+        if not (fields := {name: x for name, x in given.items() if name not in taken}):
+            return made
+        self._require_fields(made, fields)
+        with self._blamed():
+            return _each(lambda x: _with_fields(x, fields), made)
+
+    def _require_fields(self, made: Any, names: Collection[str], hint: str = "") -> None:
+        for unknown in {*names} - {*(known := [] if self.continuing else fields_of(made))}:
+            if callable(maker := self._maker()):
+                known = dict.fromkeys([*inspect.signature(maker).parameters, *known])
+            listed = f"it has {', '.join(known)}" if known else "it takes no arguments"
+            raise ValueError(f"{self.name} has no {unknown!r}; {listed}{hint}")
+
+
+def _each(change: Callable[[Any], Any], made: Any) -> Any:
+    return list(map(change, members_of(made))) if is_family(made) else change(made)
+
+
+def _with_fields(interaction: Interaction, fields: dict[str, Any]) -> Interaction:
+    """Set fields from typed values, where a list stands for an array."""
+    arrays = {name: np.array(x) for name, x in fields.items() if isinstance(x, list)}
+    return interaction.replace(**_with_switches(type(interaction), fields) | arrays)
 
 
 def _gymnasium(name: str, horizon: int, **options: Any) -> Any:

@@ -110,19 +110,21 @@ def add_env_arguments(parser: argparse.ArgumentParser, *, families: bool = True)
         help="a name from `lsvi-jax envs`, gym:ID, FILE.npz or module:name",
     )
     parser.add_argument("--horizon", type=count, metavar="H", help="steps in an episode")
-    add_assignments(parser, "--env-arg", "another argument of the problem, such as states=12")
-    parser.set_defaults(instances=None)
+    add_assignments(parser, "--env-arg", "an argument or field of the problem, such as states=12")
+    parser.set_defaults(instances=None, continuing=False)
     if families:
         parser.add_argument(
             "--instances", type=count, metavar="N", help="make N instances, with seeds 0 … N−1"
         )
+        what = "play one unbroken stream: --episodes counts rounds of H steps, and results steps"
+        parser.add_argument("--continuing", action="store_true", help=what)
 
 
 def problem_from(arguments: argparse.Namespace) -> NamedProblem:
     given, horizon = dict(arguments.env_arg), arguments.horizon
     if horizon is not None and given.setdefault("horizon", horizon) != horizon:
         raise ValueError("--horizon and --env-arg horizon= disagree. Give one of them")
-    return NamedProblem(arguments.env, given, arguments.instances)
+    return NamedProblem(arguments.env, given, arguments.instances, arguments.continuing)
 
 
 def add_agent_arguments(parser: argparse.ArgumentParser, *, several: bool = True) -> None:

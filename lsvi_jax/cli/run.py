@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = "gets results.nc, summary.csv and regret.png"
     add("--out", type=options.path, required=True, metavar="DIR", help=what)
     options.add_agent_arguments(parser)
-    what = "try each of these values for a field of the agent, or a parameter of ENV"
+    what = "try each of these values for a field of the agent, or a parameter or field of ENV"
     add("--grid", type=options.axis, action="append", default=[], metavar="NAME=V1,V2", help=what)
     add("--record-at", type=count, nargs="+", metavar="K", help="the episodes to record")
     add("--keep", nargs="+", choices=KEEP, default=[], metavar="WHAT", help=", ".join(KEEP))
@@ -31,16 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _experiment(arguments: argparse.Namespace) -> tuple[Any, Any, dict[str, Any]]:
     """Return the env, the agent or agents, and the grid, whose axes may belong to either."""
     problem, fields = options.problem_from(arguments), agent_fields(arguments.agent)
-    axes = dict(arguments.grid)
-    taken = problem.takes(axes, fields)
-    for twice in fields.intersection(taken):
+    for twice in fields.intersection(problem.takes(dict(arguments.grid), fields)):
         raise ValueError(f"both {problem.name} and an agent take {twice!r}. Rename one")
-    agents, grid = options.agents_from(arguments, [x for x in arguments.grid if x[0] not in taken])
-    return (
-        problem.make if taken else problem.make(),
-        agents if len(agents) > 1 else agents[arguments.agent[0]],
-        {name: axes[name] for name in taken} | grid,
-    )
+    agents, grid = options.agents_from(arguments, [x for x in arguments.grid if x[0] in fields])
+    parameters = {name: values for name, values in arguments.grid if name not in fields}
+    agent = agents if len(agents) > 1 else agents[arguments.agent[0]]
+    hint = f". An agent's fields are {', '.join(sorted(fields))}"
+    return problem.env(parameters, hint), agent, parameters | grid
 
 
 def execute(arguments: argparse.Namespace) -> None:

@@ -77,7 +77,7 @@ def _refuse_dotted(section: str, name: str, table: Any, key: str) -> None:
 def _problem(given: Any, folder: Path) -> tuple[Any, int | None]:
     """Return a problem as `compare` takes it, and how many of its instances choose."""
     counted = ("horizon", "instances", "selection_instances")
-    table = _keys(given, ("env", "grid", *counted))
+    table = _keys(given, ("env", "grid", "continuing", *counted))
     name = _name(table, "env", "river-swim")
     for key in table.keys() & counted:
         with blamed(key):
@@ -91,8 +91,10 @@ def _problem(given: Any, folder: Path) -> tuple[Any, int | None]:
         raise ValueError(f"{twice} is also set by {'grid' if twice in grid else 'instances'}")
     if name.lower().endswith(".npz"):
         name = str(folder / Path(name).expanduser())
-    problem = NamedProblem(name, table, instances)
-    return ((problem.make, grid) if grid else problem.make()), choosing
+    if not isinstance(continuing := table.pop("continuing", False), bool):
+        raise ValueError(f"continuing must be true or false, not {continuing!r:.60}")
+    env = NamedProblem(name, table, instances, continuing).env(grid)
+    return ((env, grid) if grid else env), choosing
 
 
 def _agent(given: Any) -> tuple[Any, dict[str, Any]]:

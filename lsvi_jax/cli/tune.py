@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", type=options.path, metavar="DIR", help="resumes there; gets a summary and a plot")
     options.add_agent_arguments(parser, several=False)
     add("--fields", type=_field, nargs="+", metavar="FIELD", help="the fields to tune")
-    options.add_assignments(parser, "--parameter", "tune this parameter of ENV, starting here")
+    options.add_assignments(parser, "--parameter", "tune this parameter or field of ENV, from here")
     add("--additive", type=_field, nargs="+", default=[], metavar="FIELD", help="not in log space")
     add("--no-modes", action="store_true", help="move each entry of an array alone")
     add("--bounds", type=_bound, nargs="+", action="extend", metavar="FIELD=LOW:HIGH")
@@ -42,6 +42,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--held-out", type=count, metavar="N", help="instances that only judge the result")
     add("--evaluation-runs", type=count, default=64, metavar="N", help="for before and for after")
     add("--seed", type=count, default=0, metavar="N", help="decides every random number")
+    add("--measure", metavar="NAME", help="what to tune for, if not regret")
+    direction = parser.add_mutually_exclusive_group().add_argument
+    direction("--maximize", action="store_true", default=None, help="more of the measure is better")
+    direction("--minimize", action="store_false", dest="maximize", help="less is, even of a reward")
     options.add_resources(parser)
 
 
@@ -62,13 +66,14 @@ def _optimizer(name: str | None, rate: float | None) -> Any:
 
 def execute(arguments: argparse.Namespace) -> None:
     problem, parameters = options.problem_from(arguments), dict(arguments.parameter)
-    env, agent = problem.make if parameters else problem.make(), options.agent_from(arguments)
+    env, agent = problem.env(parameters), options.agent_from(arguments)
     optimizer = _optimizer(arguments.optimizer, arguments.learning_rate)
     if (out := arguments.out) is not None:
         files.claim(out)
     passed = "episodes budget seed fields smoothing batch held_out evaluation_runs".split()  # noqa: SIM905
     settings = {name: getattr(arguments, name) for name in passed}
     settings |= {"parameters": parameters, "additive": arguments.additive}
+    settings |= {"measure": arguments.measure, "maximize": arguments.maximize}
     settings["modes"] = not arguments.no_modes
     bounds = dict(arguments.bounds or ())
     with options.resources_from(arguments) as resources:
@@ -77,6 +82,6 @@ def execute(arguments: argparse.Namespace) -> None:
         )
     print(result)
     if out is not None:
-        given = "env", "horizon", "env_arg", "instances", "optimizer", "learning_rate"
+        given = "env", "horizon", "env_arg", "instances", "continuing", "optimizer", "learning_rate"
         files.save(result, settings | {name: getattr(arguments, name) for name in given}, out)
         print(f"Wrote {', '.join(files.FILES)} in {out}")
