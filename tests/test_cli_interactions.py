@@ -104,8 +104,8 @@ bonus_scale = [0.5, 1, 4, 9]
 def test_a_study_chooses_by_the_file_s_measure_or_the_flag_s(cli):
     Path("study.toml").write_text(STUDY)
     assert cli("compare study.toml --out a --no-progress")[0] == 0
-    table = pd.read_csv("a/table.csv")
-    assert table[["price", "bonus_scale", "final"]].values.tolist() == [[1, 1, 10], [4, 4, 10]]
+    table = pd.read_csv("a/table.csv")[["bonus_scale", "miss_final", "paid_final"]]
+    assert table.values.tolist() == [[1, 10, 10], [4, 10, 40]]
     assert cli("compare study.toml --out b --no-progress --maximize miss")[0] == 0
     assert pd.read_csv("b/table.csv")["bonus_scale"].tolist() == [9, 0.5]
 

@@ -1,4 +1,4 @@
-"""Read the state in a checkpoint of format 1. Everything known about that format is written here.
+"""Read the state in a checkpoint of format 1, and know which of its results were wrong.
 
 Its arrays have the runs on their first axis, and these names after `state/`:
 
