@@ -31,7 +31,7 @@ from .models.finite import LinearMDP, from_tables
 from .models.playing import play, sample
 from .models.simulator import Simulator
 from .models.switching import switching
-from .models.values import occupancy, optimal_value, policy_value
+from .models.values import occupancy, optimal_gain, optimal_value, policy_value
 from .primitives.pytrees import static
 from .results.plots import plot_final, plot_regret
 from .results.statistics import confidence_band
@@ -92,6 +92,7 @@ __all__ = [
     "interactions",
     "load",
     "occupancy",
+    "optimal_gain",
     "optimal_value",
     "pessimistic_value_iteration",
     "play",

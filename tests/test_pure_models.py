@@ -83,6 +83,18 @@ def test_values_are_exact_whether_concrete_traced_or_prepared(mdp, table, x64):
         require(jax.jit(everything)(prepared(mdp), plan, other), 2e-6)
 
 
+@each_kind
+def test_a_loop_scores_a_plan_with_ties_and_epsilon(mdp, table):
+    q = np.random.default_rng(4).integers(2, size=(H, S, A))
+    best = (q == np.where(mdp.available, q, -1).max(axis=2, keepdims=True)) & mdp.available
+    greedy, uniform = (x / x.sum(axis=2, keepdims=True) for x in (best, mdp.available))
+    visits = visits_of(mdp, table, 0.75 * greedy + 0.25 * uniform)
+    score = jax.jit(lambda *x: (lj.occupancy(*x), lj.policy_value(*x)))
+    found = score(prepared(mdp), lj.Plan.from_q(q, epsilon=0.25))
+    np.testing.assert_allclose(found[0], visits, atol=1e-6)
+    assert found[1] == pytest.approx((visits * mdp.rewards).sum(), abs=2e-6)
+
+
 def test_gradients_are_the_occupancy_and_the_policy_gradient():
     mdp, table = KINDS["factored"]
     policy = some_policy(mdp)

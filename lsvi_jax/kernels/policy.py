@@ -154,6 +154,20 @@ class GreedyPolicy:
             anywhere = _masked_mean(take(self.available, h), table)
         return mean + self.epsilon.astype(mean.dtype) * (anywhere - mean)
 
+    def spread(self, h: Array, here: Float[Array, " states"]) -> Float[Array, "actions states"]:
+        """Share each state's chance among its actions: the transpose of `average`."""
+
+        def evenly(mask: Array) -> Array:
+            return jnp.where(mask, here / total(mask.astype(here.dtype)), 0)
+
+        pairs = evenly(as_mask(take(self.best, h), self.actions))
+        if self.epsilon is None:
+            return pairs
+        anywhere = (
+            here / self.actions if self.available is None else evenly(take(self.available, h))
+        )
+        return pairs + self.epsilon.astype(here.dtype) * (anywhere - pairs)
+
 
 @pytree
 class TablePolicy:
@@ -167,6 +181,9 @@ class TablePolicy:
 
     def average(self, h: Array, table: Float[Array, "actions states"]) -> Float[Array, " states"]:
         return total(take(self.chances, h).astype(table.dtype) * table)
+
+    def spread(self, h: Array, here: Float[Array, " states"]) -> Float[Array, "actions states"]:
+        return take(self.chances, h).astype(here.dtype) * here
 
 
 Policy = GreedyPolicy | TablePolicy

@@ -1,5 +1,6 @@
 """Finite models: built from factors or from tables, checked once, then immutable."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
@@ -255,6 +256,7 @@ class LinearMDP:
         if (old := self._tables) is None:
             return _holding(parts)
         tables = LoopTables.unsolved(parts, finite_task([parts], old.task.features), old.dynamics)
+        tables = dataclasses.replace(tables, passing=is_traced(parts))
         return _holding(parts, tables.solved(parts, parts.optimal_q()))
 
     def backup(self, step: int, values: ArrayLike) -> np.ndarray:

@@ -1,7 +1,7 @@
-"""What a compiled loop reads of a finite model, and the two things that it does with that.
+"""What a compiled loop reads of a finite model, and what it does with that.
 
-It plays an episode, and it finds a policy's exact regret. The tables have the actions before the
-states, and are float32 where that is accurate enough.
+It plays an episode, and it finds a policy's regret, value or occupancy. The tables have the actions
+before the states, and are float32 where that is accurate enough.
 """
 
 import dataclasses
@@ -113,6 +113,8 @@ class LoopTables:
     initial_cdf: Float[Array, " states"]
     noise: Float[Array, ""] | None  # the standard deviation of Gaussian noise on the rewards
     bernoulli: bool = static()
+    # After `with_rewards` in a loop, reading `gaps` or `optimum` costs a solve in each turn.
+    passing: bool = static(default=False)
 
     @classmethod
     def unsolved(cls, parts: Parts, task: Task, dynamics: Any = None) -> Self:
@@ -154,6 +156,22 @@ class LoopTables:
         _, (s, a, s_next) = lax.scan(step, start, jnp.arange(horizon, dtype=jnp.int32))
         rewards = self.received(take_each(self.rewards, a, s), key)
         return Trajectory(s, a, rewards, s_next), (s, s_next)
+
+    def value(self, policy: Policy) -> Float[Array, ""]:
+        """Return V^π. As V* minus the regret, it loses no digits when compared with V*."""
+        if not self.passing:
+            return self.optimum - episode_regret(self, policy)
+        rewards = jnp.asarray(self.rewards, jnp.float32)
+        return episode_regret(dataclasses.replace(self, gaps=rewards), policy).astype(float)
+
+    def occupancy(self, policy: Policy) -> Float[Array, "steps actions states"]:
+        push = self.dynamics.pusher(self.task.features)
+
+        def step(here: Array, h: Array) -> tuple[Array, Array]:
+            pairs = policy.spread(h, here)
+            return push(h, pairs), pairs
+
+        return lax.scan(step, self.initial, jnp.arange(self.task.horizon, dtype=jnp.int32))[1]
 
     def received(self, means: Array, key: PRNGKeyArray) -> Array:
         """Return a vector of mean rewards with their noise."""

@@ -145,20 +145,22 @@ class Parts:
         q = scan(step, self.xp.zeros_like(self.initial), self.horizon, reverse=True)[1]
         return read_only(self.xp.moveaxis(q, 0, -3))
 
+    def can_follow(self, h: Any, pairs: Any) -> Any:
+        """Say which states can follow any of the marked pairs [S,A]."""
+        pairs, floor = pairs.astype(self.initial.dtype), 0
+        if self.probabilities is None:  # where signed terms cancel, rounding is all that is left
+            mixture = matvec(self._rows(self.features, h).mT, pairs.reshape(*pairs.shape[:-2], -1))
+            rounding = 1e-13 if pairs.dtype == np.float64 else 1e-5
+            floor = rounding * matvec(abs(self.at(self.factors, h)).mT, abs(mixture))
+        return self.push(h, pairs) > floor
+
     def reachable(self) -> Any:
         """Return [H,S]: whether some policy has a chance of being in a state at a step."""
-        xp, sizes = self.xp, None
-        if self.probabilities is None and (xp is jnp or _is_signed(self)):
-            sizes = self.replace(features=abs(self.features), factors=abs(self.factors))
-        rounding = 1e-13 if self.initial.dtype == np.float64 else 1e-5
-        everything = xp.ones(self.actions, bool)
+        xp, everything = self.xp, np.ones(self.actions, bool)
 
         def step(here: Any, h: Any) -> tuple[Any, Any]:
             allowed = everything if self.available is None else self.at(self.available, h)
-            pairs = xp.where(here[..., None], allowed, False).astype(self.initial.dtype)
-            # Where signed terms cancel, rounding is all that is left.
-            floor = 0 if sizes is None else rounding * sizes.push(h, pairs)
-            return self.push(h, pairs) > floor, here
+            return self.can_follow(h, here[..., None] & allowed), here
 
         reached = scan(step, self.initial > 0, self.horizon, until_fixed=self.steady)[1]
         return read_only(xp.moveaxis(reached, 0, -2))
@@ -535,6 +537,16 @@ def sum_by_state(amounts: Any, successors: Any, states: int, rank: int) -> Any:
     if namespace(amounts, successors) is np:
         return np.bincount(index.ravel(), amounts.ravel(), size).reshape(*lead, states)
     return jnp.zeros(size, amounts.dtype).at[index].add(amounts).reshape(*lead, states)
+
+
+def while_loop(
+    xp: Any, goes_on: Callable[[Any], Any], step: Callable[[Any], Any], carry: Any
+) -> Any:
+    if xp is jnp:
+        return lax.while_loop(goes_on, step, carry)
+    while goes_on(carry):
+        carry = step(carry)
+    return carry
 
 
 def scan(

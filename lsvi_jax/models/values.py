@@ -7,12 +7,15 @@ give NaN if they are invalid.
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
+from lsvi_jax.models import unending
 from lsvi_jax.models.finite import LinearMDP, require_single
-from lsvi_jax.models.parts import ROW_TOLERANCE, Parts, largest, on_step, scan
+from lsvi_jax.models.loop import LoopTables
+from lsvi_jax.models.parts import ROW_TOLERANCE, Parts, largest, on_step, scan, squeeze_steps
 from lsvi_jax.models.reading import read_array
 from lsvi_jax.models.switching import Switching
 from lsvi_jax.primitives.precision import is_traced, unshared
@@ -36,17 +39,79 @@ def _number(value: Any) -> Any:
     return value if is_traced(value) or np.ndim(value) else float(value)
 
 
-def optimal_value(mdp: LinearMDP) -> Any:
+def optimal_value(mdp: LinearMDP, *, discount: Any = None) -> Any:
     """Return V* under the start distribution: a float or, for a stack of models, an array.
 
     Args:
         mdp: a finite model, or a stack of them.
+        discount: γ in [0, 1), for the value Σ γᵗ·r_t of a stationary model that never ends. The
+            horizon is then ignored. By default the rewards of the H steps are added up. This is
+            not an agent's `discount`, which makes it forget old data.
     """
+    if discount is not None:
+        return _unending(mdp, require_finite(mdp)._checked, discount)
     if (tables := require_finite(mdp)._tables) is not None:
         return _number(tables.optimum)
     parts = mdp._checked
     q = parts.optimal_q() if is_traced(mdp) else mdp.optimal_q
     return _number((parts.initial * largest(q[..., 0, :, :])).sum(axis=-1))
+
+
+def optimal_gain(mdp: LinearMDP) -> Any:
+    """Return the best mean reward per step in the long run, under the start distribution.
+
+    The horizon is ignored. The model may be periodic, and its gain may depend on the start.
+
+    Args:
+        mdp: a stationary finite model, or a stack of them.
+    """
+    return _unending(mdp, require_finite(mdp)._checked, None)
+
+
+def _unending(mdp: LinearMDP, parts: Parts, discount: Any, table: Any = None) -> Any:
+    if not (parts.steady and parts.rewards.shape[-3] == 1):
+        raise ValueError(
+            "a value without a horizon needs a model that is the same at every step"
+            + (". Under jit only shapes show that" if is_traced(mdp) else "")
+            + ". Build it from arrays that have no axis of steps, with horizon=1 if any will do"
+        )
+    if discount is not None:
+        discount = _read_discount(discount)
+    if parts.xp is jnp or is_traced(discount):
+        parts = parts if parts.xp is jnp else parts.on_device()
+        given = jax.tree.map(lambda x: jnp.asarray(x, parts.initial.dtype), (discount, table))
+        discount, table = given
+
+    def solve(parts: Parts, table: Any) -> Any:
+        return unending.solve(parts, discount, None if table is None else table[..., 0, :, :])
+
+    width = parts.states if unending.is_small(parts) else 1
+    value = solve(parts, None) if table is None else _in_blocks(solve, parts, table, width)
+    if parts.xp is np and np.isnan(value).any():
+        remedy = "a smaller discount" if discount is not None else "optimal_value with discount="
+        cause = "some of its chances are too small for float64"
+        if not unending.is_small(parts):
+            cause = (
+                f"it is too large to be solved directly, and after {unending.most_sweeps(parts):,} "
+                "sweeps it still mixes too slowly, or its gain depends on where chance leads it"
+            )
+        raise ValueError(f"this model's value cannot be found accurately: {cause}. Use {remedy}")
+    return _number(value)
+
+
+def _read_discount(discount: Any) -> Any:
+    if np.ndim(discount := read_array("discount", discount)):
+        raise ValueError("discount must be one number. Use jax.vmap for several")
+    valid = (discount >= 0) & (discount < 1)
+    if is_traced(discount):
+        return discount * jnp.where(valid, 1, jnp.nan)
+    if not valid:
+        raise ValueError(
+            f"discount must be at least 0 and below 1, not {discount:g}. Leave it out for the sum "
+            "over the horizon, or use optimal_gain for the mean reward per step. Here it weighs "
+            "future rewards; an agent's discount= is another thing, and forgets old data"
+        )
+    return float(discount)
 
 
 def uniform_policy(mdp: LinearMDP) -> np.ndarray:
@@ -125,9 +190,9 @@ def policy_table(mdp: LinearMDP, policy: ArrayLike) -> np.ndarray:
     return parts.xp.broadcast_to(table, (parts.horizon, *table.shape[1:]))
 
 
-def _in_blocks(function: Any, parts: Parts, table: Any) -> Any:
+def _in_blocks(function: Any, parts: Parts, table: Any, width: int = 1) -> Any:
     """Return `function(parts, table)`. NumPy takes a batch of policies a few at a time."""
-    slots = 1 if parts.successors is None else parts.successors.shape[-1]
+    slots = max(width, 1 if parts.successors is None else parts.successors.shape[-1])
     size, batch = max(1, _BLOCK // (parts.states * parts.actions * slots)), table.shape[:-3]
     if parts.xp is jnp or parts.stack or math.prod(batch) <= size:
         return function(parts, table)
@@ -141,7 +206,18 @@ def _start(parts: Parts, table: Any) -> Any:
     return parts.xp.broadcast_to(parts.initial, (*(parts.stack or table.shape[:-3]), parts.states))
 
 
-def policy_value(mdp: LinearMDP, policy: Any) -> Any:
+def _in_loop(mdp: LinearMDP, policy: Any) -> bool:
+    """A run scores an agent's plan in every round, so there the model's float32 tables do it."""
+    ready = require_finite(mdp)._tables is not None
+    return ready and is_plan(policy) and is_traced(mdp) and not mdp._stack
+
+
+def _from_tables(method: Any, mdp: LinearMDP, plan: Any) -> Any:
+    plan = settled_plan(mdp.task, plan)
+    return jnp.where(plan.is_finite(), method(mdp._tables, plan.policy), jnp.nan).astype(float)
+
+
+def policy_value(mdp: LinearMDP, policy: Any, *, discount: Any = None) -> Any:
     """Return V^π under the start distribution.
 
     Concrete arguments give a float or, for a batch, an array, computed in float64. Under jit, vmap
@@ -152,12 +228,18 @@ def policy_value(mdp: LinearMDP, policy: Any) -> Any:
         mdp: a finite model, or a stack of them.
         policy: a `Plan`, or action probabilities [H,S,A] or [S,A]. A batch of those is
             [...,H,S,A] or [...,1,S,A].
+        discount: as in `optimal_value`. The policy must then be the same at every step.
     """
-    tables = require_finite(mdp)._tables
-    if tables is not None and is_plan(policy) and is_traced(mdp) and not mdp._stack:
-        plan = settled_plan(tables.task, policy)  # in a run's loop, as the run's own regret is
-        regret = jnp.where(plan.is_finite(), mdp.episode_regret(plan.policy), jnp.nan)
-        return tables.optimum - regret
+    if discount is not None:
+        parts, table = read_policy(mdp, policy)
+        if (table := squeeze_steps(table, -3)).shape[-3] > 1:
+            raise ValueError(
+                "a discounted value needs one policy for all steps, [S,A]. To follow the first "
+                "step's for ever, pass probabilities[0] or plan.probabilities[0]"
+            )
+        return _unending(mdp, parts, discount, table)
+    if _in_loop(mdp, policy):
+        return _from_tables(LoopTables.value, mdp, policy)
     return _number(_in_blocks(_value, *read_policy(mdp, policy)))
 
 
@@ -176,6 +258,8 @@ def occupancy(mdp: LinearMDP, policy: Any) -> Any:
     Its product with any table of rewards or costs, summed, is the policy's value for that table.
     The arguments are those of `policy_value`.
     """
+    if _in_loop(mdp, policy):
+        return _from_tables(LoopTables.occupancy, mdp, policy).mT
     return _in_blocks(_visits, *read_policy(mdp, policy))
 
 
