@@ -131,6 +131,47 @@ def test_an_observed_measure_chooses_and_is_stored(tmp_path, cli):
     assert "cumulative regret and lefts (higher is better)" in out
 
 
+class Paying(lj.Interaction):
+    """Pays `price` for each unit of the agent's bonus, and measures no regret."""
+
+    price: float
+
+    def init(self, agent, key, *, episodes):
+        return ()
+
+    def step(self, agent, state, key):
+        return state, {"cost": self.price * agent.bonus_scale, "reward": agent.bonus_scale}
+
+
+@pytest.mark.slow
+def test_a_family_of_interactions_is_judged_by_the_measure_named(tmp_path, played):
+    problems = {"P": [Paying(price) for price in (1.0, 2.0, 3.0, 5.0)]}
+    with pytest.raises(ValueError, match="pass measure= one of cost, reward"):
+        compare(problems)
+    assert not played
+    table = compare(problems, measure=["cost", "reward"], out=tmp_path).table
+    np.testing.assert_allclose(table["cost_final"], [30 * 4 * 0.1, 30 * 4 * 2], rtol=1e-6)
+    played.clear()
+    assert compare(problems, measure="reward", out=tmp_path).table["bonus_scale"][0] == 3
+    assert sum(played) == 30 * 2 * 4  # only the new choice is judged
+    assert "cumulative reward after 30 rounds" in lj.load(tmp_path).to_latex()
+
+
+@pytest.mark.slow
+def test_streams_with_rounds_of_different_lengths_count_their_own_steps():
+    def stream(horizon):
+        return lj.interactions.Continuing(lj.envs.river_swim(3, horizon))
+
+    study = compare({"P": (stream, {"horizon": [1, 2]})}, {"Fixed": AGENTS["Fixed"]})
+    assert (
+        study.table["steps"].tolist()
+        == lj.summary(study.results["P"])["steps"].tolist()
+        == [30, 60]
+    )
+    assert [ax.lines[0].get_xdata()[-1] for ax in study.plot().axes] == [30, 60]
+    assert "solved_at" not in study.table
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's limit of 4,096 characters")
 def test_a_path_that_is_too_long_is_refused_before_anything_runs(tmp_path, played):
     out = tmp_path.joinpath(*["x" * 19] * ((4040 - len(str(tmp_path))) // 20))
@@ -197,6 +238,7 @@ def test_a_problem_s_parameters_are_never_pooled():
         ({"selection_seeds": range(9, 10**8)}, "selection_seeds is limited to 10,000,000"),
         ({"seeds": range(10**9)}, "runs"),
         ({"measure": ["regret", "regret"]}, "distinct names"),
+        ({"measure": ["regret", "regert"]}, "on 'Dense': there is no measure 'regert'; choose"),
         ({"maximize": "yes"}, "maximize must be"),
         ({"problems": {"F": [DENSE]}}, "agent 'UCB' on 'F': a grid needs instances to choose on"),
         ({"problems": {"F": [*FAMILY, FAMILY[1]]}}, "instance 1 chooses and instance 5 judges"),

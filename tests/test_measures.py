@@ -58,7 +58,7 @@ def test_columns_that_make_no_sense_are_left_out():
         columns = STUDY.to_csv(measure=measure).splitlines()[0].split(",")
         return [name in columns for name in ("late_rate", "exponent", "solved_at")]
 
-    assert has("regret") == [True, True, True]
+    assert has("regret") == [True, True, False]  # rounds have no V*
     assert has("violation") == [True, True, False]
     assert has("test_reward") == [True, False, False]
     assert has("gap") == [False, False, False]

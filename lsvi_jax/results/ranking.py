@@ -41,7 +41,7 @@ def solved_at(curve: Curve, tolerance: float) -> np.ndarray:
         peak = episodes[excess.argmax(axis=-1)]
         known = readable & (allowed[instances, None] > 0) & ~np.isnan(regret[..., -1])
         found.append(np.where(known, np.where(peak > 0.9 * last, np.inf, peak), np.nan).ravel())
-    return np.concatenate(found).reshape(len(allowed), -1) * (curve.times[-1] / last)
+    return np.concatenate(found).reshape(len(allowed), -1)
 
 
 def _trimmed(values: np.ndarray, statistic: str) -> Callable[[np.ndarray], np.ndarray]:

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from lsvi_jax.checks import probability_level, whole_number
 from lsvi_jax.progress import progress_bar
 from lsvi_jax.results.config import vars_of
-from lsvi_jax.results.curves import Maximize, Measures, scalar_curves, side_by_side
+from lsvi_jax.results.curves import Maximize, Measures, resolve_measure, scalar_curves, side_by_side
 from lsvi_jax.runs.footprint import unchanging_code
 from lsvi_jax.studies.entries import Entry, Job, Stage, at_choice, choose, relabelled
 from lsvi_jax.studies.plan import blamed, make_jobs
@@ -91,7 +91,7 @@ def compare(
     )
     total = episodes * sum(jobs[i].runs for i in mine)
     new = [
-        _first_sweep(jobs[i], episodes, observe)
+        _first_sweep(jobs[i], episodes, observe, list(measures))
         for i in mine
         if not (folder and folder.knows(jobs[i].key))
     ]
@@ -117,11 +117,19 @@ def compare(
     return study
 
 
-def _first_sweep(job: Job, episodes: int, observe: Any) -> Request:
+def _first_sweep(job: Job, episodes: int, observe: Any, measures: list[str | None]) -> Request:
+    """Return a job's first sweep, after checking that it will record the measures."""
     stage = job.selection or job.evaluation
-    return make_request(
-        stage.env, job.agent, episodes, stage.seeds, job.grid, stage.record_at, (), observe
-    )
+    with blamed(job.key):
+        request = make_request(
+            stage.env, job.agent, episodes, stage.seeds, job.grid, stage.record_at, (), observe
+        )
+        names = ["regret", "cumulative_reward"] * request.table.problems.episodic
+        for name in measures:
+            # Without a name every measure can be shown, but a choice needs one.
+            if name not in names and (name or (job.selection and not names)):
+                resolve_measure(names + request.traced.observed, name)
+    return request
 
 
 @dataclasses.dataclass

@@ -85,9 +85,11 @@ class View(NamedTuple):
 
     @property
     def solvable(self) -> bool:
-        """Whether it has a time to solve. A problem without V* has one too, which is NaN."""
-        name = self.curves[0].measure.name
-        return name == "regret" or (name == "cumulative_reward" and self.measure is None)
+        """Whether it has episodes to solve. A model without V* has them too, as NaN."""
+        name, episodic = self.curves[0].measure.name, self.curves[0].time_unit == "episode"
+        return episodic and (
+            name == "regret" or (name, self.measure) == ("cumulative_reward", None)
+        )
 
 
 def varied(grid: Grid) -> list[str]:

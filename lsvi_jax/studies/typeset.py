@@ -100,7 +100,6 @@ def _caption(
     firsts = [view.curves[0] for view, _ in ranked]
     what = STATISTICS[statistic].capitalize()
     if statistic == "solved_at":
-        what = what.replace("episodes", either(f"{curve.time_unit}s" for curve in firsts))
         what += f" to within {100 * tolerance:g}% of the optimal value, in runs of"
     else:
         places = sorted({view.place for view, _ in ranked})
@@ -143,8 +142,10 @@ def table(views: Sequence[View], look: Look, statistic: str, level: float, toler
     for name in look.labels.keys() - known.keys():
         raise ValueError(f"labels names {name!r}, but the study has {', '.join(known)}")
     for view in [view for view in views if statistic == "solved_at" and not view.solvable]:
+        first = view.curves[0]
         raise ValueError(
-            f"solved_at is read from regret, and {view.curves[0].measure.name} has none"
+            f"solved_at is read from regret over a model's episodes, and {view.title!r} shows "
+            f"{first.measure.name} over {first.time_unit}s"
         )
     ranked = [(view, rank(view.curves, statistic, level, tolerance)) for view in views]
     columns = [["Problem" if look.transpose else "Agent", *map(look.named, agents)]]

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, cast
 
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 
 from lsvi_jax.blocks.fields import checked_value, traced_fields
 from lsvi_jax.blocks.protocol import Algorithm
-from lsvi_jax.checks import real_array, require_distinct, whole_number, whole_numbers
+from lsvi_jax.checks import real_array, require_distinct, seeds_of, whole_number, whole_numbers
 from lsvi_jax.models.prepare import Model
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.models.switching import Switching
@@ -259,15 +259,7 @@ def make_request(
     observe: Any = None,
 ) -> Request:
     episodes = whole_number("episodes", episodes)
-    if isinstance(seeds, range) and len(seeds) > MAX_RUNS:
-        seeds = len(seeds)  # refused below, before it is listed
-    if isinstance(seeds, Iterable) and getattr(seeds, "ndim", 1) and not isinstance(seeds, str):
-        seeds = whole_numbers(
-            "seeds", seeds if hasattr(seeds, "ndim") else list(seeds), 0, 2**32 - 1
-        )
-        seeds = seeds.tolist()
-    else:
-        seeds = whole_number("seeds", seeds, high=2**32)
+    seeds = seeds_of("seeds", seeds)
     if not isinstance(grid := {} if grid is None else grid, Mapping):
         raise TypeError(f"grid must map field names to values, not {grid!r:.60}")
     parameters = problem_axes(env, grid, agent.values() if isinstance(agent, Mapping) else [agent])
