@@ -6,7 +6,6 @@ import shutil
 import sys
 from pathlib import Path
 
-import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -16,6 +15,7 @@ from support import DENSE, RIVER, final, sweep
 import lsvi_jax as lj
 from lsvi_jax.cli.study_file import read_study
 from lsvi_jax.sweeps import driver
+from lsvi_jax.sweeps.engine import Engine
 
 pytestmark = pytest.mark.filterwarnings("ignore:a best value lies on the edge")
 ROOT = Path(__file__).parents[1]
@@ -92,24 +92,38 @@ def test_a_stored_study_computes_only_what_is_new(tmp_path, played):
 
 
 @pytest.mark.slow
-def test_an_edited_agent_is_redone_alone_as_the_message_says(tmp_path, played, compilations):
-    problems = {"a": DENSE, "b": FAMILY[1]}
-    before = compare(problems, out=tmp_path).table
-    edited = AGENTS | {"Fixed": lj.LSVIUCB(0.01)}
-    with pytest.raises(ValueError, match="To run only this agent again") as refusal:
-        compare(problems, edited, out=tmp_path)
+def test_an_edited_agent_is_redone_alone_as_the_message_says(tmp_path, played, monkeypatch):
+    factor = [1]
+
+    class Mine(lj.LSVIUCB):
+        @property
+        def bid(self):
+            return factor[0] * self.bonus_scale
+
+    class Bidding(Paying):
+        def step(self, agent, state, key):
+            return state, {"cost": self.price * getattr(agent, "bid", agent.bonus_scale)}
+
+    problems, agents = {"a": Bidding(1.0), "b": Bidding(2.0)}, AGENTS | {"Mine": Mine(1.0)}
+    before = compare(problems, agents, out=tmp_path).table
+    factor[0] = 3
+    with pytest.raises(ValueError, match=r"'Mine'.*To run only this agent again") as refusal:
+        compare(problems, agents, out=tmp_path)
     pattern = re.search(r"or delete (\S+)\. If", str(refusal.value))[1]
     for folder in tmp_path.glob(str(Path(pattern).relative_to(tmp_path))):
         shutil.rmtree(folder)
-    played.clear()
-    after = compare(problems, edited, out=tmp_path).table
-    assert sum(played) == 30 * 2 * 4
-    assert (after["final"] == before["final"]).tolist() == [True, False] * 2
 
-    jax.clear_caches()
-    compilations.clear()
-    compare(problems, edited, out=tmp_path)
-    assert not compilations  # so a stored agent costs a new process none either
+    compiled, compile_ = set(), Engine.compile
+
+    def noting(self):
+        compiled.update(map(type, self.table.agents))
+        return compile_(self)
+
+    monkeypatch.setattr(Engine, "compile", noting)
+    played.clear()
+    after = compare(problems, agents, out=tmp_path).table
+    assert (sum(played), compiled) == (30 * 2 * 4, {Mine})
+    np.testing.assert_allclose(after["final"] / before["final"], [1, 1, 3] * 2)
 
 
 @pytest.mark.slow
