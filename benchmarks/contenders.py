@@ -3,6 +3,7 @@
 They import what they need when called, so that a process's memory is its contender's alone.
 """
 
+import functools
 from typing import NamedTuple
 
 import harness
@@ -54,6 +55,30 @@ def numba(workload, runs):
     return numba_compiled.regret(model, workload.episodes, runs, BONUS_SCALE, RIDGE).sum(axis=1)
 
 
+def vmapped(workload, runs):
+    import jax_vmapped
+
+    model = simplex_model(*workload[:4])
+    return jax_vmapped.regret(model, workload.episodes, runs, BONUS_SCALE, RIDGE).sum(1, float)
+
+
+@functools.cache
+def _jitted_run(workload):
+    import jax
+
+    import lsvi_jax as lj
+
+    mdp, agent = _model(workload), lj.LSVIUCB(BONUS_SCALE, RIDGE)
+    return jax.jit(jax.vmap(lambda key: lj.run(mdp, agent, key, episodes=workload.episodes)))
+
+
+def run(workload, runs):
+    import jax
+
+    keys = jax.random.split(jax.random.key(0), runs)
+    return np.asarray(_jitted_run(workload)(keys)["regret"], float)[:, -1]
+
+
 def sweep(workload, runs, kind=None):
     """`lj.sweep` with its defaults, from building the model to reading the result."""
     import jax.numpy as jnp
@@ -78,7 +103,9 @@ CONTENDERS = {
     "reference": reference,
     "NumPy": numpy,
     "Numba": numba,
+    "JAX": vmapped,
     harness.RELEASE: sweep,  # in a process that imports that commit
     "outside": outside,
+    "lj.run": run,
     "lj.sweep": sweep,
 }

@@ -19,7 +19,7 @@ import numpy as np
 
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE / "yardsticks"))
-RELEASE = "79ffe99"
+RELEASE = "da2ac4e"
 _LIBRARIES = ("lsvi-jax", "jax", "jaxlib", "numpy", "numba", "distributed", "optuna")
 
 
@@ -57,7 +57,7 @@ def fresh_process():
 
 @contextlib.contextmanager
 def release_process():
-    """Yield a process in which `lsvi_jax` is the first release, taken from the git history."""
+    """Yield a process in which `lsvi_jax` is the last release, taken from the git history."""
     archive = ["git", "archive", RELEASE, "lsvi_jax"]
     files = subprocess.run(archive, cwd=HERE.parent, stdout=subprocess.PIPE, check=True).stdout
     with tempfile.TemporaryDirectory() as root, fresh_process() as process:

@@ -1,4 +1,4 @@
-"""Over a spread of shapes, time the default layout against the others and the first release."""
+"""Over a spread of shapes, time the default layout against the others and the last release."""
 
 import functools
 import sys

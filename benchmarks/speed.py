@@ -1,4 +1,4 @@
-"""Time the NumPy reference, batched NumPy, Numba, the first release and `lj.sweep`.
+"""Time the NumPy reference, batched NumPy, Numba, plain JAX, the last release and the library.
 
 Each contender has a process of its own and they take turns. The exit status is 1 if a target is
 missed or the mean regrets disagree.
@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 
 import cost
 import harness
@@ -20,16 +21,31 @@ from matplotlib.figure import Figure
 from workloads import BONUS_SCALE, RIDGE, RUNS
 from workloads import WORKLOADS as DENSE
 
-WORKLOADS = {"river": River(), **DENSE}
+# The large model's first episodes reach few of its states, which would flatter us. Fewer runs keep
+# Numba's turn under a minute.
+WORKLOADS = {"river": River(), **DENSE, "large": DENSE["large"]._replace(episodes=640)}
+FEWER_RUNS = {"large": 32}
+# What makes XLA, Numba and OpenBLAS leave out AVX-512. XLA's matrix products still use it.
+AVX2 = {
+    "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_max_isa=AVX2",
+    "NUMBA_CPU_NAME": "haswell",
+    "NUMBA_CPU_FEATURES": "",
+    "OPENBLAS_CORETYPE": "Haswell",
+}
 _OLD = importlib.metadata.version("jax").startswith("0.10.")
 # (contender, baseline): the least ratio of their speeds on each workload
 TARGETS = {
     ("lj.sweep", "NumPy"): {"small": 6, "medium": 4.5, "large": 2.5},
-    ("lj.sweep", "Numba"): {"small": 3 - _OLD, "medium": 2 - _OLD / 2, "large": 2 - _OLD / 2},
-    ("lj.sweep", harness.RELEASE): {"river": 4 - _OLD, "small": 0.9, "medium": 0.9, "large": 0.9},
+    ("lj.sweep", "Numba"): {"small": 3 - _OLD, "medium": 2 - _OLD / 2, "large": 1.5},
+    ("lj.sweep", harness.RELEASE): dict.fromkeys(WORKLOADS, 0.9),
     ("outside", "Numba"): {"small": 0.7, "medium": 0.7},
 }
-LEFT_OUT = {"river": ["Numba", "outside"], "large": ["outside"]}
+RIVER_WITHOUT_AVX512 = 1.5  # against the last release
+RUN_AGAINST_JAX = 4  # in processor time, since the two use the cores differently
+LEFT_OUT = {
+    "river": ["Numba", "JAX", "outside", "lj.run"],
+    "large": ["reference", "JAX", "outside", "lj.run"],
+}
 REFERENCE_RUNS = 2  # it plays one run at a time, so more would only take longer
 # Each varies one size of the small workload, cut to 200 episodes of 64 runs.
 SCALING = {
@@ -41,13 +57,21 @@ SCALING = {
 
 
 def _call(name, workload, runs):
+    began = time.process_time()
     seconds, regrets = harness.timed(CONTENDERS[name], workload, runs)
-    return seconds, regrets, harness.peak_mebibytes()
+    return seconds, time.process_time() - began, regrets, harness.peak_mebibytes()
 
 
 def _import(name):
     """Do the imports ahead, so that they do not count as compiling."""
-    __import__({"NumPy": "numpy_batched", "Numba": "numba_compiled"}.get(name, "lsvi_jax"))
+    yardsticks = {"NumPy": "numpy_batched", "Numba": "numba_compiled", "JAX": "jax_vmapped"}
+    __import__(yardsticks.get(name, "lsvi_jax"))
+
+
+def _vector_lanes():
+    from lsvi_jax.backends.hardware import vector_lanes
+
+    return vector_lanes()
 
 
 @contextlib.contextmanager
@@ -71,15 +95,16 @@ def compare(processes, workload, runs, repeats):
     # Only a first call compiles. One episode is enough to time that.
     short = workload._replace(episodes=1)
     first = {name: call(name, short)[0] - call(name, short)[0] for name in processes}
-    if "outside" in processes:  # its `init` may read the run's length, so a new one compiles
-        call("outside", workload)
+    for name in processes.keys() & {"JAX", "outside", "lj.run"}:  # a new length compiles again
+        call(name, workload)
     rounds = [{name: call(name, workload) for name in processes} for _ in range(repeats)]
     figures = {}
     for name in processes:
         rates = [counts[name] * workload.episodes / one[name][0] for one in rounds]
-        _, regrets, memory = rounds[-1][name]
+        *_, regrets, memory = rounds[-1][name]
         figures[name] = {
             "episodes_per_second": float(np.median(rates)),
+            "processor_seconds": float(np.median([one[name][1] for one in rounds])),
             "slowest": min(rates),
             "fastest": max(rates),
             "compile_seconds": max(first[name], 0),
@@ -103,8 +128,11 @@ def judge(report, name, figures):
         if name in targets and {one, other} <= figures.keys():
             ratio = figures[one]["episodes_per_second"] / figures[other]["episodes_per_second"]
             report.require(f"{name}: speed of {one} against {other}", ratio, least=targets[name])
+    if {"JAX", "lj.run"} <= figures.keys():
+        ratio = figures["JAX"]["processor_seconds"] / figures["lj.run"]["processor_seconds"]
+        report.require(f"{name}: speed of lj.run against JAX", ratio, least=RUN_AGAINST_JAX)
     for other in [contender for contender in figures if contender != "lj.sweep"]:
-        error = ours["regret_deviation"] * np.sqrt(1 / RUNS + 1 / figures[other]["runs"])
+        error = ours["regret_deviation"] * np.sqrt(1 / ours["runs"] + 1 / figures[other]["runs"])
         distance = abs(ours["mean_regret"] - figures[other]["mean_regret"]) / error
         report.require(f"{name}: standard errors from {other}'s regret", distance, most=4)
 
@@ -181,15 +209,23 @@ def main():
     parser.add_argument("--without", nargs="+", choices=list(CONTENDERS)[:-1], default=[])
     parser.add_argument("--no-scaling", action="store_true")
     parser.add_argument("--rlberry", metavar="PYTHON", help="an interpreter with rlberry-scool")
+    parser.add_argument("--avx2", action="store_true", help="stand in for a CPU without AVX-512")
     arguments = parser.parse_args()
+    if arguments.avx2:
+        os.environ.update(AVX2)  # for the contenders' processes
+    with harness.fresh_process() as process:
+        lanes = process.submit(_vector_lanes).result()
+    if lanes < 16:
+        TARGETS["lj.sweep", harness.RELEASE]["river"] = RIVER_WITHOUT_AVX512
     report, limits = harness.Report("speed", arguments.out), cost.machine_limits(os.cpu_count())
     found = report.figures
     found["limits"] = {"operations_per_second": limits[0], "bytes_per_second": limits[1]}
-    found["workloads"], found["cost"] = {}, {}
+    found["vector_lanes"], found["workloads"], found["cost"] = lanes, {}, {}
     for name in arguments.workloads:
         names = [x for x in CONTENDERS if x not in (*LEFT_OUT.get(name, ()), *arguments.without)]
         with _processes(names) as processes:
-            figures = compare(processes, WORKLOADS[name], RUNS, arguments.repeats)
+            runs = FEWER_RUNS.get(name, RUNS)
+            figures = compare(processes, WORKLOADS[name], runs, arguments.repeats)
         judge(report, name, figures)
         found["workloads"][name] = figures
         rate = figures["lj.sweep"]["episodes_per_second"]

@@ -1,4 +1,4 @@
-"""Time other agents, grids, families, `tune` and `expected_regret` against the first release."""
+"""Time other agents, grids, families, `tune` and `expected_regret` against the last release."""
 
 import functools
 import sys
@@ -6,7 +6,7 @@ import sys
 import harness
 
 EPISODES, RUNS = 1000, 256
-LEAST_GAIN = 1.5
+LEAST_GAIN = 0.9
 
 
 @functools.cache
