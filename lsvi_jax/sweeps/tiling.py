@@ -20,7 +20,8 @@ _CPU_TILE = 16
 _USUAL_WIDE_TILE, _WIDEST_TILE = 1024, 16384
 _MOST_LANES = 32
 # Padding a job to the usual tile may cost this much, since a program of its own would cost more.
-_COMPILE_SECONDS = 2.0
+_COMPILE_SECONDS = 1.0
+_UNNOTICED_SECONDS, _CALL_SECONDS = 0.1, 0.003
 
 
 class Job(NamedTuple):
@@ -115,20 +116,29 @@ def _usual_tile(job: Job, layout: str, backend: str) -> int:
     return 1 if layout == EAGER else _CPU_TILE
 
 
-def _is_brief(job: Job, layout: str, backend: str) -> bool:
-    """Say whether padding the job to the usual tile is quicker than compiling for it."""
+def _padding_seconds(job: Job, layout: str, backend: str, together: int) -> float:
+    """Guess the time lost by padding each group of runs that go `together` to the usual tile."""
     tile = _usual_tile(job, layout, backend)
     # The padding of a run that prints would print too.
     if job.tailored or job.size.effects or (layout == "wide" and job.count > tile):
-        return False
-    together = job.each if _shares_problem(job, layout) else job.count
+        return np.inf
     padding = -together % tile * (job.count // together)
-    return padding * job.size.loop.episodes * _run_seconds(job, layout) < _COMPILE_SECONDS
+    return padding * job.size.loop.episodes * _run_seconds(job, layout)
 
 
-def _shares_problem(job: Job, layout: str) -> bool:
-    enough = {"wide": 4096, "lanes": 16}.get(layout, 8)
-    return job.each >= min(enough, job.count) or (job.run.simulated and not job.stacked)
+def _is_brief(job: Job, layout: str, backend: str) -> bool:
+    """Say whether padding the job to the usual tile is quicker than compiling for it."""
+    together = job.each if _shares_problem(job, layout, backend) else job.count
+    return _padding_seconds(job, layout, backend, together) < _COMPILE_SECONDS
+
+
+def _shares_problem(job: Job, layout: str, backend: str) -> bool:
+    """Say whether each tile should have one problem, which it then reads once for all its runs."""
+    enough = {"wide": 4096, "lanes": _usual_tile(job, layout, backend) * 3 // 4}.get(layout, 8)
+    if job.each >= min(enough, job.count) or (job.run.simulated and not job.stacked):
+        return True
+    calls = job.count // job.each * _CALL_SECONDS
+    return _padding_seconds(job, layout, backend, job.each) + calls < _UNNOTICED_SECONDS
 
 
 def choose_tiling(
@@ -142,7 +152,7 @@ def choose_tiling(
         layout = "wide"
     elif layout is None and not _is_brief(job, layout := _cpu_layout(job, None), "cpu"):
         layout = _cpu_layout(job, machine.threads * machine.devices * machine.workers)
-    shared = _shares_problem(job, layout)
+    shared = _shares_problem(job, layout, machine.backend)
 
     stops = 1 << max(0, (2**13 // size.record).bit_length() - 1)
     if layout in ("wide", EAGER):
