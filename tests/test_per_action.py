@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import history, sweep
+from algorithms import PlainUCB
+from support import history, laid_out, sweep
 
 import lsvi_jax as lj
 from lsvi_jax import reference
@@ -147,3 +148,21 @@ def test_a_sweep_acts_on_the_reference_s_q(layout, every):
         for k in range(0, 300, 20):
             rows = q_of(history(run, k))[range(H), run["states"][k]]
             assert (rows[range(H), run["actions"][k]] > rows.max(axis=1) - 1e-4).all()
+
+
+class Mixing(PlainUCB):
+    """It learns from features that are no longer e_a ⊗ ψ."""
+
+    def update(self, task, data, trajectory, plan):
+        return data.add(task, trajectory._replace(states=trajectory.states + 0.1))
+
+
+def test_an_algorithm_that_changes_the_features_gets_one_block_and_the_others_keep_theirs():
+    env = idle(lj.features.from_function(lambda x: jnp.ones(2), 3))
+
+    def state(agent):
+        return laid_out(env, agent, 4, 1)[0].footprint(0, 0).loop.state
+
+    assert "agent.played" in state(PlainUCB())
+    assert "agent.played" not in state(Mixing())
+    assert not sweep(env, Mixing(), episodes=4, seeds=1, layout="plain")["failed"].any()

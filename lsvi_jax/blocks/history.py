@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, Self
 
 import jax
@@ -20,6 +21,10 @@ from lsvi_jax.primitives.precision import is_traced
 from lsvi_jax.primitives.products import grouped_sums, most_of_any_run, vecmat
 from lsvi_jax.primitives.pytrees import pytree, static
 from lsvi_jax.task import Task, Trajectory
+
+# While a run is rehearsed: what to tell of each trajectory that goes into per-action blocks.
+on_per_action_data: ContextVar[Callable[[Trajectory], None] | None]
+on_per_action_data = ContextVar("on_per_action_data", default=None)
 
 
 @pytree
@@ -131,6 +136,8 @@ class HistoryRegression(FeatureRegression):
         phi, block = _of_actions(seen.states, seen.actions), self.taken.shape[3]
         (rows, whole), psi, which = as_rows(jnp.asarray(seen.next_states), block), phi, None
         if self.played is not None:
+            if (listener := on_per_action_data.get()) is not None:
+                listener(seen)
             which = jnp.asarray(seen.actions, jnp.int32)
             psi = _of_actions(phi.reshape(len(phi), -1, block), which)
             whole &= (phi == spread(psi, which, phi.shape[1])).all()

@@ -22,8 +22,8 @@ from lsvi_jax.primitives.precision import float64_scope
 from lsvi_jax.primitives.pytrees import by_path, nbytes, signature, with_keys
 from lsvi_jax.runs import episodes
 from lsvi_jax.runs.interaction import Rounds, Run, models_in
-from lsvi_jax.runs.loop import Loop, named, rules_of
-from lsvi_jax.runs.mistakes import rehearse
+from lsvi_jax.runs.loop import Loop, named, opened, rules_of
+from lsvi_jax.runs.mistakes import alters_features, rehearse
 
 
 class Footprint(NamedTuple):
@@ -77,7 +77,7 @@ def footprint(run: Run, keep: frozenset[str], length: int) -> Footprint:
 
 def _measured(run: Run, keep: frozenset[str], length: int, own: bool) -> Footprint:
     def one_round(run: Run, k: jax.Array) -> dict[str, Any]:
-        run, rules = with_keys(run), rules_of(run)
+        run, rules = opened(run, one_block), rules_of(run)
         first = rules.start(run, length)
         # Behind the barrier a value that is read from the state differs from one made afresh.
         state, played = rules.play(run, lax.optimization_barrier(first), k)
@@ -93,13 +93,14 @@ def _measured(run: Run, keep: frozenset[str], length: int, own: bool) -> Footpri
         }
 
     def parts() -> dict[str, str]:
-        digest, found = digested(lambda run, k: rehearse(with_keys(run), length, k), run, k)
+        digest, found = digested(lambda run, k: rehearse(opened(run, one_block), length, k), run, k)
         results = iter(digest.results.values())
         return {name: hashed(*(next(results) for _ in x)) for name, x in found.items()}
 
-    k = jax.ShapeDtypeStruct((), np.int32)
+    k, one_block = jax.ShapeDtypeStruct((), np.int32), False
     with float64_scope(), jax.disable_jit(False), edition(object() if own else None):
         try:
+            one_block = _needs_one_block(run, length, k)
             digest, found = digested(one_round, run, k)
         except Exception:
             parts()  # names the method at fault, if it can
@@ -114,7 +115,7 @@ def _measured(run: Run, keep: frozenset[str], length: int, own: bool) -> Footpri
     kept, observed, finals = (found.get(name, {}) for name in ("kept", "observed", "finals"))
     for name in observed.keys() & {*found["of_state"], *kept, *finals, "regret"}:
         raise ValueError(f"a result has its own {name!r}, so the observer needs another name")
-    loop = Loop(length, keep, found["state"], found["of_state"], kept | observed, finals)
+    loop = Loop(length, keep, found["state"], found["of_state"], kept | observed, finals, one_block)
     totals = None
     if "totals" in found:
         totals, observed = tuple(found["totals"]), found["of_state"]
@@ -125,6 +126,18 @@ def _measured(run: Run, keep: frozenset[str], length: int, own: bool) -> Footpri
         plan=max(nbytes(found.get("plan")), 4 * tables),
         record=nbytes((loop.of_state, loop.of_episode)),
     )
+
+
+def _needs_one_block(run: Run, length: int, k: Any) -> bool:
+    """Features that a user's agent has changed may no longer give each action its own block."""
+    if not episodes.is_episodic(run.env) or run.env.env.task.action_dim is None:
+        return False
+    found = []
+    if not _is_built_in(jax.tree.structure(run.agent)):
+        jax.eval_shape(
+            lambda run, k: found.append(alters_features(with_keys(run), length, k)), run, k
+        )
+    return any(found)
 
 
 class _Identity:

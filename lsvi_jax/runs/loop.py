@@ -3,6 +3,7 @@
 Between stretches a run's state is a dict of named arrays, which is also how a checkpoint holds it.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ from lsvi_jax.primitives.indexing import put, take
 from lsvi_jax.primitives.pytrees import by_path, is_key, with_keys
 from lsvi_jax.runs import episodes, interaction
 from lsvi_jax.runs.interaction import Records, Rounds, Run
+from lsvi_jax.task import Task
 
 Named = dict[str, Any]
 
@@ -28,6 +30,15 @@ def named(state: Any) -> Named:
     return {name: jax.random.key_data(x) if is_key(x) else x for name, x in by_path(state).items()}
 
 
+def opened(run: Run, one_block: bool) -> Run:
+    """Return a run's inputs as its own code sees them. `one_block` hides per-action features."""
+
+    def general(x: Any) -> Any:
+        return dataclasses.replace(x, action_dim=None) if one_block and isinstance(x, Task) else x
+
+    return jax.tree.map(general, with_keys(run), is_leaf=lambda x: isinstance(x, Task))
+
+
 class Loop(NamedTuple):
     """A run's functions. The dicts hold shapes, as `footprint` found them."""
 
@@ -37,10 +48,11 @@ class Loop(NamedTuple):
     of_state: Records  # what is recorded of the state after a round
     of_episode: Records  # and of the round itself
     finals: Records
+    one_block: bool
 
     def start(self, run: Run) -> Named:
         """Return the state before the first round."""
-        first = named(rules_of(run).start(with_keys(run), self.episodes))
+        first = named(rules_of(run).start(opened(run, self.one_block), self.episodes))
         return {k: first[k] if k in first else _zeros(x) for k, x in self.state.items()}
 
     def advance(
@@ -50,7 +62,7 @@ class Loop(NamedTuple):
 
         `stretch` is (stops, edges). It is traced, so one compilation serves every length.
         """
-        (stops, edges), run, rules = stretch, with_keys(run), rules_of(run)
+        (stops, edges), run, rules = stretch, opened(run, self.one_block), rules_of(run)
         blank = jax.tree.map(_zeros, self.of_episode)
 
         def one_round(k: Array, last: Array, state: Any, noted: Records) -> tuple[Any, Records]:
@@ -77,7 +89,7 @@ class Loop(NamedTuple):
 
     def finish(self, run: Run, arrays: Named, done: Array) -> tuple[Named, Records]:
         """Return what is kept of the plan made from all the data."""
-        run = with_keys(run)
+        run = opened(run, self.one_block)
         return {}, episodes.final_records(run, self._restored(run, arrays), done, self.keep)
 
     def _restored(self, run: Run, arrays: Named) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from lsvi_jax.blocks.history import on_per_action_data
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import Algorithm, overrides
 from lsvi_jax.primitives.pytrees import by_path
@@ -163,6 +164,22 @@ def rehearse(run: Run, length: int, first: jax.Array) -> Parts:
     else:
         parts |= _rehearse_interaction(run, length)
     return OrderedDict((name, jax.tree.leaves(x)) for name, x in parts.items())
+
+
+def alters_features(run: Run, length: int, first: jax.Array) -> bool:
+    """Say whether an agent may give a regression other per-action features than it was shown."""
+    model, learnt = run.env.env, []
+    key = episodes.episode_key(run, first, planning=True)
+    state = as_arrays(run.agent.init(model.task, episodes=length))
+    plan = run.agent.plan(model.task, state, key).settled(model.task)
+    shown, token = model.play(plan.act, key)[0], on_per_action_data.set(learnt.append)
+    try:
+        run.agent.update(model.task, state, shown, plan)
+    finally:
+        on_per_action_data.reset(token)
+    return any(
+        x.states is not shown.states or x.next_states is not shown.next_states for x in learnt
+    )
 
 
 def _rehearse_agent(run: Run, length: int, first: jax.Array) -> dict[str, Any]:
