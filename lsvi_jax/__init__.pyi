@@ -44,7 +44,7 @@ from .studies.study import Study
 from .sweeps.contract import check_algorithm
 from .sweeps.run import run
 from .sweeps.sweep import sweep
-from .task import Trajectory
+from .task import Task, Trajectory
 from .tuning.estimator import RegretEstimate
 from .tuning.gradient import estimate_regret, expected_regret
 from .tuning.result import Tuning
@@ -74,6 +74,7 @@ __all__ = [
     "Ridge",
     "Simulator",
     "Study",
+    "Task",
     "Trajectory",
     "Tuning",
     "backward_pass",

@@ -99,6 +99,10 @@ class Trajectory(_Steps):
         vars(self).update(extras)
         return self
 
+    def replace(self, **changes: Any) -> Self:
+        """Return a copy with some arrays changed, such as costs in the place of the rewards."""
+        return self._replace(**changes)
+
     def _replace(self, /, **changes: Any) -> Self:  # pyright: ignore[reportIncompatibleMethodOverride]
         return type(self)(**self._asdict() | vars(self) | changes)
 
