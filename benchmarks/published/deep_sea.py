@@ -4,7 +4,6 @@ A run has solved a size once the share of its episodes that missed the treasure 
 Run this file itself for PSRL on all the sizes, with one run of each, as bsuite has.
 """
 
-import math
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
@@ -59,8 +58,8 @@ def score_of(name, needed, sizes):
     """Return the mean share of `sizes` that are solved in time. One that was not run is not."""
     solved = [x < 2**size + 100 for size, x in needed.items()]
     score, runs = sum(map(np.mean, solved)) / len(sizes), sum(map(len, solved))
-    accepted = (0.9, 1) if name == "LSVI-UCB" else None
-    return Row(f"{name}: score on {len(sizes)} sizes", None, score, *[math.nan] * 2, runs, accepted)
+    expected = (0.9, 1) if name == "LSVI-UCB" else None
+    return Row(f"{name}: score on {len(sizes)} sizes", score, runs, expected=expected)
 
 
 def run(short, ax):

@@ -5,7 +5,6 @@ Run this file itself for the longer lock, or the lock of images. See docs/learne
 
 import argparse
 import dataclasses
-import math
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,8 @@ from scipy import stats
 
 import lsvi_jax as lj
 
-PUBLISHED = {6: 3_120, 12: 19_800, 25: 132_500}  # BRIEE's episodes to solve, by horizon
+# BRIEE is another method, so its figure is no target. It is the time allowed at H = 12.
+BRIEE_EPISODES = 19_800
 TEST_EPISODES, IN_A_ROW = 20, 5
 TEST_EVERY = 50  # times H: the episodes in one of BRIEE's rounds
 
@@ -107,7 +107,7 @@ def rewards_in_tests(lock, agent, episodes, seeds):
     return lj.sweep(lock, agent, episodes=episodes, seeds=seeds, **options)["test_reward"]
 
 
-def rows_of(what, rewards, published=None, most=math.inf, least_share=0.0):
+def rows_of(what, rewards, most=None, least_share=None):
     """Return the median of the episodes to solve, and the share of seeds that solved the lock."""
     episodes = episodes_to_solve(rewards)
     seeds, solved = len(episodes), int(np.isfinite(episodes).sum())
@@ -115,8 +115,8 @@ def rows_of(what, rewards, published=None, most=math.inf, least_share=0.0):
     share = stats.binomtest(solved, seeds).proportion_ci()
     within = f"{what}: solved within {int(rewards['episode'][-1]):,}"
     return [
-        Row(f"{what}: median", published, np.median(episodes), *middle, seeds, (0, most)),
-        Row(within, None, solved / seeds, *share, seeds, (least_share, 1)),
+        Row(f"{what}: median", np.median(episodes), seeds, *middle, expected=most and (0, most)),
+        Row(within, solved / seeds, seeds, *share, expected=least_share and (least_share, 1)),
     ]
 
 
@@ -131,13 +131,13 @@ def draw(ax, curves):
 
 def run(short, ax):
     rewards = rewards_in_tests(lj.envs.rotated_lock(6), lj.DecoderUCB(), 7_200, 4)
-    rows = rows_of("H = 6, learned", rewards, PUBLISHED[6], most=7_200)
+    rows = rows_of("H = 6, learned", rewards, most=7_200)
     if short:
         draw(ax, {"learned": rewards})
         return rows
     lock = lj.envs.rotated_lock(12)
-    curves = {"learned": rewards_in_tests(lock, lj.DecoderUCB(), PUBLISHED[12], 16)}
-    rows += rows_of("H = 12, learned", curves["learned"], PUBLISHED[12], least_share=0.9)
+    curves = {"learned": rewards_in_tests(lock, lj.DecoderUCB(), BRIEE_EPISODES, 16)}
+    rows += rows_of("H = 12, learned", curves["learned"], least_share=0.9)
     for name, model, agent in [
         ("true features", revealed(lock), Given()),
         ("clustering", lock, Clustering()),

@@ -4,8 +4,7 @@ import math
 
 import jax
 import numpy as np
-from rows import Row, draw_rows, first_episode, mean_of
-from scipy import stats
+from rows import Published, Row, draw_rows, first_episode, mean_of
 
 import lsvi_jax as lj
 
@@ -19,8 +18,11 @@ def chains(size, count):
     states, transitions = np.arange(size), np.zeros((size, 2, size))
     transitions[states, :, np.maximum(states - 1, 0)] = 1, 1 / size
     transitions[states, 1, np.minimum(states + 1, size - 1)] = 1 - 1 / size
-    rewards = np.outer(states == size - 1, np.ones(2))
-    q = lj.from_tables(transitions, rewards, horizon=size).optimal_q
+    # Only the last step pays. Paying at every step would give the same runs but a Q* of up to N in
+    # states that cannot be reached, which would shrink the basis's useful direction.
+    rewards = np.zeros((size, size, 2))
+    rewards[-1, -1] = 1
+    q = lj.from_tables(transitions, rewards).optimal_q
     for seed in range(count):
         span, basis = np.random.default_rng(seed).normal(size=(2, q.size, DIM))
         span[:, 0], span[:, 1], basis[:, 0] = 1, q.ravel(), 1
@@ -54,14 +56,13 @@ def run(short, ax):
         )
         needed = first_episode(result["cumulative_reward"].values >= 10).ravel()
         what = f"N = {size}: episodes until 10 rewards"
-        rows.append(mean_of(what, np.minimum(needed, episodes), PUBLISHED[size]))
-        median = stats.quantile_test(needed).confidence_interval()
-        notes.append(Row(f"N = {size}: their median", None, np.median(needed), *median, count))
+        published = Published(PUBLISHED[size], precision=5)
+        rows.append(mean_of(what, np.minimum(needed, episodes), published))
         what = f"N = {size}: runs cut off at {episodes} episodes"
-        notes.append(Row(what, None, np.isinf(needed).sum(), math.nan, math.nan, count))
+        notes.append(Row(what, np.isinf(needed).sum(), count))
         if size == 100:
             error, what = largest_error(family[0], 1000), "N = 100: largest error of Q"
-            notes.append(Row(what, None, error, math.nan, math.nan, 1, accepted=(0, 0.001 * size)))
-    draw_rows(ax, list(counts), rows, "published, read from a plot")
+            notes.append(Row(what, error, 1, expected=(0, 0.001 * size)))
+    draw_rows(ax, list(counts), {"RLSVI": rows})
     ax.set(xlabel="length of the chain", ylabel="episodes until 10 rewards")
     return rows + notes

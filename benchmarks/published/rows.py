@@ -1,4 +1,4 @@
-"""What a reproduction reports."""
+"""What a reproduction reports, and when it agrees with the published figure."""
 
 import math
 from typing import NamedTuple
@@ -6,31 +6,50 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
+# Three standard errors of a normal law. With two, some of the forty rows would fail by chance.
+LEVEL = 0.9973
+
+
+class Published(NamedTuple):
+    value: float
+    error: float = 0.0  # its standard error, if that was published
+    runs: float = math.inf  # or else its runs, which are taken to vary as ours do
+    precision: float = 0.0  # how far off a reading from a plot may be
+
 
 class Row(NamedTuple):
     what: str
-    published: float | None
     ours: float
-    low: float  # of the 95% interval
-    high: float
     runs: int
-    # A loose range that only a fault should leave; by default a factor of 2 around `published`.
-    accepted: tuple[float, float] | None = None
+    low: float = math.nan  # of our 95% interval
+    high: float = math.nan
+    published: float | None = None
+    margin: float = math.nan  # the largest gap from it that counts as agreement
+    # What ours must lie in where nothing was published, or where the docs report a disagreement.
+    expected: tuple[float, float] | None = None
 
-    def limits(self):
-        usual = (self.published / 2, self.published * 2) if self.published else (0, math.inf)
-        return self.accepted or usual
+    @property
+    def verdict(self):
+        if math.isnan(self.ours):
+            return "FAILS"
+        if self.published is not None and abs(self.ours - self.published) <= self.margin:
+            return "agrees"
+        if self.expected and self.expected[0] <= self.ours <= self.expected[1]:
+            return "as expected" if self.published is None else "disagrees"
+        return "-" if self.published is None and not self.expected else "FAILS"
 
-    def is_accepted(self):
-        low, high = self.limits()
-        return low <= self.ours <= high
 
-
-def mean_of(what, samples, published=None, accepted=None):
-    """Return the row for a mean over runs, with Student's t interval."""
+def mean_of(what, samples, published=None, expected=None):
+    """Return the row for a mean over independent runs, with Student's t interval."""
     samples = np.ravel(samples).astype(float)
-    mean, half = samples.mean(), stats.sem(samples) * stats.t.ppf(0.975, len(samples) - 1)
-    return Row(what, published, mean, mean - half, mean + half, len(samples), accepted)
+    runs, mean, variance = len(samples), samples.mean(), samples.var(ddof=1)
+    half = stats.t.ppf(0.975, runs - 1) * math.sqrt(variance / runs)
+    row = Row(what, mean, runs, mean - half, mean + half, expected=expected)
+    if published is None:
+        return row
+    joint = math.sqrt(variance / runs + variance / published.runs + published.error**2)
+    margin = max(stats.t.ppf((1 + LEVEL) / 2, runs - 1) * joint, published.precision)
+    return row._replace(published=published.value, margin=margin)
 
 
 def first_episode(happened):
@@ -38,10 +57,12 @@ def first_episode(happened):
     return np.where(happened.any(axis=-1), happened.argmax(axis=-1) + 1, np.inf)
 
 
-def draw_rows(ax, x, rows, label):
-    """Draw our means with their intervals, and the published values."""
-    ours, halves = [row.ours for row in rows], [row.high - row.ours for row in rows]
-    ax.errorbar(x, ours, halves, fmt="o-", capsize=3, label="ours, with a 95% interval")
-    ax.plot(x, [row.published for row in rows], "kx", markersize=9, label=label, zorder=3)
-    ax.set(xlim=(0, None), ylim=(0, None))
+def draw_rows(ax, x, series):
+    """Draw each named list of rows: our means with their intervals, and the published values."""
+    for (name, rows), style in zip(series.items(), ("o-", "s--", "^:"), strict=False):
+        ours, halves = [row.ours for row in rows], [row.high - row.ours for row in rows]
+        ax.errorbar(x, ours, halves, fmt=style, markersize=4, capsize=3, label=name)
+    published = [row.published for rows in series.values() for row in rows]
+    ax.plot(list(x) * len(series), published, "kx", markersize=9, label="published", zorder=3)
+    ax.set_ylim(0, None)
     ax.legend()

@@ -6,7 +6,7 @@ The algorithm is not part of the library. It is written here, on the public prot
 import jax
 import jax.numpy as jnp
 import numpy as np
-from rows import draw_rows, mean_of
+from rows import Published, draw_rows, mean_of
 
 import lsvi_jax as lj
 
@@ -70,9 +70,12 @@ def run(short, ax):
         model, agent, episodes=stops[-1], seeds=seeds, record_at=stops, progress=False
     )
     regret = PUBLISHED_VALUE * result["episode"] - result["cumulative_reward"]
-    rows = [
-        mean_of(f"regret after {k} episodes", regret.sel(episode=k), PUBLISHED[k]) for k in stops
-    ]
-    draw_rows(ax, stops, rows, "published, read from a plot")
+    rows = []
+    for k in stops:
+        published = Published(PUBLISHED[k], precision=500)
+        # Ours is known to fall up to 3% short after the first of these.
+        known = None if k == 10_000 else (0.96 * published.value, published.value)
+        rows.append(mean_of(f"regret after {k} episodes", regret.sel(episode=k), published, known))
+    draw_rows(ax, stops, {"UCRL-VTR": rows})
     ax.set(xlabel="episode", ylabel="regret against the rewards received")
     return rows
