@@ -85,10 +85,9 @@ class POWERS(OPPO):
 
 
 def run(short, ax):
-    agents, stops = {"OPPO": OPPO(), "POWERS": POWERS()}, STOPS
-    seeds = 16 if short else 100
+    agents, seeds = {"OPPO": OPPO(), "POWERS": POWERS()}, 16 if short else 100
     result = lj.sweep(
-        line(), agents, episodes=stops[-1], seeds=seeds, record_at=stops, progress=False
+        line(), agents, episodes=STOPS[-1], seeds=seeds, record_at=STOPS, progress=False
     )
     series = {
         name: [
@@ -97,10 +96,10 @@ def run(short, ax):
                 result["cumulative_reward"].sel(agent=name, episode=k),
                 Published(*published),
             )
-            for k, published in zip(stops, PUBLISHED[name], strict=False)
+            for k, published in zip(STOPS, PUBLISHED[name], strict=True)
         ]
         for name in agents
     }
-    draw_rows(ax, stops, series)
+    draw_rows(ax, STOPS, series)
     ax.set(xlabel="episode", ylabel="total reward")
     return [row for rows in series.values() for row in rows]
