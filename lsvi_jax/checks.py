@@ -113,3 +113,8 @@ def probability_level(name: str, value: Any) -> float:
 def seeded(seed: Any) -> np.random.Generator:
     """Return the generator of a checked seed."""
     return np.random.default_rng(whole_number("seed", seed, 0, 2**32 - 1))
+
+
+def as_vector(array: np.ndarray, length: int) -> np.ndarray:
+    """Flatten a row or a column of this length, as MATLAB holds a vector."""
+    return array.ravel() if array.shape in ((1, length), (length, 1)) else array

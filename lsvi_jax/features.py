@@ -16,8 +16,7 @@ from jaxtyping import Array, Float
 from numpy.typing import ArrayLike
 
 from lsvi_jax.backends.internals import is_tracer
-from lsvi_jax.checks import real_array, real_number, seeded, whole_number
-from lsvi_jax.models.reading import as_vector
+from lsvi_jax.checks import as_vector, real_array, real_number, seeded, whole_number
 
 __all__ = ["from_function", "one_hot", "radial_basis", "random_fourier"]
 
@@ -102,7 +101,12 @@ def _unit_box(low: ArrayLike, high: ArrayLike) -> tuple[Callable[[Any], Array], 
 
 
 def one_hot(states: int, actions: int) -> FeatureMap:
-    """One coordinate for each action in each state 0 … states − 1. Other states give NaN."""
+    """One coordinate for each action in each state 0 … states − 1. Other states give NaN.
+
+    Args:
+        states: the number of states.
+        actions: the number of actions.
+    """
     states = whole_number("states", states, high=_MAX_SIZE)
 
     def vector(state: Any) -> Array:
@@ -120,6 +124,8 @@ def radial_basis(
     """Gaussian bumps on a grid over the box from `low` to `high`, scaled to unit length.
 
     Args:
+        low, high: the least and the greatest value of each coordinate of a state.
+        actions: the number of actions.
         centres: the grid's points along every coordinate, or along each. 1 ignores a coordinate.
         width: a bump's standard deviation, as a multiple of the grid's spacing.
     """
@@ -157,6 +163,8 @@ def random_fourier(
     """Sines and cosines whose inner products approach a Gaussian kernel (Rahimi and Recht, 2007).
 
     Args:
+        low, high: the least and the greatest value of each coordinate of a state.
+        actions: the number of actions.
         size: the number of features for each action, which must be even.
         width: the kernel's standard deviation, as a share of the box from `low` to `high`.
         seed: fixes the frequencies.
@@ -181,6 +189,8 @@ def from_function(
     """The flattened result of any pure JAX `function(state)`, such as a frozen network.
 
     Args:
+        function: from a state to an array.
+        actions: the number of actions.
         max_norm: divide by this, which keeps linear relations; only a longer vector is shrunk
             further. By default every vector but zero is scaled to unit length.
     """

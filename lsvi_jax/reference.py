@@ -14,7 +14,7 @@ __all__ = ["History", "greedy_policy", "q_values", "regret", "run"]
 
 
 class History(NamedTuple):
-    """Finished episodes; each field is [episodes, H]."""
+    """Finished episodes: `states`, `actions`, `rewards` and `next_states`, each [episodes, H]."""
 
     states: np.ndarray
     actions: np.ndarray
@@ -35,9 +35,15 @@ def q_values(
 ) -> np.ndarray:
     """Return the plan Q, [H,S,A].
 
-    `bonus_scale` and `cap` (by default H) may have a value for each step. `pooled` fits each step
-    on the data of all. `perturbations` [H,M,d] are added to the weights, and Q takes the best.
-    Q is −inf where `available`, [S,A] or [H,S,A], is false.
+    Args:
+        features: φ, [S,A,d] or [H,S,A,d].
+        history: the episodes so far.
+        bonus_scale: β; it may have a value for each step.
+        ridge: Σ starts at ridge·I.
+        cap: the upper limit of Q, by default H; it may have a value for each step.
+        pooled: fit each step on the data of all.
+        perturbations: [H,M,d]. They are added to the weights, and Q takes the best.
+        available: [S,A] or [H,S,A]. Q is −inf where it is false.
     """
     features = np.asarray(features, np.float64)
     states, actions, rewards, next_states = map(np.asarray, history)
@@ -62,9 +68,12 @@ def q_values(
 
 
 def greedy_policy(q: np.ndarray, *, reward_size: float = 1.0, epsilon: float = 0.0) -> np.ndarray:
-    """Return action probabilities [H,S,A]: uniform within 1e-6·H·reward_size of the best Q.
+    """Return action probabilities [H,S,A]: uniform over the best actions.
 
-    With chance `epsilon` the action is instead uniform over those whose Q is not −inf.
+    Args:
+        q: a plan, [H,S,A].
+        reward_size: an action within 1e-6·H·reward_size of the best ties with it.
+        epsilon: the chance that the action is instead uniform over those whose Q is not −inf.
     """
     best = q >= q.max(axis=2, keepdims=True) - 1e-6 * len(q) * reward_size
     allowed = q > -np.inf
@@ -79,7 +88,13 @@ def _in_force(model: Any, finished: int) -> Any:
 
 
 def regret(model: Any, policy: np.ndarray, *, finished: int = 0) -> float:
-    """Return V* − V^π under the start distribution, in the episode after `finished` others."""
+    """Return V* − V^π under the start distribution.
+
+    Args:
+        model: a finite or a switching model.
+        policy: action probabilities [H,S,A].
+        finished: the episodes played before, which decide the model in force.
+    """
     model = _in_force(model, finished)
     best = followed = np.zeros(len(model.initial))
     for h in reversed(range(len(policy))):
@@ -93,8 +108,11 @@ def run(
 ) -> tuple[np.ndarray, History]:
     """Run LSVI-UCB once. Return the cumulative regret after each episode, and the history.
 
-    The model must have `transition_factors` [H,d,S]. The draws are NumPy's, so a run matches the
-    library's in distribution only.
+    Args:
+        model: it must have `transition_factors` [H,d,S].
+        episodes: the length of the run.
+        bonus_scale, ridge: as in `q_values`.
+        seed: of NumPy's draws, so a run matches the library's in distribution only.
     """
     rng = np.random.default_rng(seed)
     means = np.array([one.rewards for one in getattr(model, "models", [model])])

@@ -14,7 +14,14 @@ from lsvi_jax.primitives.pytrees import pytree, static
 
 @pytree
 class Task:
-    """All that an agent is told about a problem."""
+    """All that an agent is told about a problem. A model has one as its `task`.
+
+    Attributes:
+        horizon, actions, dim: the numbers of steps, actions and features.
+        states: the number of states, or None for a simulator.
+        stationary: whether the problem is the same at every step.
+        max_reward: the largest mean reward, or 1 if that is more.
+    """
 
     features: FeatureTable | None  # None for one-hot features and for simulators
     available: Bool[Array, "steps actions states"] | None  # None if all are, and for simulators
@@ -40,14 +47,14 @@ class Task:
         return self.states is not None and self.features is None
 
     def features_at(self, step: ArrayLike) -> Float[Array, "states actions dim"]:
-        """Return a finite model's φ. One-hot features are built here, so avoid large ones."""
+        """Return a finite model's φ at `step`. One-hot features are built, so avoid large ones."""
         states = self._require_states("features_at")
         if self.features is None:
             return jnp.eye(self.dim, dtype=float).reshape(states, self.actions, self.dim)
         return take(unshared(self.features.rows), step).swapaxes(0, 1)
 
     def available_at(self, step: ArrayLike) -> Bool[Array, "states actions"]:
-        """Return which actions a finite model allows."""
+        """Return which actions a finite model allows at `step`."""
         shape = self._require_states("available_at"), self.actions
         return jnp.ones(shape, bool) if self.available is None else take(self.available, step).T
 
@@ -83,7 +90,8 @@ class Trajectory(_Steps):
     """One episode: `states`, `actions`, `rewards` and `next_states`, each with H rows.
 
     From a simulator, a state is seen as its features, [A,d], which are zero once the episode has
-    ended. A simulator that has a mask or observations also fills the attributes below.
+    ended. A simulator that has a mask or observations also fills `extras`, the attributes
+    `next_available`, `observations` and `next_observations`.
     """
 
     next_available: Bool[Array, "steps actions"] | None = None
@@ -100,7 +108,7 @@ class Trajectory(_Steps):
         return self
 
     def replace(self, **changes: Any) -> Self:
-        """Return a copy with some arrays changed, such as costs in the place of the rewards."""
+        """Return a copy with `changes`, such as costs in the place of the `rewards`."""
         return self._replace(**changes)
 
     def _replace(self, /, **changes: Any) -> Self:  # pyright: ignore[reportIncompatibleMethodOverride]

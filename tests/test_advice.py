@@ -86,3 +86,10 @@ def test_tqdm_disable_is_obeyed(monkeypatch):
     monkeypatch.setenv("TQDM_DISABLE", "1")
     code = "from lsvi_jax.progress import *; progress_bar(True, total=1, unit='runs').close()"
     assert finish(python("-c", code)) == ("", "")
+
+
+def test_a_discount_in_a_stream_is_not_taken_for_one_of_the_rewards():
+    stream, forgetful = lj.interactions.Continuing(RIVER), lj.LSVIUCB(discount=0.99)
+    assert "forget old data" in advice(stream, forgetful)
+    assert "LSCVIUCB(lookahead=" in advice(stream, lj.EpsilonGreedy(), discount=[0.9, 1])
+    assert advice(RIVER, forgetful) == advice(stream, U) == advice(stream, U, discount=[1]) == ""

@@ -37,6 +37,25 @@ def test_it_passes_the_check_and_can_be_tuned(name):
     tuned = lj.tune(model, agent, episodes=20, budget=8, evaluation_runs=4, progress=False)
     assert np.isfinite(tuned.change.mean)
     assert type(tuned.agent) is type(agent)
+    assert tuned.bounds
+    assert all(np.isfinite(tuned.history[f"{field}_slope"][:-1]).all() for field in tuned.bounds)
+
+
+def test_decoder_ucb_s_whole_numbers_are_never_smoothed():
+    agent, model = CASES["decoder-ucb"]
+    sizes = {"episodes": 4, "runs": 4}
+    found = jax.eval_shape(lambda key: lj.estimate_regret(model, agent, key, **sizes), KEY)
+    assert set(found.gradient) == {"bonus_scale", "ridge", "learning_rate"}
+
+
+@pytest.mark.slow
+def test_what_an_agent_does_not_have_is_nan_beside_one_that_has_it(tmp_path):
+    agents = {"linear": lj.LSVIUCB(), "counts": lj.UCBVI()}
+    options = {"episodes": 2, "seeds": 1, "keep": ["snapshots"], "layout": "plain"}
+    sweep(TABLE, agents, out=tmp_path, **options)
+    for result in (lj.load(tmp_path), sweep(TABLE, agents, **options)):
+        assert np.isfinite(result["bonus_snapshots"].sel(agent="linear")).all()
+        assert np.isnan(result["bonus_snapshots"].sel(agent="counts")).all()
 
 
 def episodes_for(task, count=6):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import xarray as xr
 from algorithms import PlainUCB
-from support import DENSE, RIVER, final, history, random_history, sweep
+from support import DENSE, RIVER, final, history, laid_out, random_history, sweep
 
 import lsvi_jax as lj
 from lsvi_jax import reference
@@ -285,6 +285,29 @@ def test_a_stream_goes_on_from_where_it_was_and_counts_steps(tmp_path):
     assert run["steps"].values.tolist() == [2, 4, 6, 8, 10]
     means = rewards[run["states"], run["actions"]].sum(axis=1).cumsum()
     np.testing.assert_allclose(run["regret"], 0.4 * run["steps"] - means, atol=1e-6)
+
+
+def test_a_stream_s_memory_does_not_grow_with_the_steps():
+    stream = Continuing(lj.envs.river_swim(horizon=1))
+    for agent in (lj.LSCVIUCB(), lj.LSVIUCB(pooled=True)):
+        short, long = (laid_out(stream, agent, steps, 1)[0] for steps in (10**4, 2 * 10**9))
+        assert short.footprint(0, 0).state == long.footprint(0, 0).state < 4000
+        assert len(long.recorded) < 1500
+
+
+def test_a_stream_is_judged_by_the_gain_of_its_own_start():
+    # States 0 and 1 swap for ever and pay 0 and 1. State 2 pays 0.2 and is never left.
+    moves, rewards = np.eye(3)[[1, 0, 2]][:, None], [0, 1, 0.2]
+    starts = [lj.from_tables(moves, rewards, initial=np.eye(3)[s], horizon=1) for s in (0, 2)]
+    streams = list(map(Continuing, starts))
+    result = sweep(streams, lj.EpsilonGreedy(), episodes=4, seeds=1, layout="plain")
+    np.testing.assert_allclose(result["regret"][:, 0], [[0.5, 0, 0.5, 0], [0] * 4], atol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_tuning_of_a_stream_counts_steps():
+    tuned = tune(Continuing(RIVER), lj.LSCVIUCB(), episodes=50, budget=8, fields="bonus_scale")
+    assert "after 1,000 steps" in str(tuned)
 
 
 def test_a_stream_needs_a_stationary_finite_model():

@@ -138,11 +138,22 @@ class DecoderUCB(Algorithm):
         )
 
     def fit_decoder(self, old: Decoder, samples: Samples, key: PRNGKeyArray) -> Decoder:
-        """Return a step's decoder for its samples. Override this to learn it in another way."""
+        """Return a step's decoder for its samples. Override this to learn it in another way.
+
+        Args:
+            old: the step's decoder so far.
+            samples: the transitions stored for that step.
+            key: for any random draws.
+        """
         return trained(old, samples, key, self.train_steps, jnp.asarray(self.learning_rate))
 
     def decode(self, decoder: Decoder, x: Float[Array, "points size"]) -> Float[Array, "points n"]:
-        """Return z for each flattened observation. Override this to use other features."""
+        """Return z for each flattened observation. Override this to use other features.
+
+        Args:
+            decoder: what `fit_decoder` returned for the step.
+            x: an observation in each row.
+        """
         return decoder(x.T).T
 
     def plan(self, task: Task, state: Memory, key: PRNGKeyArray) -> Plan:

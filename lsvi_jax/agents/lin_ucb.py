@@ -23,6 +23,9 @@ class LinUCB(Agent):
         weight_bound: a bound on ‖θ‖.
         delta: the chance allowed for the confidence set ever to miss θ.
         ridge: Σ starts at ridge·I.
+        cap, tight_cap, pooled: as in `Agent`.
+        replan_every, replan_growth, replan_determinant: when to plan, as in `Agent`.
+        discount, restart_every: ways to forget old data, as in `Agent`. Rewards are not discounted.
     """
 
     noise: Any = traced(default=1.0, valid=NON_NEGATIVE)

@@ -116,11 +116,22 @@ class Agent(Algorithm):
         return None
 
     def init(self, task: Task, *, episodes: int | None = None) -> Regression:
-        """Return the state before any data. A simulator needs the most `episodes` to be stored."""
+        """Return the state before any data.
+
+        Args:
+            task: the problem's sizes and features, such as `mdp.task`.
+            episodes: the most that will be played. Only a simulator needs it.
+        """
         return self._empty(task, episodes)
 
     def plan(self, task: Task, state: Regression, key: PRNGKeyArray) -> Plan:
-        """Return the plan made from all the data. In your own loop, you decide when to plan."""
+        """Return the plan made from all the data. In your own loop, you decide when to plan.
+
+        Args:
+            task: the problem's sizes and features, such as `mdp.task`.
+            state: what `init` or the last `update` returned.
+            key: for an agent that draws its weights.
+        """
         data, caps, scales = state.factorised(), self.caps(task), None
         if self._has_bonus:
             scales = jnp.broadcast_to(self._bonus_scales(task, data, data.episodes), caps.shape)
@@ -139,7 +150,7 @@ class Agent(Algorithm):
     def update(
         self, task: Task, state: Regression, trajectory: Trajectory, plan: Plan | None = None
     ) -> Regression:
-        """Return the state after one more episode of exactly H steps. `plan` is not read."""
+        """Return `state` after one more `trajectory` of `task`. `plan` is not read."""
         data = state.add(task, trajectory)
         if self.restart_every is None:
             return data
@@ -182,7 +193,7 @@ class Agent(Algorithm):
             raise ValueError("pooled=True needs a model that is the same at every step")
 
     def caps(self, task: Task) -> Float[Array, " steps"]:
-        """Return the upper limit of Q at each step."""
+        """Return the upper limit of Q at each step of `task`."""
         cap = task.horizon * task.max_reward if self.cap is None else self.cap
         remaining = jnp.arange(task.horizon, 0, -1, dtype=jnp.float64) / task.horizon
         return jnp.broadcast_to(cap * remaining if self.tight_cap else cap, (task.horizon,))

@@ -17,7 +17,7 @@ from lsvi_jax.task import Task
 
 
 class LSVIUCB(Agent):
-    """Least-squares value iteration with an optimistic bonus. See `Agent` for the shared options.
+    """Least-squares value iteration with an optimistic bonus.
 
     Args:
         bonus_scale: the multiplier of ‖φ‖ in the Σ⁻¹ norm.
@@ -26,6 +26,9 @@ class LSVIUCB(Agent):
         step_scales: a further multiplier of the bonus for each step, [H].
         bonus_growth: the factor by which the bonus's multiplier changes with every tenfold of the
             episode number: episode k = 1, 2, … has bonus_scale · bonus_growth^log10(k).
+        cap, tight_cap, pooled: as in `Agent`.
+        replan_every, replan_growth, replan_determinant: when to plan, as in `Agent`.
+        discount, restart_every: ways to forget old data, as in `Agent`. Rewards are not discounted.
     """
 
     bonus_scale: Any = traced(default=0.3, valid=NON_NEGATIVE)

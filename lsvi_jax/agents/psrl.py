@@ -68,7 +68,7 @@ class PSRL(Algorithm):
         )
 
     def draw_model(self, state: Counts, key: PRNGKeyArray) -> tuple[Array, Array]:
-        """Return transitions and mean rewards from the posterior, shaped like the counts."""
+        """Draw transitions and mean rewards with `key`, from the posterior of `state`'s counts."""
         for_moves, for_noise, for_mean = jax.random.split(key, 3)
         n, noise = state.moves.sum(axis=0), self.noise_scale
         count, prior = self.prior_count + n, 0 if self.prior_mean is None else self.prior_mean

@@ -12,11 +12,14 @@ from lsvi_jax.primitives.pytrees import static
 
 
 class RLSVI(Agent):
-    """Randomised LSVI (Osband, Van Roy and Wen, 2016). See `Agent` for the shared options.
+    """Randomised LSVI (Osband, Van Roy and Wen, 2016).
 
     Args:
         noise_scale: σ. Each step's weights are drawn from N(w, σ²·Σ⁻¹).
         ridge: Σ starts at ridge·I.
+        cap, tight_cap, pooled: as in `Agent`.
+        replan_every, replan_growth, replan_determinant: when to plan, as in `Agent`.
+        discount, restart_every: ways to forget old data, as in `Agent`. Rewards are not discounted.
     """
 
     noise_scale: Any = traced(default=0.1, valid=NON_NEGATIVE)
@@ -27,12 +30,15 @@ class RLSVI(Agent):
 
 
 class LSVIPHE(Agent):
-    """LSVI-PHE (Ishfaq et al., 2021). See `Agent` for the shared options.
+    """LSVI-PHE (Ishfaq et al., 2021).
 
     Args:
         noise_scale: σ. Weights are drawn from N(w, σ²·Σ⁻¹).
         ridge: Σ starts at ridge·I.
         samples: Q is the maximum over this many draws.
+        cap, tight_cap, pooled: as in `Agent`.
+        replan_every, replan_growth, replan_determinant: when to plan, as in `Agent`.
+        discount, restart_every: ways to forget old data, as in `Agent`. Rewards are not discounted.
     """
 
     noise_scale: Any = traced(default=0.1, valid=NON_NEGATIVE)

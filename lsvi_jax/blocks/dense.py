@@ -28,7 +28,7 @@ def _features(task: Task) -> FeatureTable:
 
 
 @pytree
-class DenseRegression(FeatureRegression):
+class DenseRegression(FeatureRegression, form="dense"):
     next_sums: Float[Array, "steps states dim"]  # Σ c·onehot(s')·φᵀ
     # Among many states, the order of those rows; otherwise None, and row s belongs to state s.
     arrivals: Int[Array, "steps states"] | None

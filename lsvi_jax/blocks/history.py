@@ -28,7 +28,7 @@ on_per_action_data = ContextVar("on_per_action_data", default=None)
 
 
 @pytree
-class HistoryRegression(FeatureRegression):
+class HistoryRegression(FeatureRegression, form="history"):
     """A simulator's, which stores every move. A plan reads only the pages that hold some.
 
     Index h holds the moves that led to step h. Nothing leads to step 0, which is never read.

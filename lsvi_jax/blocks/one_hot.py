@@ -19,7 +19,7 @@ from lsvi_jax.task import Task, Trajectory
 
 
 @pytree
-class OneHotRegression(Regression):
+class OneHotRegression(Regression, form="one_hot"):
     """Each action lists only the next states that it has seen, in slots."""
 
     visits: Shaped[Array, "steps actions states"]  # whole numbers unless weighted

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any, Protocol, Self
 
 import jax
-import jax.core
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from lsvi_jax.backends.internals import eval_jaxpr
 from lsvi_jax.kernels.policy import (
     Greedy,
     GreedyPolicy,
@@ -115,7 +115,7 @@ class Plan:
         return cls.from_q(tables, extra=extra, epsilon=epsilon).settled(task)
 
     def replace(self, **fields: Any) -> Self:
-        """Return a copy with another `extra` or `epsilon`."""
+        """Return a copy with other values for the `fields` `extra` or `epsilon`."""
         return dataclasses.replace(self, **fields)
 
     @property
@@ -164,7 +164,7 @@ class Plan:
         return _dithered(chances, self.epsilon, available)
 
     def q(self, step: ArrayLike, state: Any) -> Float[Array, " actions"]:
-        """Return Q for a state's index or, in a simulator, its features [A,d]."""
+        """Return Q at `step` for a `state`: its index or, in a simulator, its features [A,d]."""
         if self.function is None:
             return take(self.q_values, step, state)
         view = state if isinstance(state, View) else self.view(state)
@@ -172,7 +172,7 @@ class Plan:
         return masked(q, view.available)
 
     def value(self, step: ArrayLike, state: Any) -> Any:
-        """Return V, as in `values`, for a state's index or, in a simulator, its features [A,d]."""
+        """Return V, as in `values`, at `step` for a `state` that is given as to `q`."""
         if self.function is None:
             return jax.tree.map(lambda table: take(table, step, state), self.values)
         soft = self._followed(step, state)
@@ -189,7 +189,13 @@ class Plan:
         return function.followed(jnp.asarray(step, jnp.int32), view)
 
     def view(self, state: Any, available: Any = None, observation: Any = None) -> Any:
-        """Return a state as `q` and `value` take it, with a simulator's mask and observation."""
+        """Return a state as `q` and `value` take it, with a simulator's mask and observation.
+
+        Args:
+            state: its index or, in a simulator, its features [A,d].
+            available: its allowed actions, [A], in a simulator that has a mask.
+            observation: its observation, in a simulator that has them.
+        """
         if self.function is None:
             return jnp.asarray(state)
         mask = None if available is None else jnp.asarray(available, bool)
@@ -225,7 +231,7 @@ class Plan:
         return TablePolicy(chances)
 
     def act(self, step: Array, state: Any, u: Array) -> Int[Array, ""]:
-        """Return the action that the uniform draw `u` selects; −1 if a function's Q is NaN."""
+        """Return the action in `state` at `step` for the uniform draw `u`; −1 if Q is NaN."""
         if self.function is None:
             return self.policy.act(step, state, u)
         if (soft := self._followed(step, state)) is not None:
@@ -294,9 +300,7 @@ class Closure:
         if is_packed(self.captured):  # by an agent that is called with float64 off
             return _call_in_float64(self, *arguments)
         leaves = jax.tree.leaves(arguments)
-        return self.result.unflatten(
-            jax.core.eval_jaxpr(self.program.jaxpr, self.captured, *leaves)
-        )
+        return self.result.unflatten(eval_jaxpr(self.program.jaxpr, self.captured, *leaves))
 
 
 @jax.jit

@@ -34,19 +34,43 @@ class Algorithm:
             object.__setattr__(self, name, checked_value(name, field, getattr(self, name)))
 
     def init(self, task: Task, *, episodes: int) -> Any:
-        """Return the state before any data: any pytree of arrays, for at most `episodes`."""
+        """Return the state before any data: any pytree of arrays.
+
+        Args:
+            task: the problem's sizes and features, such as `mdp.task`.
+            episodes: the most that will be played.
+        """
         raise NotImplementedError
 
     def plan(self, task: Task, state: Any, key: PRNGKeyArray) -> Plan:
-        """Return the plan for the next episode. What `update` needs of it goes in `plan.extra`."""
+        """Return the plan for the next episode. What `update` needs of it goes in `plan.extra`.
+
+        Args:
+            task: the problem's sizes and features, such as `mdp.task`.
+            state: what `init` or the last `update` returned.
+            key: for any random draws.
+        """
         raise NotImplementedError
 
     def update(self, task: Task, state: Any, trajectory: Trajectory, plan: Plan) -> Any:
-        """Return the state after an episode that followed `plan`, with the same shapes."""
+        """Return the state after an episode that followed `plan`, with the same shapes.
+
+        Args:
+            task: the problem's sizes and features, such as `mdp.task`.
+            state: what `init` or the last `update` returned.
+            trajectory: what the episode showed.
+            plan: the one that it followed.
+        """
         raise NotImplementedError
 
     def plan_is_due(self, task: Task, state: Any, plan: Plan) -> ArrayLike:
-        """Optional: say whether to plan again, or to follow `plan` for one more episode."""
+        """Optional: say whether to plan again, or to follow `plan` for one more episode.
+
+        Args:
+            task: the problem's sizes and features, such as `mdp.task`.
+            state: what `init` or the last `update` returned.
+            plan: the one in force.
+        """
         return True
 
     def act(

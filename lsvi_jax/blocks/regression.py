@@ -21,6 +21,7 @@ from lsvi_jax.primitives.pytrees import pytree, static
 from lsvi_jax.task import Task, Trajectory
 
 KEEP = ("widths", "gram", "log_det")
+_FORMS: dict[str, type["Regression"]] = {}  # the three subclasses enter themselves
 
 
 class Options(NamedTuple):
@@ -62,6 +63,8 @@ class Regression:
         """Return the regression before any data. It needs float64 on, as it is in a sweep.
 
         Args:
+            task: the problem's sizes and features, such as `mdp.task`.
+            ridge: each Σ_h starts at ridge·I.
             episodes: the most that will be added. Only a simulator, whose history is stored,
                 needs it.
             discount: multiplies every earlier sample's weight in each `add`. The ridge does not
@@ -95,20 +98,27 @@ class Regression:
             weighted or discounted,
         )
         options = Options(steps, episodes, wanted, shared.weighted, discounted, plan_every)
-        from lsvi_jax.blocks import dense, history, one_hot  # they subclass this class
+        form = "history" if task.states is None else "one_hot" if task.tabular else "dense"
+        return _FORMS[form]._empty(task, shared, options)
 
-        finite = one_hot.OneHotRegression if task.tabular else dense.DenseRegression
-        form = history.HistoryRegression if task.states is None else finite
-        return form._empty(task, shared, options)
+    def __init_subclass__(cls, form: str | None = None) -> None:
+        if form is not None:
+            _FORMS[form] = cls
 
     def add(self, task: Task, trajectory: Trajectory, weights: ArrayLike | None = None) -> Self:
-        """Return the regression with one more episode, whose steps have these weights, [H]."""
+        """Return the regression with one more episode.
+
+        Args:
+            task: the one given to `empty`.
+            trajectory: the episode.
+            weights: c for each of its steps, [H]; by default 1.
+        """
         return self.add_and_measure(task, trajectory, weights)[0]
 
     def add_and_measure(
         self, task: Task, trajectory: Trajectory, weights: ArrayLike | None = None
     ) -> tuple[Self, Array | None]:
-        """Also return each sample's c·‖φ‖² in the Σ⁻¹ norm before it, where that is known."""
+        """Return `add(task, trajectory, weights)` and, if known, each c·‖φ‖² in the old norm."""
         if weights is not None:
             if not self.weighted:
                 raise ValueError("this Regression was made with weighted=False")
@@ -127,15 +137,22 @@ class Regression:
         return dataclasses.replace(new, episodes=self.episodes + 1, log_det=log_det), leverages
 
     def fit(self, h: ArrayLike, next_values: Any, *, rewards: bool = True) -> Any:
-        """Return w = Σ_h⁻¹ Σ_i c_i φ_i (r_i + V(s'_i)); with `rewards=False`, for V(s'_i) alone.
+        """Return w = Σ_h⁻¹ Σ_i c_i φ_i (r_i + V(s'_i)).
 
-        `next_values` is V as `backward_pass` hands it over, or any elementwise function of that;
-        in a finite model, an array [S]. A pytree of them gives a pytree of weights.
+        Args:
+            h: the step.
+            next_values: V as `backward_pass` hands it over, or any elementwise function of that; in
+                a finite model, an array [S]. A pytree of them gives a pytree of weights.
+            rewards: False leaves r out of the targets.
         """
         return jax.tree.map(lambda b: self.solve(h, b), self.sums(h, next_values, rewards=rewards))
 
     def sums(self, h: ArrayLike, next_values: Any, *, rewards: bool = True) -> Any:
-        """Return b = Σ_i c_i φ_i (r_i + V(s'_i)), which `fit` solves for."""
+        """Return b = Σ_i c_i φ_i (r_i + V(s'_i)), which `fit` solves for.
+
+        Args:
+            h, next_values, rewards: as in `fit`.
+        """
 
         def one(values: Array) -> Array:
             if jnp.shape(values) != (shape := self.zero_values().shape):
@@ -145,27 +162,30 @@ class Regression:
         return jax.tree.map(one, next_values)
 
     def solve(self, h: ArrayLike, vector: Array) -> Array:
-        """Return Σ_h⁻¹·vector."""
+        """Return Σ⁻¹·`vector` for step `h`."""
         raise NotImplementedError
 
     def gram_product(self, h: ArrayLike, vector: Array) -> Array:
-        """Return Σ_h·vector. It needs keep=["gram"]."""
+        """Return Σ·`vector` for step `h`. It needs keep=["gram"]."""
         raise NotImplementedError
 
     def draw(self, h: ArrayLike, key: PRNGKeyArray) -> Array:
-        """Return weights drawn from N(0, Σ_h⁻¹)."""
+        """Return weights drawn with `key` from N(0, Σ⁻¹) of step `h`."""
         raise NotImplementedError
 
     def noise(self, key: PRNGKeyArray) -> Array:
-        """Return weights drawn from N(0, I): `jax.random.normal`'s, but sooner in a sweep."""
+        """Return weights from N(0, I): `jax.random.normal`'s for `key`, but sooner in a sweep."""
         return normals(key, self.weight_shape)
 
     def points(self, task: Task, h: ArrayLike) -> Points:
-        """Return all the pairs of a finite model at step h, with results of shape [S,A]."""
+        """Return all the pairs of a finite `task` at step `h`, with results of shape [S,A]."""
         raise ValueError("a simulator's pairs cannot be listed: backward_pass supplies its points")
 
     def along(self, task: Task, trajectory: Trajectory) -> Points:
-        """Return the H pairs that an episode played. `predict` takes weights for each step."""
+        """Return the H pairs that `trajectory` played in `task`.
+
+        Their `predict` takes weights for each step.
+        """
         raise NotImplementedError
 
     @property
@@ -186,7 +206,10 @@ class Regression:
         return self
 
     def evaluate(self, task: Task, h: Array, q: Callable[[Points], Any]) -> tuple[Any, Any]:
-        """Return V_h wherever step h − 1 needs it, and a finite model's `Greedy` tables."""
+        """Serve `backward_pass`: apply `q` at step `h` of `task`.
+
+        Return V_h wherever step h − 1 needs it, and a finite model's `Greedy` tables.
+        """
         raise NotImplementedError
 
     @classmethod

@@ -32,7 +32,12 @@ def linear_bandit(
 ) -> LinearMDP:
     """A linear bandit whose θ and actions are random unit vectors.
 
-    Each episode offers one of `contexts` sets of actions, drawn uniformly; with one, it is fixed.
+    Args:
+        actions: how many an episode offers.
+        dim: the number of features.
+        contexts: how many sets of actions there are. Each episode draws one uniformly.
+        seed: picks the instance.
+        reward_noise: the standard deviation of Gaussian noise on rewards.
     """
     actions, dim = whole_number("actions", actions), whole_number("dim", dim)
     contexts, rng = whole_number("contexts", contexts), seeded(seed)
@@ -50,6 +55,12 @@ def hypercube(
 
     φ = a/√dim, so ‖θ‖ = dim/√episodes. With `reward_noise=1` this is the instance of the d·√K lower
     bound: a run of `episodes` is too short to be sure of any sign.
+
+    Args:
+        dim: the number of features; there are 2^dim actions.
+        episodes: the length of the run for which it is hard.
+        seed: fixes the hidden signs.
+        reward_noise: the standard deviation of Gaussian noise on rewards.
     """
     dim, episodes = whole_number("dim", dim, high=MAX_SIGNS), whole_number("episodes", episodes)
     signs = seeded(seed).choice([-1.0, 1.0], dim)

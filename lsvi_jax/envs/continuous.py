@@ -48,6 +48,10 @@ def continuous_linear(
 
     φ(s,a) is a softmax of linear functions of s, and the next state is drawn from the mixture
     Σ_i φ_i(s,a)·Ψ_h,i of densities. V* comes from the midpoint rule on 256×256 points.
+
+    Args:
+        actions, dim, horizon: the numbers of actions, features and steps.
+        seed: picks the instance.
     """
     actions, dim = whole_number("actions", actions), whole_number("dim", dim)
     horizon = whole_number("horizon", horizon, high=1000)

@@ -40,10 +40,12 @@ def gridworld(
     into a wall or off the edge is forbidden. The goal is never left.
 
     Args:
+        size: the cells along a side.
         horizon: by default 3·size. The goal is 2·(size − 1) moves away.
         walls: the chance that a cell is a wall. One shortest path is always kept open.
         slip: the chance that a move is replaced by a random one of those allowed.
         seed: fixes the walls.
+        reward_noise: the standard deviation of Gaussian noise on rewards, or "bernoulli".
     """
     size = whole_number("size", size, low=2)
     horizon, _, _ = checked_sizes(3 * size if horizon is None else horizon, size**2, len(MOVES))

@@ -46,8 +46,12 @@ def from_gymnasium(env_or_id: Any, *, horizon: int) -> LinearMDP:
     """Read the table `P` and the start distribution of a toy-text environment.
 
     A terminated step leads to an added last state that pays nothing. An action pays its mean
-    reward, and is forbidden in a state that does not list it. `horizon` replaces a time limit; any
-    other wrapper that could change the problem is left out with a warning.
+    reward, and is forbidden in a state that does not list it. A wrapper that could change the
+    problem is left out with a warning.
+
+    Args:
+        env_or_id: a Gymnasium environment, or its id, such as "FrozenLake-v1".
+        horizon: the steps of an episode. It replaces a time limit.
     """
     horizon = whole_number("horizon", horizon)
     wrapped = make_gymnasium(env_or_id) if isinstance(env_or_id, str) else env_or_id

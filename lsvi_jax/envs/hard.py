@@ -17,8 +17,13 @@ def linear_q_star(dim: int = 16, horizon: int = 5, *, seed: int = 0) -> LinearMD
     """Q* is linear in the features, but the model is not (Wang, Wang and Kakade, 2021).
 
     There are m = 2·dim nearly orthogonal unit vectors v, a state and an action for each, and a
-    sink, which is the last state. Q* = φ·v[a*], and `seed` picks a*. A small instance illustrates
+    sink, which is the last state. Q* = φ·v[a*] for a hidden a*. A small instance illustrates
     the lower bound and does not prove it: that takes exponentially many vectors.
+
+    Args:
+        dim: the number of features.
+        horizon: the steps of an episode.
+        seed: picks a*.
     """
     from scipy.linalg import hadamard
 
@@ -52,6 +57,12 @@ def hard_chain(dim: int = 4, horizon: int = 5, episodes: int = 20, *, seed: int 
     At step h, action a in {±1}^(dim−2) reaches an absorbing goal, which is the last state and pays
     1 a step, with probability 1/H + μ_h·a; otherwise the chain goes on. Each entry of μ_h has a
     hidden sign and the size min(1/√(H·episodes), 1/(H·(dim−2))).
+
+    Args:
+        dim: the number of features.
+        horizon: the steps of an episode.
+        episodes: the length of the run for which it is hard.
+        seed: fixes the hidden signs.
     """
     signs = whole_number("dim", dim, 3, MAX_SIGNS + 2) - 2
     horizon = whole_number("horizon", horizon, 2, 1000)

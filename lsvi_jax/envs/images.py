@@ -57,6 +57,8 @@ def image_lock(
     somewhere in a quadrant; which quadrant stands for which state changes with the step.
 
     Args:
+        horizon: the steps, and so the length of the lock.
+        actions: the choices at each step.
         seed: fixes the secret actions and the quadrants.
         noise: each pixel gets uniform noise of up to this size; the square's brightness is 1. Up
             to 0.5 an image determines the state, so V* = 1. Beyond that V* is not given.

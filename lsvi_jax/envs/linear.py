@@ -38,7 +38,13 @@ def random_linear(
     seed: int = 0,
     reward_noise: Noise = 0.0,
 ) -> LinearMDP:
-    """A random linear MDP with features on the simplex, one for each seed."""
+    """A random linear MDP with features on the simplex, one for each seed.
+
+    Args:
+        states, actions, dim, horizon: the numbers of states, actions, features and steps.
+        seed: picks the instance.
+        reward_noise: the standard deviation of Gaussian noise on rewards, or "bernoulli".
+    """
     (states, actions, dim, horizon), rng = _sizes(states, actions, dim, horizon), seeded(seed)
     features = _draw_features(rng, states, actions, dim)
     return from_parts(_draw_model(rng, features, horizon), reward_noise=reward_noise)
@@ -58,8 +64,12 @@ def switching_linear(
 ) -> Switching:
     """A linear MDP whose transitions and rewards are drawn anew after every `period` episodes.
 
-    It starts as `random_linear` with the same seed, keeps its features, and changes `switches`
-    times in all.
+    It starts as `random_linear` with the same seed, and keeps its features.
+
+    Args:
+        states, actions, dim, horizon, seed, reward_noise: as in `random_linear`.
+        period: the episodes between two changes.
+        switches: how many changes there are.
     """
     (states, actions, dim, horizon), rng = _sizes(states, actions, dim, horizon), seeded(seed)
     period, count = whole_number("period", period), whole_number("switches", switches, 1, 1000) + 1
@@ -87,6 +97,10 @@ def misspecified_linear(
     It is `random_linear` with the same seed, except that with chance ζ each step, state and action
     has a next state and a reward of its own, which no feature reveals. So transitions (in total
     variation) and rewards are within ζ of linear, as Jin et al. (2020) assume of such a model.
+
+    Args:
+        states, actions, dim, horizon, seed, reward_noise: as in `random_linear`.
+        misspecification: ζ, from 0 to 1.
     """
     (states, actions, dim, horizon), rng = _sizes(states, actions, dim, horizon), seeded(seed)
     zeta = real_number("misspecification", misspecification, 0, 1)

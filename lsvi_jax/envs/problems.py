@@ -11,7 +11,13 @@ from lsvi_jax.models.source import named_by_call
 
 @named_by_call
 def river_swim(states: int = 6, horizon: int = 20, *, reward_noise: Noise = 0.0) -> LinearMDP:
-    """RiverSwim: a small sure reward on the left, a large one upstream on the right."""
+    """RiverSwim: a small sure reward on the left, a large one upstream on the right.
+
+    Args:
+        states: the length of the river. An episode starts at its left end.
+        horizon: the steps of an episode.
+        reward_noise: the standard deviation of Gaussian noise on rewards, or "bernoulli".
+    """
     horizon, states, _ = checked_sizes(horizon, whole_number("states", states, low=2), 2)
     left, right = 0, 1
     moves = np.arange(states)[:, None, None] + np.array([-1, 0, 1])
@@ -31,8 +37,10 @@ def river_swim(states: int = 6, horizon: int = 20, *, reward_noise: Noise = 0.0)
 def deep_sea(size: int | None = None, *, horizon: int | None = None, seed: int = 0) -> LinearMDP:
     """DeepSea from bsuite: only going right at every step pays, and each such move costs.
 
-    The row is the step and the column the state, so `size` (10 by default) is also the horizon.
-    `seed` fixes which action means right in each cell.
+    Args:
+        size: the rows and the columns, 10 by default. The row is the step and the column the state.
+        horizon: another name for the size.
+        seed: fixes which action means right in each cell.
     """
     return from_parts(_sea(size, horizon, seed))
 
@@ -44,7 +52,11 @@ def stochastic_deep_sea(
     """DeepSea with bsuite's wind: a move to the right stays in its column with chance 1/size.
 
     Transitions and mean rewards are bsuite's. Its unit noise on the rewards of the last row's two
-    corners is left out; `reward_noise` applies to every reward.
+    corners is left out.
+
+    Args:
+        size, horizon, seed: as in `deep_sea`.
+        reward_noise: the standard deviation of Gaussian noise on every reward.
     """
     calm = _sea(size, horizon, seed)
     n, intended = calm.horizon, calm.successors
@@ -79,6 +91,11 @@ def combination_lock(horizon: int = 10, actions: int = 4, *, seed: int = 0) -> L
     """A combination lock: one secret action at each step, and a reward of 1 for all of them.
 
     State 0 is on track. Any other action leads to state 1, from which there is no return.
+
+    Args:
+        horizon: the steps, and so the length of the secret.
+        actions: the choices at each step.
+        seed: fixes the secret actions.
     """
     horizon, _, actions = checked_sizes(horizon, 2, actions)
     secret = seeded(seed).integers(actions, size=horizon)

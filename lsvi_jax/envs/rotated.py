@@ -47,6 +47,8 @@ def rotated_lock(
     Hadamard matrix. V* = 1 is the value for an agent that knows the hidden state.
 
     Args:
+        horizon: the steps, and so the length of the lock.
+        actions: the choices at each step.
         seed: fixes the secret actions.
         noise: the standard deviation of the Gaussian noise on each of the H + 3 codes.
         features: `features(observation, h) -> [A,d]`. The default is the true features, one-hot

@@ -17,7 +17,13 @@ def safe_sqrt(x: Array) -> Array:
 def elliptical_bonus(
     features: Float[ArrayLike, "*points dim"], root: Float[ArrayLike, "dim dim"], scale: ArrayLike
 ) -> Float[Array, "*points"]:
-    """Return scale · ‖φ‖ in the Σ⁻¹ norm for each φ, where `root` is a `RidgeFit`'s."""
+    """Return scale · ‖φ‖ in the Σ⁻¹ norm for each φ.
+
+    Args:
+        features: the vectors φ, [...,d].
+        root: the square root of Σ⁻¹ that `ridge_regression` returns, [d,d].
+        scale: the multiplier β.
+    """
     import chex  # slow to import, and most sweeps never come here
 
     features, root, scale = unshared((features, root, scale))

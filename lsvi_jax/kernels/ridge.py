@@ -35,6 +35,11 @@ def ridge_regression(
     """Return w = Σ⁻¹ Σ_i φ_i y_i and a square root of Σ⁻¹, for Σ = ridge·I + Σ_i φ_i φ_iᵀ.
 
     An all-zero row has no effect, so zeros can pad a history to a fixed length.
+
+    Args:
+        features: a row φ_i for each sample, [n,d].
+        targets: y_i, [n].
+        ridge: a positive number.
     """
     import chex  # slow to import, and most sweeps never come here
 
@@ -149,7 +154,7 @@ class Ridge:
         return self._call(_widths, x)
 
     def draw(self, key: PRNGKeyArray) -> Float[Array, " dim"]:
-        """Return a draw from N(0, Σ⁻¹), to scale and add to the weights."""
+        """Return a draw with `key` from N(0, Σ⁻¹), to scale and add to the weights."""
         return self._call(_drawn, key)
 
     @property
@@ -158,7 +163,7 @@ class Ridge:
         return self._call(_information)
 
     def at(self, step: ArrayLike) -> Self:
-        """Return one regression of a stack."""
+        """Return regression number `step` of a stack."""
         if jax.tree.leaves(self.sums)[0].ndim < 2 + self._in_bits:
             raise ValueError("this is one regression. Ridge.empty(..., steps=n) makes a stack")
         return jax.tree.map(lambda x: jnp.asarray(x)[step], self)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 from numpy.typing import ArrayLike
 
-from lsvi_jax.checks import whole_number
+from lsvi_jax.checks import as_vector, whole_number
 from lsvi_jax.kernels.policy import Policy
 from lsvi_jax.models import loop
 from lsvi_jax.models.loop import Actor, LoopTables, finite_task
@@ -26,7 +26,6 @@ from lsvi_jax.models.parts import (
 from lsvi_jax.models.reading import (
     Noise,
     Steps,
-    as_vector,
     read_array,
     read_factors,
     read_initial,
@@ -134,26 +133,32 @@ class LinearMDP:
 
     @property
     def horizon(self) -> int:
+        """H, the steps of an episode."""
         return self._arrays.horizon
 
     @property
     def states(self) -> int:
+        """S, the number of states."""
         return self._arrays.states
 
     @property
     def actions(self) -> int:
+        """A, the number of actions."""
         return self._arrays.actions
 
     @property
     def dim(self) -> int:
+        """d, the number of features."""
         return self._arrays.dim if self._tables is None else self._tables.task.dim
 
     @property
     def initial(self) -> np.ndarray:
+        """The distribution of the first state, [S]."""
         return self._parts.initial
 
     @property
     def reward_noise(self) -> Noise:
+        """The standard deviation of the noise on received rewards, or "bernoulli"."""
         parts = self._parts
         if parts.noise is None:
             return "bernoulli" if parts.bernoulli else 0.0
@@ -317,7 +322,15 @@ class LinearMDP:
     def play(
         self, act: Actor, key: PRNGKeyArray, start: Array | None = None
     ) -> tuple[Trajectory, tuple[Any, Any]]:
-        """Play one episode. Return what the agent saw, and the true states and next states."""
+        """Play one episode. Return what the agent saw, and the true states and next states.
+
+        This serves the library's loop. To play a policy yourself, use `lj.play`.
+
+        Args:
+            act: `act(step, state, u)` returns the action for a uniform draw u.
+            key: decides the draws.
+            start: the first state, in place of a drawn one.
+        """
         return self._outline._tables.play(act, key, start)
 
     def episode_regret(self, policy: Policy) -> Array:
@@ -357,13 +370,14 @@ def from_tables(
     layout: str = "state-first",
     available: ArrayLike | None = None,
 ) -> LinearMDP:
-    """Build a model from tables. The other arguments are those of `LinearMDP`.
+    """Build a model from tables.
 
     Args:
         transitions: [S,A,S] or [H,S,A,S], dense or from scipy.sparse; or one sparse matrix
             [S·A, S] whose row s·A + a is that pair. A forbidden action's row may be empty.
         rewards: their means, as [S], [S,A] or [H,S,A]; or in the transitions' shape, where they
             depend on the next state. −inf forbids an action.
+        horizon, initial, reward_noise, available: as in `LinearMDP`.
         features: what agents see, one-hot by default. The tables need not be linear in them.
         layout: "action-first" reads transitions as [A,S,S], or as A sparse matrices [S,S], as
             pymdptoolbox has them. When A = S, the shapes cannot reveal a wrong layout.

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from numpy.typing import ArrayLike
 
-from lsvi_jax.checks import real_array, real_number, whole_number
+from lsvi_jax.checks import as_vector, real_array, real_number, whole_number
 from lsvi_jax.models.parts import (
     MAX_TABLE,
     Parts,
@@ -53,11 +53,6 @@ def single(value: Any) -> Any:
     if getattr(value, "size", None) == 1 and isinstance(value, np.ndarray):
         value = value.item()
     return value.decode() if isinstance(value, bytes) else value
-
-
-def as_vector(array: np.ndarray, length: int) -> np.ndarray:
-    """Flatten a row or a column of this length, as MATLAB holds a vector."""
-    return array.ravel() if array.shape in ((1, length), (length, 1)) else array
 
 
 class Steps:

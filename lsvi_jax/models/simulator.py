@@ -172,7 +172,15 @@ class Simulator:
     def play(
         self, act: Actor, key: PRNGKeyArray, start: Any = None
     ) -> tuple[Trajectory, tuple[Any, Any]]:
-        """Play one episode. Return what the agent saw, and the true states and next states."""
+        """Play one episode. Return what the agent saw, and the true states and next states.
+
+        This serves the library's loop. To play a policy yourself, use `lj.play`.
+
+        Args:
+            act: `act(step, state, u)` returns the action for a uniform draw u.
+            key: decides the draws.
+            start: the first state, in place of a drawn one.
+        """
         code = self._recipe.code if self._is_prepared else None
         made = self if code is None else code.recipe.simulator(self._parameters)
         return episode(made, self.task, act, key, start)[:2]
@@ -211,10 +219,12 @@ class Simulator:
 
     @property
     def actions(self) -> int:
+        """A, the number of actions."""
         return self.task.actions
 
     @property
     def dim(self) -> int:
+        """d, the number of features."""
         return self.task.dim
 
     @property

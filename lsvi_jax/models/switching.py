@@ -13,11 +13,10 @@ from jax import lax
 from jaxtyping import Array
 from numpy.typing import ArrayLike
 
-from lsvi_jax.checks import real_array, whole_numbers
+from lsvi_jax.checks import as_vector, real_array, whole_numbers
 from lsvi_jax.models.finite import LinearMDP
 from lsvi_jax.models.loop import LoopTables, finite_task
 from lsvi_jax.models.parts import Parts, derived, one_hot_order, refuse
-from lsvi_jax.models.reading import as_vector
 from lsvi_jax.primitives.indexing import take
 from lsvi_jax.primitives.precision import is_traced, unshared
 from lsvi_jax.primitives.pytrees import signature

@@ -256,7 +256,10 @@ def occupancy(mdp: LinearMDP, policy: Any) -> Any:
     """Return the chance that a policy meets each state and action at each step, [H,S,A].
 
     Its product with any table of rewards or costs, summed, is the policy's value for that table.
-    The arguments are those of `policy_value`.
+
+    Args:
+        mdp: a finite model, or a stack of them.
+        policy: a `Plan`, action probabilities [H,S,A] or [S,A], or a batch as in `policy_value`.
     """
     if _in_loop(mdp, policy):
         return _from_tables(LoopTables.occupancy, mdp, policy).mT

@@ -37,7 +37,13 @@ class Interaction:
         make_pytree(cls)
 
     def init(self, agent: Any, key: PRNGKeyArray, *, episodes: int) -> Any:
-        """Return the state before the first of at most `episodes` rounds: any pytree of arrays."""
+        """Return the state before the first round: any pytree of arrays.
+
+        Args:
+            agent: the algorithm, with this run's values from the grid.
+            key: for any random draws.
+            episodes: the most rounds that will be played.
+        """
         raise NotImplementedError
 
     def step(
@@ -46,11 +52,21 @@ class Interaction:
         """Play one round. Return the next state, and named amounts, which are summed over rounds.
 
         An agent that replans on a schedule is refused unless this asks `agent.plan_is_due`.
+
+        Args:
+            agent: the algorithm, with this run's values from the grid.
+            state: what `init` or the last `step` returned.
+            key: a new one in each round.
         """
         raise NotImplementedError
 
     def report(self, agent: Any, state: Any) -> Mapping[str, ArrayLike]:
-        """Optional: return named levels, which are kept as they are, after a recorded round."""
+        """Optional: return named levels, which are kept as they are, after a recorded round.
+
+        Args:
+            agent: the algorithm, with this run's values from the grid.
+            state: what that round's `step` returned.
+        """
         return {}
 
     def replace(self, **fields: Any) -> Self:

@@ -41,15 +41,32 @@ class Observer:
         pytree(cls)
 
     def init(self, task: Task, agent: Algorithm, state: Any) -> Any:
-        """Return the memory before the first episode: any pytree of arrays."""
+        """Return the memory before the first episode: any pytree of arrays.
+
+        Args:
+            task: the problem's sizes and features, such as `mdp.task`.
+            agent: the algorithm, with this run's values from the grid.
+            state: the agent's, before any data.
+        """
         return None
 
     def update(self, memory: Any, episode: Episode) -> Any:
-        """Return the memory after an episode. It is called for every episode."""
+        """Return the memory after an episode. It is called for every episode.
+
+        Args:
+            memory: what `init` or the last `update` returned.
+            episode: has its `number`, `task`, `agent`, `state`, `plan`, `replanned`, `trajectory`,
+                `next_state`, `regret` and `true_states`.
+        """
         return memory
 
     def record(self, memory: Any, episode: Episode) -> Mapping[str, ArrayLike]:
-        """Return named arrays. It is called after `update`, for the recorded episodes only."""
+        """Return named arrays. It is called after `update`, for the recorded episodes only.
+
+        Args:
+            memory: what `update` returned for this episode.
+            episode: as in `update`.
+        """
         raise NotImplementedError
 
 

@@ -182,7 +182,12 @@ class Study:
         measure: Measures = None,
         maximize: Maximize = None,
     ) -> str:
-        """Return `to_latex`'s table, for the same arguments, in Markdown. Ties are in italics."""
+        """Return `to_latex`'s table in Markdown. Ties are in italics.
+
+        Args:
+            statistic, transpose, chosen, measure, maximize: as in `to_latex`.
+            labels: Markdown of your own for the names of agents, problems, measures or fields.
+        """
         look = typeset.Look(typeset.MARKDOWN, transpose, labels or {}, chosen)
         views = self._showing(measure, maximize)._views
         return typeset.table(views, look, statistic, self.level, self.solved_within)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from lsvi_jax.agents.lsvi import Agent
 from lsvi_jax.agents.lsvi_ucb import LSVIUCB
 from lsvi_jax.features import FeatureMap
 from lsvi_jax.models.sample import random_episodes
@@ -69,6 +70,13 @@ def _advice(request: Request) -> Iterator[str]:
         def values(name: str, agent: Any = agent) -> Any:
             return grid.get(name, getattr(agent, name, None))
 
+        # A stream's model never changes, so there a discount is most likely meant for the rewards.
+        stream = request.config.steps_per_episode is not None
+        if stream and isinstance(agent, Agent) and (_least(values("discount")) or 1) < 1:
+            yield (
+                f"the discount of {who} makes it forget old data, and does not discount future "
+                "rewards. For a plan with the factor γ, use LSCVIUCB(lookahead=1 / (1 - γ))"
+            )
         if (ridge := _least(values("ridge"))) is None:
             continue
         if message := inaccuracy(who, ridge, models):
@@ -87,7 +95,7 @@ def _advice(request: Request) -> Iterator[str]:
 
 
 def advise(request: Request, stacklevel: int = 3) -> None:
-    """Warn of a setting outside the accuracy promise, or a bonus too small for the rewards.
+    """Warn of lost accuracy, too small a bonus, or a discount that may be mistaken for γ.
 
     By default the warning names the line that called the caller.
     """

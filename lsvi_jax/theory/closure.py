@@ -111,9 +111,14 @@ def _fit_transitions(mdp: LinearMDP, spans: list[Span]) -> tuple[np.ndarray, np.
 
 
 def backup_weights(mdp: LinearMDP, step: int, values: ArrayLike) -> np.ndarray:
-    """Return w = θ_h + Ψ_h·V, [d], so that r_h + P_h·V = φ·w, for values [S] of the next step.
+    """Return w = θ_h + Ψ_h·V, [d], so that r_h + P_h·V = φ·w.
 
     For tables with features of their own, w is fitted, and a backup that is not linear is refused.
+
+    Args:
+        mdp: a finite model.
+        step: h, counted from 0.
+        values: V of the next step, [S].
     """
     backup = require_finite(mdp).backup(step, values)
     if mdp._parts.weights is not None:
@@ -130,7 +135,11 @@ def backup_weights(mdp: LinearMDP, step: int, values: ArrayLike) -> np.ndarray:
 
 
 def policy_factors(mdp: LinearMDP, policy: ArrayLike) -> xr.Dataset:
-    """Factorise the chain of a policy, given as action probabilities [H,S,A] or [S,A].
+    """Factorise the chain of a policy.
+
+    Args:
+        mdp: a finite model.
+        policy: action probabilities [H,S,A] or [S,A].
 
     Returns:
         `features`, Φ^π over (step, state, feature), and `transition_factors`, Ψ over (step,
@@ -180,9 +189,13 @@ def linearity(
 ) -> xr.Dataset:
     """Report how far a finite model is from linear in `features`, by default its own.
 
-    Features are [S,A,d] or [H,S,A,d]. Errors are the largest left by a least-squares fit on the
-    available actions. They are zero exactly when the table is linear, and otherwise bound the best
-    uniform error from above.
+    Errors are the largest left by a least-squares fit on the available actions. They are zero
+    exactly when the table is linear, and otherwise bound the best uniform error from above.
+
+    Args:
+        mdp: a finite model.
+        features: [S,A,d] or [H,S,A,d].
+        values: a V of the next step, [S], whose backup is checked too.
 
     Returns:
         Over `step`: `reward_error`, `transition_error` (the sum over next states),
@@ -235,10 +248,14 @@ def linearity(
 
 
 def survival(mdp: LinearMDP, sink: int | None = None) -> xr.Dataset:
-    """Return the chance of being outside state `sink`, by default the last, at each step.
+    """Return the chance of being outside one state at each step.
 
     `best` is the largest chance that any policy has, and `uniform` that of the policy that is
     uniform over the available actions.
+
+    Args:
+        mdp: a finite model.
+        sink: that state, by default the last.
     """
     last = require_finite(mdp).states - 1
     outside = np.arange(mdp.states) != (

@@ -42,6 +42,13 @@ def decompose(
     Q̄ is the agent's Q, V̄ its maximum, π its policy, and w the weights of r + P·V̄. Each term is
     computed on its own, so `residual`, the left side less their sum, is a check.
 
+    Args:
+        mdp: a finite model.
+        agent: an `Agent`, such as `LSVIUCB`.
+        episodes: the numbers of the episodes to look at, from 1.
+        seeds: a count, or a list of them, as in `sweep`.
+        progress: whether to show a progress bar.
+
     Returns:
         Over (seed, episode, step, state, action): `difference` Q̄ − Q^π, `next_step_error`
         P·(V̄ − V^π), `bonus`, `estimation_error` φᵀΣ⁻¹·Σ φ_i·noise_i, `ridge_bias` −ridge·φᵀΣ⁻¹w,
@@ -90,6 +97,13 @@ def diagnose(
 
     The error is φ·ŵ − (r + P·V̄), for the plan followed in that episode. Maxima and minima are over
     all steps, states and actions. Verdicts allow the rounding in the attribute `tolerance`.
+
+    Args:
+        mdp: a finite model.
+        agent: an `Agent`, such as `LSVIUCB`.
+        episodes: the length of each run.
+        seeds: a count, or a list of them, as in `sweep`.
+        progress: whether to show a progress bar.
 
     Returns:
         Over (seed, episode):

@@ -76,7 +76,11 @@ def scaling(
             exponents do not cover.
         agent: an agent, a mapping from names to agents, or a function from the size to either.
         vary: which size takes the `values`.
+        values: the sizes to try.
+        seeds: a count, or a list of them, as in `sweep`.
         episodes: the length of each run, unless that is what varies.
+        level: the confidence of the intervals.
+        progress: whether to show a progress bar.
 
     Returns:
         `regret`, `regret_low` and `regret_high` over (agent, the varied size); `exponent`, the

@@ -59,7 +59,12 @@ def _sound(result: xr.Dataset) -> tuple[xr.Dataset, str]:
 
 
 def plot_linearity(report: xr.Dataset, *, ax: Axes | None = None) -> Figure:
-    """Plot `linearity`'s errors at each step."""
+    """Plot `linearity`'s errors at each step.
+
+    Args:
+        report: what `linearity` returned.
+        ax: the matplotlib axes to draw on; by default a new figure's.
+    """
     _require(report, "optimal_q_error", "linearity", "step")
     figure, ax = axes_or_new(ax)
     names = {
@@ -77,7 +82,12 @@ def plot_linearity(report: xr.Dataset, *, ax: Axes | None = None) -> Figure:
 
 
 def plot_survival(chances: xr.Dataset, *, ax: Axes | None = None) -> Figure:
-    """Plot `survival` on a log axis, where exponential decay is a straight line."""
+    """Plot `survival` on a log axis, where exponential decay is a straight line.
+
+    Args:
+        chances: what `survival` returned.
+        ax: the matplotlib axes to draw on; by default a new figure's.
+    """
     _require(chances, "best", "survival", "step")
     figure, ax = axes_or_new(ax)
     for name in ("best", "uniform"):
@@ -90,6 +100,10 @@ def plot_decomposition(terms: xr.Dataset, *, ax: Axes | None = None) -> Figure:
     """Stack `decompose`'s terms at each step of its last episode.
 
     They are averaged over whatever else is left, so select a seed, state or action first to see it.
+
+    Args:
+        terms: what `decompose` returned.
+        ax: the matplotlib axes to draw on; by default a new figure's.
     """
     _require(terms, "next_step_error", "decompose", "step")
     terms = _sound(terms)[0]
@@ -113,7 +127,12 @@ def plot_decomposition(terms: xr.Dataset, *, ax: Axes | None = None) -> Figure:
 
 
 def plot_concentration(diagnosis: xr.Dataset, *, ax: Axes | None = None) -> Figure:
-    """Plot `diagnose`'s error ratio beside its bound and the multiplier that has to cover it."""
+    """Plot `diagnose`'s error ratio beside its bound and the multiplier that has to cover it.
+
+    Args:
+        diagnosis: what `diagnose` returned.
+        ax: the matplotlib axes to draw on; by default a new figure's.
+    """
     _require(diagnosis, "error_ratio", "diagnose", "episode")
     runs, note = _sound(diagnosis)
     figure, ax = axes_or_new(ax)
@@ -126,7 +145,12 @@ def plot_concentration(diagnosis: xr.Dataset, *, ax: Axes | None = None) -> Figu
 
 
 def plot_optimism(study: xr.Dataset, *, ax: Axes | None = None) -> Figure:
-    """Plot `optimism`'s failure rate against the bonus, beside δ and the paper's value."""
+    """Plot `optimism`'s failure rate against the bonus, beside δ and the paper's value.
+
+    Args:
+        study: what `optimism` returned.
+        ax: the matplotlib axes to draw on; by default a new figure's.
+    """
     _require(study, "failure_rate", "optimism", "bonus_scale")
     figure, ax = axes_or_new(ax)
     scales, rate = study["bonus_scale"].values, study["failure_rate"]
@@ -148,7 +172,12 @@ def plot_optimism(study: xr.Dataset, *, ax: Axes | None = None) -> Figure:
 
 
 def plot_regret_bound(diagnosis: xr.Dataset, *, ax: Axes | None = None) -> Figure:
-    """Plot `diagnose`'s regret, bonuses and elliptical potential with the bounds on them."""
+    """Plot `diagnose`'s regret, bonuses and elliptical potential with the bounds on them.
+
+    Args:
+        diagnosis: what `diagnose` returned.
+        ax: the matplotlib axes to draw on; by default a new figure's.
+    """
     _require(diagnosis, "potential", "diagnose", "episode")
     runs, note = _sound(diagnosis)
     figure, ax = axes_or_new(ax)
@@ -164,7 +193,12 @@ def plot_regret_bound(diagnosis: xr.Dataset, *, ax: Axes | None = None) -> Figur
 
 
 def plot_scaling(study: xr.Dataset, *, ax: Axes | None = None) -> Figure:
-    """Plot `scaling`'s regrets and exponents on log axes; for a bandit, d·√K too."""
+    """Plot `scaling`'s regrets and exponents on log axes; for a bandit, d·√K too.
+
+    Args:
+        study: what `scaling` returned.
+        ax: the matplotlib axes to draw on; by default a new figure's.
+    """
     _require(study, "exponent", "scaling", "agent")
     figure, ax = axes_or_new(ax)
     vary, handles, labels = study.attrs["vary"], [], []
@@ -196,9 +230,14 @@ def plot_snapshots(
     state: int | None = None,
     ax: Axes | None = None,
 ) -> Figure:
-    """Plot optimism shrinking: each action's Q − Q* and bonus, from a sweep that kept snapshots.
+    """Plot optimism shrinking: each action's Q − Q* and bonus.
 
-    `state` is by default the likeliest start. Select one agent, instance and grid point first.
+    Args:
+        result: a sweep with keep=["snapshots"]. Select one agent, instance and grid point first.
+        mdp: the model that it played.
+        step: the step to show.
+        state: the state to show; by default the likeliest start.
+        ax: the matplotlib axes to draw on; by default a new figure's.
     """
     _require(result, "q_snapshots", "sweep(..., keep=['snapshots'])", "episode", *_TABLE)
     q, shape = result["q_snapshots"], require_finite(mdp).optimal_q.shape

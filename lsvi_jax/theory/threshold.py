@@ -46,8 +46,14 @@ def optimism(
 ) -> xr.Dataset:
     """Find the smallest `bonus_scale` that keeps Q̄ ≥ Q* throughout a run with probability 1 − δ.
 
-    The agent's other fields stay as they are. Unless `bonus_scales` lists the values to try, they
-    come from a bisection that starts at the paper's, all on the same seeds.
+    Args:
+        mdp: a finite model.
+        agent: an `LSVIUCB`. Its other fields stay as they are.
+        episodes: the length of each run.
+        seeds: a count, or a list of them. Every value is tried on the same ones.
+        delta: δ.
+        bonus_scales: the values to try; by default a bisection that starts at the paper's.
+        progress: whether to show a progress bar.
 
     Returns:
         Over `bonus_scale`: `failure_rate`, the share of seeds that ever lose optimism, with its

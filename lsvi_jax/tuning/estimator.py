@@ -21,11 +21,17 @@ Values = dict[str, Any]
 
 
 class RegretEstimate(NamedTuple):
-    """Smoothed expected regret and its gradient, each with its standard error."""
+    """Smoothed expected regret and its gradient, each with its standard error.
+
+    Attributes:
+        value, value_error: the estimate, and its standard error.
+        gradient, gradient_error: the same for the derivative, under the name of each smoothed field
+            or parameter.
+    """
 
     value: Float[Array, ""]
     value_error: Float[Array, ""]
-    gradient: dict[str, Array]  # for each smoothed field or parameter
+    gradient: dict[str, Array]
     gradient_error: dict[str, Array]
 
 

@@ -139,8 +139,12 @@ def estimate_regret(
 ) -> RegretEstimate:
     """Return what `jax.value_and_grad` of `expected_regret` gives, with standard errors.
 
-    It takes the same arguments, and works under jit and vmap. The errors need at least four runs,
-    and are NaN with two.
+    It works under jit and vmap.
+
+    Args:
+        env, agent, key, episodes, smoothing, parameters, additive: as in `expected_regret`.
+        runs: an even number. The errors need at least four, and are NaN with two.
+        progress, max_memory, layout, measure: as in `expected_regret`.
     """
     options = (
         smoothing,

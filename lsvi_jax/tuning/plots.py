@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import xarray as xr
@@ -15,9 +15,20 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-    from lsvi_jax.tuning.result import Tuning
-
 _BATCHES = "each batch of perturbed runs"
+
+
+class Tuning(Protocol):
+    """What a picture reads of `lj.Tuning`."""
+
+    history: xr.Dataset
+    bounds: Any
+    additive: tuple[str, ...]
+    before: Any
+    after: Any
+    measure: str
+    level: float
+    runs: int
 
 
 def draw(tuning: Tuning, landscape: xr.DataArray | None, figure: Figure | None) -> Figure:

@@ -83,24 +83,40 @@ def history_of(
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Tuning:
-    """The tuned agent, the way there, and how much better it is. Print it for a summary."""
+    """The tuned agent, the way there, and how much better it is. Print it for a summary.
 
-    # Of the class that was given. `load` cannot make a class of yours, and gives its fields.
+    Attributes:
+        agent, initial: the agent as tuned, and as given. `load` cannot make a class of yours, and
+            gives its fields.
+        history: over `iteration`: each field, its `<field>_slope`, `value` and `runs`.
+        before, after: (mean, low, high) of the measure on fresh seeds, without smoothing.
+        change: the same for after − before, paired.
+        measure: "regret", "estimated regret", "reward", or the name of another.
+        maximize: whether more of it is better.
+        level: the confidence of the intervals.
+        runs: how many of the budget were spent.
+        bounds: the least and the greatest value allowed for each tuned name.
+        evaluation: the sweep behind `before` and `after`.
+        held_out: the instances in that sweep that tuning never saw.
+        parameters: the problem's, as tuned.
+        additive: the names whose values were moved, and not their logarithms.
+    """
+
     agent: Any
     initial: Any
-    history: xr.Dataset  # over `iteration`: each field, its `<field>_slope`, `value` and `runs`
-    before: Interval  # (mean, low, high) of `measure` on fresh seeds, without smoothing
+    history: xr.Dataset
+    before: Interval
     after: Interval
-    change: Interval  # after − before, paired
-    measure: str  # "regret", "estimated regret", "reward", or the name of another
+    change: Interval
+    measure: str
     maximize: bool
     level: float
-    runs: int  # of the budget
+    runs: int
     bounds: Bounds
-    evaluation: xr.Dataset  # the sweep behind `before` and `after`
-    held_out: int  # instances in that sweep that tuning never saw
-    parameters: Values  # the problem's, as tuned
-    additive: tuple[str, ...]  # the names whose values were moved, and not their logarithms
+    evaluation: xr.Dataset
+    held_out: int
+    parameters: Values
+    additive: tuple[str, ...]
     _evaluator: Evaluator | None
 
     def landscape(
@@ -108,7 +124,10 @@ class Tuning:
     ) -> xr.DataArray:
         """Sweep one or two tuned fields around the path, with the others at their tuned values.
 
-        Two fields cost points² × seeds runs; in a family the seeds are that many instances.
+        Args:
+            fields: their names; by default the first two that are single numbers.
+            points: the values to try for each. Two fields cost points² × seeds runs.
+            seeds: the runs at each point; in a family, that many instances.
         """
         if self._evaluator is None:
             raise ValueError(
@@ -137,7 +156,12 @@ class Tuning:
         return means.assign_coords({k: x for k, x in held.items() if k not in grid})
 
     def plot(self, landscape: xr.DataArray | None = None, figure: Figure | None = None) -> Figure:
-        """Plot the progress, and the path over a `landscape`, which by default is swept now."""
+        """Plot the progress, and the path over a landscape.
+
+        Args:
+            landscape: a result of that method; by default one is swept now.
+            figure: an empty matplotlib figure to draw in; by default a new one.
+        """
         if (
             landscape is None
             and self._evaluator
@@ -162,8 +186,9 @@ class Tuning:
             where += f" on {self.held_out:,} fresh instance{'s' * (self.held_out > 1)}"
         elif "instance" in sizes:
             where += f" on the same {sizes['instance']:,} instances"
+        time, unit = ("steps", "steps") if "steps" in self.evaluation else ("episode", "episodes")
         lines.append(
-            f"Mean {self.measure} after {int(self.evaluation['episode'][-1]):,} episodes, "
+            f"Mean {self.measure} after {int(self.evaluation[time].max()):,} {unit}, "
             f"{where}, {100 * self.level:g}% intervals"
         )
         for name in ("before", "after", "change"):
