@@ -12,16 +12,16 @@ import lsvi_jax as lj
 
 STEPS, SEEDS, ROUND = 1_000_000, 64, 20
 SCALES = [0.1, 0.3, 1, 3, 10]
+EPSILONS = [0.01, 0.03, 0.1, 0.3, 1]
 # Each has the length of a round, the agent, and five values of the field by which it explores.
-AGENTS = {
-    "LSCVI-UCB": (ROUND, lj.LSCVIUCB(), {"bonus_scale": SCALES}),
-    "pooled LSVI-UCB": (ROUND, lj.LSVIUCB(pooled=True), {"bonus_scale": SCALES}),
-    "pooled ε-greedy": (
-        ROUND,
-        lj.EpsilonGreedy(pooled=True),
-        {"epsilon": [0.01, 0.03, 0.1, 0.3, 1]},
-    ),
-}
+# An episodic agent plans only to the end of the round, so it gets long rounds too.
+AGENTS = [
+    (ROUND, lj.LSCVIUCB(), {"bonus_scale": SCALES}),
+    (ROUND, lj.LSVIUCB(pooled=True), {"bonus_scale": SCALES}),
+    (1000, lj.LSVIUCB(pooled=True), {"bonus_scale": SCALES}),
+    (ROUND, lj.EpsilonGreedy(pooled=True), {"epsilon": EPSILONS}),
+    (1000, lj.EpsilonGreedy(pooled=True), {"epsilon": EPSILONS}),
+]
 
 
 def stream(round_length):
@@ -36,8 +36,8 @@ def final_regret(round_length, agent, steps=STEPS, **settings):
 
 def regret(report, repeats):
     """Each agent as it comes, and at the best of five settings, chosen on 16 other seeds."""
-    for name, (length, agent, grid) in AGENTS.items():
-        ((field, values),) = grid.items()
+    for length, agent, grid in AGENTS:
+        name, ((field, values),) = f"{type(agent).__name__}, rounds of {length}", grid.items()
         trials = final_regret(length, agent, grid=grid, seeds=range(SEEDS, SEEDS + 16))
         best = values[trials.mean(axis=1).argmin()]
         for setting, value in ("default", getattr(agent, field)), ("chosen", best):
@@ -45,7 +45,7 @@ def regret(report, repeats):
             half = stats.t.ppf(0.975, SEEDS - 1) * stats.sem(runs)
             figures = {field: value, "mean": runs.mean(), "half": half, "median": np.median(runs)}
             report.figures[f"{name}, {setting}"] = figures
-            print(f"{name:16} {setting:8}", *(f"{k} {x:,.6g}" for k, x in figures.items()))
+            print(f"{name:30} {setting:8}", *(f"{k} {x:,.6g}" for k, x in figures.items()))
 
 
 def plain_script(mdp, agent, steps):
