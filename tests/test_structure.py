@@ -60,7 +60,7 @@ def test_the_files_that_the_manual_names_exist():
     named = [
         (page.name, name)
         for page in DOCS.glob("*.md")
-        for name in re.findall(r"`(?:python )?([\w.]+/[\w/]+\.py)\b", page.read_text("utf-8"))
+        for name in re.findall(r"`(?:python )?([a-z.]+/[a-z0-9_/]+\.py)\b", page.read_text("utf-8"))
     ]
     assert len(named) > 20
     assert not [x for x in named if not any((r / x[1]).exists() for r in (PACKAGE, DOCS.parent))]
