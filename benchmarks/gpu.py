@@ -15,42 +15,47 @@ import jax.numpy as jnp
 from workloads import BONUS_SCALE, RIDGE, WORKLOADS, simplex_model
 
 import lsvi_jax as lj
+from lsvi_jax.backends.executables import memory_of
 from lsvi_jax.backends.layouts import SlowLayoutWarning
 from lsvi_jax.cli.names import AGENTS
 
 COMPILED_RUNS = 16384
 # Kernel launches in an episode, and bytes moved in an episode of one run.
-BUDGETS = {"river": (250, 22_000), "small": (250, 80_000), "medium": (1000, 1_400_000)}
+BUDGETS = {
+    "river": (250, 22_000),
+    "small": (250, 80_000),
+    "medium": (1000, 1_400_000),
+    "small, by lj.run": (250, 80_000),
+    "simulator": (1000, 1_650_000),
+}
 
 
 def counts(report):
     import h100
 
+    small, medium = (lj.LinearMDP(*simplex_model(*WORKLOADS[x][:4])) for x in ("small", "medium"))
+    cases = {
+        "river": (h100.compiled_sweep, lj.envs.river_swim(), 2000),
+        "small": (h100.compiled_sweep, small, 2000),
+        "medium": (h100.compiled_sweep, medium, 250),
+        "small, by lj.run": (h100.compiled_run, small, 2000),
+        "simulator": (h100.compiled_sweep, lj.envs.continuous_linear(), 256),
+    }
     for name, (most_launches, most_bytes) in BUDGETS.items():
-        if name == "river":
-            mdp, episodes = lj.envs.river_swim(), 2000
-        else:
-            mdp, episodes = (
-                lj.LinearMDP(*simplex_model(*WORKLOADS[name][:4])),
-                WORKLOADS[name].episodes,
-            )
-        program, tiling = h100.compiled(
-            mdp, lj.LSVIUCB(BONUS_SCALE, RIDGE), episodes, COMPILED_RUNS
-        )
-        kernels, tiles = h100.kernels(program), -(-COMPILED_RUNS // tiling.tile)
+        compiled, env, episodes = cases[name]
+        program, tile = compiled(env, lj.LSVIUCB(BONUS_SCALE, RIDGE), episodes, COMPILED_RUNS)
+        kernels, tiles = h100.kernels(program), -(-COMPILED_RUNS // tile)
         launches, moved = (
             sum(k.launches for k in kernels),
             sum(k.launches * k.moved for k in kernels),
         )
         report.require(f"{name}: kernel launches in an episode", launches, most=most_launches)
-        report.require(
-            f"{name}: bytes in an episode of a run", moved // tiling.tile, most=most_bytes
-        )
+        report.require(f"{name}: bytes in an episode of a run", moved // tile, most=most_bytes)
         high, low = (COMPILED_RUNS / tiles / seconds for seconds in h100.episode_seconds(kernels))
-        memory = program.memory() // tiling.tile
-        report.figures[name] = {"tile": tiling.tile, "memory": memory, "estimate": [low, high]}
+        memory = memory_of(program) // tile
+        report.figures[name] = {"tile": tile, "memory": memory, "estimate": [low, high]}
         print(
-            f"       {tiles} x {tiling.tile:,} runs of {memory:,} bytes; estimated {low:,.0f} to "
+            f"       {tiles} x {tile:,} runs of {memory:,} bytes; estimated {low:,.0f} to "
             f"{high:,.0f} episodes/s"
         )
 
@@ -61,13 +66,16 @@ def every_branch():
 
     dense, table = lj.envs.random_linear(5, 3, 4, 2), lj.envs.river_swim(4, 2)
     homes = {"linucb": lj.envs.linear_bandit(3, 2), "ucbvi": table, "psrl": table}
-    homes["decoder-ucb"] = lj.envs.rotated_lock(2)
+    homes |= {
+        "decoder-ucb": lj.envs.rotated_lock(2),
+        "lscvi-ucb": lj.interactions.Continuing(table),
+    }
     cases = [(homes.get(name, dense), kind()) for name, kind in AGENTS.items()]
     cases += [(lj.envs.continuous_linear(horizon=2), lj.LSVIUCB(replan_growth=2))]
     cases += [(lj.envs.image_lock(2), lj.LSVIUCB())]  # per-action features
     cases += [(lj.envs.random_linear(260, 2, 3, 2), lj.LSVIUCB())]  # reads reached states only
     for env, agent in cases:
-        h100.compiled(env, agent, 64, 256)
+        h100.compiled_sweep(env, agent, 64, 256)
         print(f"compiled {type(agent).__name__} on {env!r}", flush=True)
 
 

@@ -10,8 +10,10 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
+import jax
 from jax.experimental import topologies
 
+import lsvi_jax as lj
 from lsvi_jax.sweeps.driver import lay_out
 from lsvi_jax.sweeps.engine import Engine
 from lsvi_jax.sweeps.machine import Machine
@@ -19,7 +21,6 @@ from lsvi_jax.sweeps.request import make_request
 
 # Tuning would run kernels. XLA reads its flags once, so import this before using JAX.
 os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0"
-os.environ["LSVI_JAX_CACHE_SIZE"] = "0"  # there is no card to load a program onto
 MEMORY = 84_942_979_072
 _CARD = f"""
 gpu_device_info {{
@@ -40,14 +41,26 @@ _NO_KERNEL = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", 
 _READS_ALL = {"reduce", "reduce-window", "dot", "fusion"}
 
 
-def compiled(env, agent, episodes, runs):
-    """Return the real program of `sweep(env, agent, ...)` on an H100, and its tiling."""
-    devices = topologies.get_topology_desc(platform="cuda", target_config=_CARD, topology="1x1x1")
+def _cards():
+    options = {"platform": "cuda", "target_config": _CARD, "topology": "1x1x1"}
+    return topologies.get_topology_desc(**options).devices
+
+
+def compiled_sweep(env, agent, episodes, runs):
+    """Return the real program of `sweep(env, agent, ...)` on an H100, and the runs in a tile."""
     request = make_request(env, agent, episodes, runs, None, None, ())
     machine = Machine.accelerator("gpu", 1, MEMORY * 3 // 4)  # JAX takes three quarters of a card
     (group,), _ = lay_out(request.table, machine, None, machine.memory)
-    program = Engine(request.table, group, devices.devices).compile()
-    return program, program.tiling
+    program = Engine(request.table, group, _cards()).compile()
+    return program.compiled(), program.tiling.tile
+
+
+def compiled_run(env, agent, episodes, runs):
+    """The same for `jit(vmap(lj.run))`, whose runs must fit one tile."""
+    keys = jax.eval_shape(lambda: jax.random.split(jax.random.key(0), runs))
+    keys = keys.update(sharding=jax.sharding.SingleDeviceSharding(_cards()[0]))
+    play = jax.vmap(lambda key: lj.run(env, agent, key, episodes=episodes, record_at=[episodes]))
+    return jax.jit(play).lower(keys).compile(), runs
 
 
 @dataclasses.dataclass
@@ -118,18 +131,23 @@ class Kernel(NamedTuple):
 
 
 def kernels(program):
-    """List the kernels inside the loop over records, as if every episode were recorded."""
-    module = _computations(program.compiled().as_text())
+    """List the kernels inside the loop over records, as if every episode were recorded.
 
-    def inside(title, times, in_loop):
+    A loop whose length is not known counts once, so a simulator has one page of history.
+    """
+    module = _computations(program.as_text())
+
+    def inside(title, times):
         for one in module[title].values():
-            if in_loop and one.kind not in (*_NO_KERNEL, "while"):
+            if one.kind not in (*_NO_KERNEL, "while"):
                 yield Kernel(one.text, times, _traffic(module, one, module[title]))
             if one.kind == "while":
                 known = re.search(r'known_trip_count":\{"n":"(\d+)', one.text)
-                yield from inside(one.callee("body"), times * (int(known[1]) if known else 1), True)
+                yield from inside(one.callee("body"), times * (int(known[1]) if known else 1))
 
-    return list(inside(list(module)[-1], 1, False))
+    # The other loops at the top only make a run's first state.
+    loops = (one for one in module[list(module)[-1]].values() if one.kind == "while")
+    return max((list(inside(loop.callee("body"), 1)) for loop in loops), key=len)
 
 
 def episode_seconds(found):

@@ -19,6 +19,7 @@ import numpy as np
 
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE / "yardsticks"))
+os.environ["LSVI_JAX_CACHE_SIZE"] = "0"  # or a stored program would pass for a quick compilation
 RELEASE = "da2ac4e"
 _LIBRARIES = ("lsvi-jax", "jax", "jaxlib", "numpy", "numba", "distributed", "optuna")
 
@@ -56,12 +57,18 @@ def fresh_process():
 
 
 @contextlib.contextmanager
-def release_process():
-    """Yield a process in which `lsvi_jax` is the last release, taken from the git history."""
+def release_tree():
+    """Yield a directory whose `lsvi_jax` is the last release, taken from the git history."""
     archive = ["git", "archive", RELEASE, "lsvi_jax"]
     files = subprocess.run(archive, cwd=HERE.parent, stdout=subprocess.PIPE, check=True).stdout
-    with tempfile.TemporaryDirectory() as root, fresh_process() as process:
+    with tempfile.TemporaryDirectory() as root:
         subprocess.run(["tar", "-xC", root], input=files, check=True)
+        yield root
+
+
+@contextlib.contextmanager
+def release_process():
+    with release_tree() as root, fresh_process() as process:
         process.submit(_import_from, root).result()
         yield process
 

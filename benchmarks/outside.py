@@ -1,5 +1,6 @@
-"""LSVI-UCB as a user would write it, from public names alone."""
+"""LSVI-UCB and the episodic loop as a user would write them, from public names alone."""
 
+import jax
 import jax.numpy as jnp
 
 import lsvi_jax as lj
@@ -20,3 +21,17 @@ class OutsideUCB(lj.Algorithm):
 
     def update(self, task, data, trajectory, plan):
         return data.add(task, trajectory)
+
+
+class Episodic(lj.Interaction):
+    mdp: lj.LinearMDP
+
+    def init(self, agent, key, *, episodes):
+        return agent.init(self.mdp.task, episodes=episodes)
+
+    def step(self, agent, state, key):
+        task, (planning, playing) = self.mdp.task, jax.random.split(key)
+        plan = agent.plan(task, state, planning)
+        seen = lj.play(self.mdp, plan, playing)
+        regret = lj.optimal_value(self.mdp) - lj.policy_value(self.mdp, plan)
+        return agent.update(task, state, seen, plan), {"regret": regret}

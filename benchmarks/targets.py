@@ -1,12 +1,15 @@
 """The speed targets that need no outside baseline. The exit status is 1 if one is missed."""
 
 import functools
+import io
 import subprocess
 import sys
 import tempfile
 
 import harness
+import jax
 import numpy as np
+from outside import Episodic
 from workloads import BONUS_SCALE, RIDGE, RUNS, WORKLOADS, simplex_model
 
 import lsvi_jax as lj
@@ -39,6 +42,42 @@ def instances(report, repeats):
         seconds, _ = harness.interleaved(calls, repeats)
         ratio = seconds["seeds"] / seconds["instances"]
         report.require(f"{name}: speed of 256 instances against 256 seeds", ratio, least=0.5)
+
+
+def stacked(report, repeats, count=10_000):
+    """Building the models is timed too, from arrays that are drawn beforehand."""
+    drawn = (simplex_model(*WORKLOADS["small"][:4], seed) for seed in range(count))
+    arrays = [np.stack(x) for x in zip(*drawn, strict=True)]
+    play = functools.partial(sweep, agent=AGENT, episodes=100)
+    calls = {
+        "seeds": lambda: play(model("small"), seeds=count),
+        "instances": lambda: play(jax.vmap(lj.LinearMDP)(*arrays), seeds=1),
+    }
+    seconds, results = harness.interleaved(calls, repeats)
+    ratio = seconds["instances"] / seconds["seeds"]
+    report.require(f"time of {count:,} instances against as many seeds", ratio, most=2)
+    calls = {
+        "summary": lambda: lj.summary(results["instances"]),
+        "plot": lambda: lj.plot_regret(results["instances"]).savefig(io.BytesIO()),
+    }
+    for name, x in harness.interleaved(calls, repeats)[0].items():
+        report.require(f"seconds for their {name}", x, most=2)
+    report.figures["stacked_seconds"] = seconds
+
+
+def interaction(report, repeats):
+    models = {"river": (lj.envs.river_swim(), 2000)}
+    models |= {name: (model(name), WORKLOADS[name].episodes) for name in ("small", "medium")}
+    for name, (mdp, length) in models.items():
+        play = functools.partial(sweep, agent=AGENT, episodes=length, seeds=RUNS)
+        calls = {"built in": functools.partial(play, mdp)}
+        calls["outside"] = functools.partial(play, Episodic(mdp))
+        seconds, results = harness.interleaved(calls, repeats)
+        ratio = seconds["built in"] / seconds["outside"]
+        report.require(f"{name}: speed of the loop as an interaction", ratio, least=0.8)
+        a, b = (x["regret"].values[:, -1] for x in results.values())
+        distance = abs(a.mean() - b.mean()) / np.sqrt((a.var() + b.var()) / RUNS)
+        report.require(f"{name}: standard errors between their regrets", distance, most=4)
 
 
 def _small(episodes):
@@ -98,7 +137,7 @@ def agents(report, repeats):
     homes = {"ucbvi": table, "psrl": table, "linucb": lj.envs.linear_bandit(4, 8, 12)}
     play = functools.partial(sweep, episodes=500, seeds=RUNS)
     for name, kind in AGENTS.items():
-        if name == "decoder-ucb":  # it needs a simulator's observations
+        if name in ("decoder-ucb", "lscvi-ucb"):  # these need observations, or a stationary model
             continue
         default = functools.partial(play, homes.get(name, mdp), kind())
         calls = {"default": default, "serial": functools.partial(default, layout="serial")}
@@ -109,5 +148,5 @@ def agents(report, repeats):
 
 
 if __name__ == "__main__":
-    parts = [instances, episodes, cold_start, tabular, replanning, agents]
+    parts = [instances, stacked, interaction, episodes, cold_start, tabular, replanning, agents]
     sys.exit(harness.run_parts("targets", __doc__, parts))
