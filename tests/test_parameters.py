@@ -138,8 +138,27 @@ def test_the_derivative_in_a_finite_model_s_parameter():
     unit = final(sweep(CHOICE, Aim(), **SIZES)).mean().item() * np.exp(0.1**2 / 2)
     assert value == pytest.approx(0.5 * unit, rel=0.01)
     assert slope == pytest.approx(unit, rel=0.3)
-    with pytest.raises(TypeError, match="not under jit or vmap"):
+    with pytest.raises(TypeError, match="not into NumPy"):
         jax.jit(regret)(0.5)
+
+
+@pytest.mark.slow
+def test_a_finite_model_written_in_jax_is_built_for_all_runs_at_once():
+    calls = []
+
+    def arms(prize):
+        calls.append(prize)
+        return lj.from_tables(jnp.ones((1, 2, 1)), prize * jnp.array([[0, 1]]), horizon=3)
+
+    def regret(env, prize):
+        settings = {"episodes": 20, "runs": 64, "smoothing": {"prize": 0.1}}
+        return lj.expected_regret(env, Aim(), KEY, parameters={"prize": prize}, **settings)
+
+    expected = jax.value_and_grad(functools.partial(regret, choice))(0.5)  # run by run
+    for transform in (lambda f: f), jax.jit:
+        found = transform(jax.value_and_grad(functools.partial(regret, arms)))(0.5)
+        np.testing.assert_allclose(found, expected, rtol=1e-4)
+    assert len(calls) < 10
 
 
 @pytest.mark.slow
@@ -154,7 +173,7 @@ def test_tuning_a_parameter(tmp_path):
     xr.testing.assert_identical(
         lj.tune(walk, IDLE, out=tmp_path, **settings).history, found.history
     )
-    with pytest.raises(TypeError, match="not into a size"):
+    with pytest.raises(TypeError, match="not into NumPy, a size"):
         lj.tune(lambda n: walk(steps=int(n)), IDLE, episodes=2, budget=4, parameters={"n": 3})
 
 

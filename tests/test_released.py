@@ -103,6 +103,14 @@ def test_the_files_of_tune_open_and_are_not_overwritten(tmp_path, cli):
     final = lj.load(out / "evaluation")["regret"].isel(episode=-1)
     means = sorted(stored[end]["mean"] for end in ("before", "after"))
     np.testing.assert_allclose(np.sort(final.mean("seed").values.ravel()), means, rtol=1e-5)
+    assert lj.load(out).agent.ridge == pytest.approx(stored["agent"]["ridge"])
+
+
+def test_a_tuning_opens(tmp_path):
+    tuned, expected = lj.load(unpack("tuning", tmp_path)), read(tmp_path / "continued.nc")
+    expected = expected.drop_vars(["ridge_slope", "bonus_scale_slope"])  # format 2 stored none
+    found = tuned.history.assign(before=tuned.before.mean, after=tuned.after.mean)
+    xr.testing.assert_allclose(found[list(expected)], expected, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.slow

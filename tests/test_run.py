@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import xarray as xr
+from algorithms import PlainUCB
 from support import DENSE, as_simulator, sweep
 
 import lsvi_jax as lj
@@ -89,6 +90,24 @@ def test_a_simulator_that_closes_over_a_traced_value():
 def test_the_key_whose_first_word_marks_padding_is_played_too():
     key = jax.random.wrap_key_data(np.full(2, 2**32 - 1, np.uint32))
     assert run(DENSE, AGENT, key)["cumulative_reward"][-1] > 0
+
+
+def test_a_callback_sees_each_episode_once_and_without_jit_the_methods_see_numbers():
+    called, concrete = [], []
+
+    class Talkative(PlainUCB):
+        def update(self, task, data, trajectory, plan):
+            jax.debug.callback(lambda k: called.append(int(k)), data.episodes)
+            if not isinstance(data.episodes, jax.core.Tracer):
+                concrete.append(int(data.episodes))
+            return super().update(task, data, trajectory, plan)
+
+    compiled = lj.run(DENSE, Talkative(), jax.random.key(0), episodes=3)["regret"]
+    jax.effects_barrier()
+    assert (called, concrete) == ([0, 1, 2], [])
+    with jax.disable_jit():
+        close(lj.run(DENSE, Talkative(), jax.random.key(0), episodes=3)["regret"], compiled)
+    assert concrete == [0, 1, 2]
 
 
 def test_a_repeated_call_compiles_nothing(compilations):
