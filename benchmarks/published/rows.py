@@ -61,8 +61,8 @@ def draw_rows(ax, x, series):
     """Draw each named list of rows: our means with their intervals, and the published values."""
     for (name, rows), style in zip(series.items(), ("o-", "s--", "^:"), strict=False):
         ours, halves = [row.ours for row in rows], [row.high - row.ours for row in rows]
-        ax.errorbar(x, ours, halves, fmt=style, markersize=4, capsize=3, label=name)
-    published = [row.published for rows in series.values() for row in rows]
-    ax.plot(list(x) * len(series), published, "kx", markersize=9, label="published", zorder=3)
+        bars = ax.errorbar(x, ours, halves, fmt=style, markersize=4, capsize=3, label=name)
+        ax.plot(x, [row.published for row in rows], "x", color=bars[0].get_color(), markersize=9)
+    ax.plot([], "kx", markersize=9, label="published")
     ax.set_ylim(0, None)
     ax.legend()
