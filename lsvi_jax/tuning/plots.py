@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import textwrap
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 _BATCHES = "each batch of perturbed runs"
 
 
+@dataclasses.dataclass(frozen=True)
 class Tuning(Protocol):
     """What a picture reads of `lj.Tuning`."""
 
