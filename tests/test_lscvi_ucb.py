@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from support import DENSE, as_simulator, history, sweep
+from support import DENSE, as_simulator, history, laid_out, sweep
 
 import lsvi_jax as lj
 
@@ -69,6 +69,13 @@ def test_its_state_does_not_grow_with_the_steps():
         jax.eval_shape(lambda n=n: lj.LSCVIUCB().init(task, episodes=n)) for n in (1, 10**9)
     )
     assert jax.tree.leaves(short) == jax.tree.leaves(long)
+
+
+def test_its_runs_never_wait_for_each_other_s_plans():
+    stream = lj.interactions.Continuing(lj.envs.river_swim(horizon=1))
+    agents = lj.LSCVIUCB(), lj.LSVIUCB()
+    layouts = [laid_out(stream, agent, 10**6, 10**4)[1].tiling.layout for agent in agents]
+    assert layouts == ["serial", "lanes"]
 
 
 def test_what_it_refuses():

@@ -1,6 +1,6 @@
 """γ-LSCVI-UCB (Hong, Chae, Zhang, Lee and Tewari, 2025), for problems without a horizon."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import lax
@@ -39,6 +39,8 @@ class LSCVIUCB(Algorithm):
     lookahead: Any = traced(default=100.0, valid=_LOOKAHEAD, kw_only=True)
     span: Any = traced(default=None, valid=POSITIVE, kw_only=True)
     replan_determinant: Any = traced(default=2.0, valid=ABOVE_ONE, kw_only=True)
+
+    _rare_long_plans: ClassVar[bool] = True
 
     def check(self, task: Task) -> None:
         super().check(task)

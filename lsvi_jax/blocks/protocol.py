@@ -1,7 +1,7 @@
 """What a sweep asks of an algorithm."""
 
 import dataclasses
-from typing import Any, Self, dataclass_transform
+from typing import Any, ClassVar, Self, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,9 @@ class Algorithm:
     methods describe one run in ordinary JAX. A sweep calls them with float64 on: in each episode
     `plan`, and afterwards `update`.
     """
+
+    # Whether a plan costs many episodes' work, and comes at times that differ from run to run.
+    _rare_long_plans: ClassVar[bool] = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

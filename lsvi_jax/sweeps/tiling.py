@@ -76,7 +76,8 @@ def _cpu_layout(job: Job, workers: int | None) -> str:
 
     It is judged on the whole sweep, so that a resumed one rounds exactly as it began.
     """
-    if job.run.simulated:
+    # Runs side by side would all sit through each one's plans.
+    if job.run.simulated or job.run.agent._rare_long_plans:
         return "serial"
     tasks = [model.task for model in models_in(job.run.env)]
     lanes, cache = vector_lanes(), cache_bytes() // 2  # the rest holds everything else

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import textwrap
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
@@ -17,20 +16,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _BATCHES = "each batch of perturbed runs"
-
-
-@dataclasses.dataclass(frozen=True)
-class Tuning(Protocol):
-    """What a picture reads of `lj.Tuning`."""
-
-    history: xr.Dataset
-    bounds: Any
-    additive: tuple[str, ...]
-    before: Any
-    after: Any
-    measure: str
-    level: float
-    runs: int
+Tuning = Any  # `lj.Tuning`, whose file imports this one
 
 
 def draw(tuning: Tuning, landscape: xr.DataArray | None, figure: Figure | None) -> Figure:
