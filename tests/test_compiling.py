@@ -76,10 +76,15 @@ from lsvi_jax.backends import executables
 compiled, settings = [], dict(jax.config.values)
 jax.monitoring.register_event_duration_secs_listener(
     lambda event, *_, **__: event.endswith("backend_compile_duration") and compiled.append(event))
-class Constant(Softmax):  # it calls LAPACK, and holds a large constant
+class Constant(Softmax):  # it calls LAPACK, and holds large constants of several types
     def plan(self, task, state, key):
         shift = jnp.asarray(__import__("numpy").arange(5000.0))[state["k"]]
+        with jax.enable_x64(False):
+            waves = jnp.sin(__import__("numpy").arange(4000.0))
+        shift += waves[state["k"]] + jax.random.uniform(KEYS[state["k"]]) + HALVES[state["k"]]
         return super().plan(task, state | {"sums": state["sums"] * shift}, key)
+KEYS, HALVES = jax.random.split(jax.random.key(0), 3000), jnp.arange(5000, dtype=jnp.bfloat16)
+compiled.clear()
 mdp = lj.envs.random_linear(5, 3, 4, 4)
 result = lj.sweep(mdp, Constant(), episodes=9, seeds=2, layout="plain", progress=False)
 assert settings == {k: x for k, x in jax.config.values.items() if k in settings}

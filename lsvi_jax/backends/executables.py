@@ -57,7 +57,7 @@ def executable(recipe: Recipe) -> Executable:
             return found
         _this_thread.compiled = False
         compiled, storable = recipe.compile()
-        made = Executable(compiled, _memory(compiled))
+        made = Executable(compiled, memory_of(compiled))
         # A program that JAX has loaded from its own cache cannot be written out again.
         fresh = _this_thread.compiled or not jax.config.jax_compilation_cache_dir  # pyright: ignore[reportAttributeAccessIssue]
         if path is not None and storable and fresh:
@@ -83,7 +83,7 @@ def _note_compilation(event: str, **_: Any) -> None:
         _this_thread.compiled = True
 
 
-def _memory(compiled: Any) -> int:
+def memory_of(compiled: Any) -> int:
     if (found := compiled.memory_analysis()) is None:
         return 0
     arrays = found.argument_size_in_bytes + found.output_size_in_bytes
@@ -131,7 +131,7 @@ def _loaded(path: Path, recipe: Recipe) -> Executable | None:
     try:
         with np.load(path, allow_pickle=False) as archive:  # a zip file has checksums
             code, memory = archive["code"].tobytes(), int(archive["memory"])
-            constants = [archive[f"arr_{i}"] for i in range(int(archive["constants"]))]
+            constants = [archive[f"arr_{i}"].view(x) for i, x in enumerate(archive["dtypes"])]
             calls_out = bool(archive["calls_out"])
         path.touch()
     except Exception:  # absent or damaged: it is compiled and written again
@@ -147,7 +147,8 @@ def _store(path: Path, compiled: Any, memory: int) -> None:
     temporary = path.with_suffix(f".{uuid.uuid4().hex}")
     try:
         with temporary.open("wb") as file:
-            facts = {"memory": memory, "constants": len(constants), "calls_out": calls_out}
+            dtypes = [x.dtype.name for x in constants]  # the archive would forget bfloat16
+            facts: Any = {"memory": memory, "dtypes": dtypes, "calls_out": calls_out}
             np.savez(file, *constants, code=np.frombuffer(code, np.uint8), **facts)
         temporary.replace(path)
     finally:

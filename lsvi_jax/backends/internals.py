@@ -102,7 +102,9 @@ def serialized(compiled: Any) -> tuple[bytes, list[Any], bool]:
     """
     runtime, constants = compiled.runtime_executable(), getattr(compiled._params, "const_args", ())
     calls_out = any("custom_call_target" in module.to_string() for module in runtime.hlo_modules())
-    return runtime.serialize(), jax.device_get(list(constants)), calls_out
+    keyed = functools.partial(jax.dtypes.issubdtype, b=jax.dtypes.prng_key)
+    constants = [jax.random.key_data(x) if keyed(x.dtype) else x for x in constants]
+    return runtime.serialize(), jax.device_get(constants), calls_out
 
 
 def deserialized(code: bytes, constants: Sequence[Any], device: Any) -> Callable[..., list[Any]]:
@@ -110,7 +112,8 @@ def deserialized(code: bytes, constants: Sequence[Any], device: Any) -> Callable
     from jaxlib.xla_client import DeviceList
 
     runtime = device.client.deserialize_executable(code, DeviceList((device,)), None)
-    leading = jax.device_put(list(constants), device)
+    with jax.enable_x64(True):  # or a float64 constant would be narrowed
+        leading = jax.device_put(list(constants), device)
 
     def call(*arguments: Any) -> list[Any]:
         results = runtime.execute_sharded([*leading, *arguments])
