@@ -88,16 +88,16 @@ class Simulator:
 
     def _refresh(self) -> None:
         """Trace the functions again, and forget what is known of them if a global changed them."""
-        old = vars(self._recipe).get("code")
-        vars(self)["_recipe"] = dataclasses.replace(self._recipe)
+        old, recipe = vars(self._recipe).get("code"), dataclasses.replace(self._recipe)
         try:
-            unchanged = self._recipe.code is old
+            unchanged = recipe.code is old
         except ClosedOverTracerError:
             raise
         except Exception:
             vars(self).pop("_traced", None)
             _ = self._traced  # explains the fault
             raise
+        vars(self)["_recipe"] = recipe  # only now, since another thread may be here too
         for name in () if unchanged else ("_traced", "_behaviour", "task"):
             vars(self).pop(name, None)
 

@@ -12,6 +12,7 @@ import numpy as np
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.models.prepare import Model, is_model, outline_of, prepared, stack_size
 from lsvi_jax.models.simulator import Simulator
+from lsvi_jax.primitives.memo import Memo
 from lsvi_jax.primitives.precision import is_traced
 from lsvi_jax.primitives.pytrees import by_path, signature, stacked, without_keys
 from lsvi_jax.runs.episodes import Episodes, is_episodic
@@ -138,8 +139,14 @@ class Problems:
         return [(rows + members).ravel() for members in found.values()]
 
     @functools.cached_property
-    def _member(self) -> Callable[[int, bool], Interaction]:
-        return functools.cache(lambda i, solved: ready(self.members[i], solved=solved))
+    def _ready(self) -> Memo[Interaction]:
+        return Memo(2 * len(self.members))
+
+    def _member(self, i: int, solved: bool) -> Interaction:
+        """Prepare a member once, however many threads ask. A simulator has nothing to solve."""
+        member = self.members[i]
+        solved = solved and not all(isinstance(x, Simulator) for x in models_in(member))
+        return self._ready.get((i, solved), lambda: ready(member, solved=solved))
 
     def one(self, problem: int, *, solved: bool = True) -> Interaction:
         row, i = divmod(int(problem), len(self.members))
