@@ -207,4 +207,5 @@ for env in (lj.envs.river_swim(), lj.envs.continuous_linear(horizon=2)):
     lj.sweep(env, lj.LSVIUCB(), episodes=3, seeds=2, layout="plain", progress=False)
 print(sorted(name.split(".")[2] for name in sys.modules if name.startswith("lsvi_jax.backends.")))
 """
-    assert finish(python("-c", code))[0] == "['internals', 'layouts', 'plain']\n"
+    untuned = ["executables", "hardware", "internals", "layouts", "plain"]
+    assert finish(python("-c", code))[0] == f"{untuned}\n"

@@ -65,7 +65,7 @@ def test_tune(cli):
     status, out, _ = cli(words)
     stored = json.loads(Path("t/tuning.json").read_text(), parse_constant=pytest.fail)
     assert float(stored["agent"]["cap"]) == np.inf
-    assert (status, stored["runs"], stored["format_version"]) == (0, 16, 2)
+    assert (status, stored["runs"], stored["format_version"]) == (0, 16, 3)
     assert "4 fresh seeds" in out
     assert pd.read_csv("t/history.csv")["ridge"].iloc[-1] == pytest.approx(stored["agent"]["ridge"])
     assert "already holds" in cli(words)[2]

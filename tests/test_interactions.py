@@ -122,9 +122,9 @@ def test_a_key_in_a_field_and_a_failed_run():
 
 
 def test_the_episodic_loop_rewritten_has_the_same_mean_regret():
-    options = {"episodes": 60, "seeds": 512, "record_at": [60]}
+    options = {"episodes": 60, "seeds": 2048, "record_at": [60]}
     own, ours = (final(sweep(env, lj.LSVIUCB(), **options)) for env in (Episodic(DENSE), DENSE))
-    error = np.hypot(own.std(), ours.std()) / 512**0.5
+    error = np.hypot(own.std(), ours.std()) / 2048**0.5
     assert abs(own.mean() - ours.mean()) < 4 * error < 0.05 * ours.mean()
 
 

@@ -38,7 +38,7 @@ def test_stored_results_are_the_ones_in_memory(tmp_path):
     loaded = lj.load(tmp_path / "a b")
     xr.testing.assert_identical(loaded, run(**settings))
     config = json.loads(loaded.attrs["config"])
-    assert (config["format_version"], config["agents"]["ü"]["bonus_scale"]) == (2, 1)
+    assert (config["format_version"], config["agents"]["ü"]["bonus_scale"]) == (3, 1)
     assert config["versions"]["lsvi-jax"] == lj.__version__
 
 

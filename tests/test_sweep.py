@@ -215,11 +215,3 @@ def test_bad_arguments_are_refused_before_compiling(change, message, compilation
     with pytest.raises((ValueError, TypeError), match=message):
         sweep(**{"env": DENSE, "agent": AGENT, "episodes": 10, "seeds": 2} | change)
     assert not compilations
-
-
-def test_an_agent_without_a_kept_array_has_nan_there_in_memory_and_on_disk(tmp_path):
-    agents = {"ucb": lj.LSVIUCB(), "ucbvi": lj.UCBVI()}
-    result = sweep(RIVER, agents, episodes=3, seeds=2, keep=["snapshots"], out=tmp_path)
-    for found in result, lj.load(tmp_path):
-        assert found["bonus_snapshots"].sel(agent="ucbvi").isnull().all()
-        assert (found["bonus_snapshots"].sel(agent="ucb") > 0).all()

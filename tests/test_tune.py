@@ -142,8 +142,7 @@ def test_an_interrupted_tuning_resumes(tmp_path, played, monkeypatch):
             tune(**{"env": CHOICE, "agent": Aim(), "out": tmp_path, **STORED} | change)
     with pytest.raises(ValueError, match=r"budget\D+40\D+80"):
         tune(CHOICE, Aim(), out=tmp_path, **STORED | {"budget": 80})
-    with pytest.raises(FileNotFoundError, match=r"call lj\.tune again"):
-        lj.load(tmp_path)
+    xr.testing.assert_allclose(lj.load(tmp_path).history, expected.history)
     (tmp_path / "descent.npz").write_bytes(b"PK")
     with pytest.raises(ValueError, match="is damaged"):
         tune(CHOICE, Aim(), out=tmp_path, **STORED)

@@ -130,6 +130,9 @@ def _as_arrays(task: Task, trajectory: Trajectory) -> Trajectory:
     wanted = state, (steps, jnp.int32), (steps, float), state
     fields = {}
     for name, value, (shape, dtype) in zip(Trajectory._fields, trajectory, wanted, strict=True):
+        if value is None and name.endswith("states") and task.observation is not None:
+            fields[name] = None  # an agent that learns from observations needs no features
+            continue
         array = fields[name] = jnp.asarray(value, dtype)
         if array.shape != shape:
             raise ValueError(f"the trajectory's {name} need shape {shape}, not {array.shape}")

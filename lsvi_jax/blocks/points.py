@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
@@ -56,7 +55,7 @@ def as_rows(
     actions, dim = features.shape[-2:]
     if block == dim:
         return features.mT, jnp.asarray(True)
-    psi, own = features[..., :1, :block], np.eye(actions, dtype=bool)[:, :, None]
+    psi, own = features[..., :1, :block], jnp.eye(actions, dtype=bool)[:, :, None]
     parts = features.reshape(*features.shape[:-1], actions, block)
     return psi.mT, jnp.abs(parts - jnp.where(own, psi[..., None, :], 0)).sum() == 0
 

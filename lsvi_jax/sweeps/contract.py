@@ -54,9 +54,10 @@ def _check_on(agent: Algorithm, model: Model, episodes: int) -> None:
     require(not first["failed"].any(), "a run met a NaN, an overflow or an invalid policy")
     require(
         agreeing(first, run(seeds=[_SEEDS - 1])).all(),
-        "a run depends on more than its seed. Draw random numbers only from the key",
+        "a run depends on more than its seed. The methods must be pure: draw random numbers only "
+        "from the key, and keep no counters in Python",
     )
-    # Tracing anew shows Python that is not pure. Rounding may send a few runs another way.
+    # Rounding may send a few runs another way.
     plain = run(layout="plain")
     for layout in tuned_layouts(model.task.states is not None):
         require(
