@@ -37,6 +37,7 @@ from lsvi_jax.task import Task, Trajectory
 # (step, what the agent sees of the state, a uniform draw) -> action
 Actor = Callable[[Array, Any, Array], Array]
 
+_FEW_STATES = 8  # among so few, counting moves to every state can beat looking up a list of them
 _SPELT_OUT = 64  # up to this many states, a product with the whole table beats scattering
 
 
@@ -245,13 +246,16 @@ def reachable_rewards(parts: Parts) -> Any:
 
 
 def _branching(models: Sequence[Parts]) -> int | None:
-    """Return the most next states that one action can have in all, or None if that may be any."""
-    lists = [parts.successors for parts in models]
+    """Return the most next states that one action can have, or None to count moves to all."""
+    lists, states = [parts.successors for parts in models], models[0].states
     if any(one is None for one in lists):
         return None
     if len(lists) == 1 or models[0].xp is jnp:
         count = sum(one.shape[-1] for one in lists)
-        return count if len(lists) == 1 or count < models[0].states else None
-    shape = np.broadcast_shapes(*(one.shape[:-1] for one in lists))
-    joined = np.concatenate([np.broadcast_to(x, (*shape, x.shape[-1])) for x in lists], axis=-1)
-    return int((np.diff(np.sort(joined), axis=-1) != 0).sum(axis=-1).max()) + 1
+        if len(lists) > 1 and count >= states:
+            return None
+    else:
+        shape = np.broadcast_shapes(*(one.shape[:-1] for one in lists))
+        joined = np.concatenate([np.broadcast_to(x, (*shape, x.shape[-1])) for x in lists], -1)
+        count = int((np.diff(np.sort(joined), axis=-1) != 0).sum(axis=-1).max()) + 1
+    return None if states <= min(_FEW_STATES, 3 * count) else count

@@ -90,7 +90,9 @@ def migrated(table: RunTable, piece: Piece, wanted: Named) -> Named:
         return old[name]
 
     known = {k: x for k, x in wanted.items() if k != "agent.played"}  # `in_blocks` adds that
-    return {name: np.asarray(one(name, like), like.dtype) for name, like in known.items()}
+    state = {name: np.asarray(one(name, like), like.dtype) for name, like in known.items()}
+    listed = old.get("agent.statistics.successors")  # wanted or not, the counts need them
+    return state if listed is None else {"agent.successors": listed} | state
 
 
 def corrections(table: RunTable) -> list[str]:

@@ -19,6 +19,19 @@ def _refuse(fault: str) -> ValueError:
     )
 
 
+def _counts_by_state(stored: Named, wanted: Named) -> Named:
+    """Version 0.1.0 listed the next states that an action had met in slots, also among few."""
+    state = dict(stored)
+    for name in stored.keys() - wanted.keys():
+        counts = name.removesuffix("successors") + "counts"
+        if name.endswith("successors") and counts in stored.keys() & wanted.keys():
+            listed, states = np.asarray(state.pop(name)), np.arange(wanted[counts].shape[2])
+            by_state = listed[:, :, :, None] == states[:, None, None]  # [runs,steps,slots,S,A,S]
+            slots = np.asarray(stored[counts])[:, :, :, None]
+            state[counts] = (slots * by_state).sum(axis=2, dtype=slots.dtype)
+    return state
+
+
 def resumed_state(
     table: RunTable,
     piece: Piece,
@@ -40,7 +53,7 @@ def resumed_state(
     copies = {"standing.plan.extra.draws", "standing.plan.function.fits.draws"} - wanted.keys()
     state = {name: x for name, x in state.items() if name not in copies}
     try:
-        state = in_blocks(state, wanted)
+        state = _counts_by_state(in_blocks(state, wanted), wanted)
     except ValueError as error:
         raise _refuse(str(error)) from error
     if odd := state.keys() ^ wanted.keys():

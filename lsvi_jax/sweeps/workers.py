@@ -29,8 +29,11 @@ _COMPILER_BYTES = 200 * 2**20  # for one program while it is compiled
 
 
 def compiling_pool(budget: int) -> concurrent.futures.ThreadPoolExecutor:
-    """XLA compiles a program on one core, so each core takes one, as far as the memory allows."""
-    threads = max(1, min(joblib.cpu_count(), budget // _COMPILER_BYTES))
+    """XLA compiles a program on one core, so each core takes one, as far as the memory allows.
+
+    One more thread keeps a core busy while the others wait for their turn to trace, in Python.
+    """
+    threads = max(1, min(joblib.cpu_count() + 1, budget // _COMPILER_BYTES))
     return concurrent.futures.ThreadPoolExecutor(threads, "lsvi_jax compiling")
 
 
