@@ -23,7 +23,7 @@ agents = {
     "greedy": (lj.EpsilonGreedy(), {"epsilon": [0.01, 0.03, 0.1, 0.3, 1]}),
 }
 if "edited" in sys.argv:
-    agents["UCB"] = lj.LSVIUCB(ridge=0.001, pooled=True), agents["UCB"][1]
+    agents["UCB"] = lj.LSVIUCB(ridge=0.001, tight_cap=True), agents["UCB"][1]
 envs = {
     "river": lj.envs.river_swim(),
     "lock": lj.envs.combination_lock(6),

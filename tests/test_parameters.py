@@ -102,16 +102,19 @@ def test_an_identical_simulator_compiles_nothing_and_is_not_kept(compilations):
 
 
 @pytest.mark.slow
-def test_a_changed_global_is_never_stale(monkeypatch):
+@pytest.mark.parametrize("agent", [IDLE, UCB], ids=["own", "built in"])
+def test_a_changed_global_is_never_stale(agent, monkeypatch):
+    toll = jax.jit(lambda s: s - TOLL)  # JAX would remember this trace
+
     def reading():
-        functions = lambda key: 0, lambda k, s, a, h: (s, -TOLL, False), lj.features.one_hot(1, 2)
+        functions = lambda k: 0, lambda k, s, a, h: (s, toll(s), False), lj.features.one_hot(1, 2)
         return lj.Simulator(*functions, horizon=1, optimal_value=0)
 
     kept = reading()
-    assert (final(sweep(kept, IDLE, **SIZES)) == 20).all()
+    assert (final(sweep(kept, agent, **SIZES)) == 20).all()
     monkeypatch.setitem(globals(), "TOLL", 2.0)
     for model in (reading(), kept):
-        assert (final(sweep(model, IDLE, **SIZES)) == 40).all()
+        assert (final(sweep(model, agent, **SIZES)) == 40).all()
 
 
 @pytest.mark.slow

@@ -79,11 +79,17 @@ class Traced(NamedTuple):
         return self.result.unflatten(eval_jaxpr(self.jaxpr, self.consts, *leaves))
 
 
+def make_jaxpr(function: Callable[..., Any], arguments: Any) -> tuple[Any, Any]:
+    """Trace afresh. JAX would keep the arguments' structure, which may hold a user's simulator."""
+    leaves, structure = jax.tree.flatten(arguments)
+    return jax.make_jaxpr(lambda *x: function(*structure.unflatten(x)), return_shape=True)(*leaves)
+
+
 def traced(function: Callable[..., Any], arguments: Any) -> Traced:
     """Trace `function(*arguments)`, and drop whatever its result does not need."""
     from jax.interpreters.partial_eval import dce_jaxpr
 
-    closed, shapes = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*arguments)
+    closed, shapes = make_jaxpr(function, arguments)
     jaxpr, _ = dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars), instantiate=True)
     return Traced(jaxpr, list(closed.consts), jax.tree.structure(shapes))
 

@@ -367,10 +367,17 @@ def _read(lanes: Lanes, x: Any, starts: Any, sizes: Any, batch: tuple[int, ...] 
             flat += offsets * math.prod(shape[axis + 1 :])
     if own:
         flat = flat * lanes.runs + jnp.arange(lanes.runs, dtype=jnp.int32)
-    if lanes.written_out and not batch:
-        # Without a vector gather, as in AVX2, a read is scalar code, and so is all fused to it.
-        return lanes.barrier(gather(x.reshape(-1), lanes.barrier(flat.astype(np.uint32))))
-    return gather(x.reshape(-1), flat)
+    return _fetch(lanes, x, flat) if lanes.written_out else gather(x.reshape(-1), flat)
+
+
+def _fetch(lanes: Lanes, x: Any, places: Any) -> Any:
+    """Read from the flat array in a loop that does nothing else.
+
+    The loop is often scalar code, as with AVX2, and then so is all that is fused to it. JAX 0.10
+    would even undo the flattening there, by dividing.
+    """
+    flat, places = lanes.barrier(x.reshape(-1)), lanes.barrier(places.astype(np.uint32))
+    return lanes.barrier(gather(flat, places))
 
 
 def _chosen(options: list[Any], index: Any) -> Any:
@@ -385,15 +392,15 @@ def _chosen(options: list[Any], index: Any) -> Any:
 
 def _rows(lanes: Lanes, table: Any, rows: Any) -> Any:
     """Return table[rows] for each run, as [*rows, width, runs]."""
-    width, rows = table.shape[1], lanes.barrier(rows.astype(np.uint32))
+    width = table.shape[1]
     if table.ndim == 2 and 4 <= width <= _SELECTS:
         # Copying a shared row whole and then transposing beats reading number by number.
-        whole = lanes.barrier(gather(table, rows))
+        whole = lanes.barrier(gather(lanes.barrier(table), lanes.barrier(rows.astype(np.uint32))))
         return lanes.barrier(jnp.stack(_along(whole, whole.ndim - 1), axis=-2))
-    flat = rows[..., None, :] * width + jnp.arange(width, dtype=rows.dtype)[:, None]
+    flat = rows[..., None, :] * width + jnp.arange(width, dtype=jnp.int32)[:, None]
     if table.ndim > 2:
-        flat = flat * lanes.runs + jnp.arange(lanes.runs, dtype=rows.dtype)
-    return lanes.barrier(gather(table.reshape(-1), flat))
+        flat = flat * lanes.runs + jnp.arange(lanes.runs, dtype=jnp.int32)
+    return _fetch(lanes, table, flat)
 
 
 def _write(

@@ -16,7 +16,14 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from lsvi_jax.checks import real_number, whole_number
 from lsvi_jax.kernels.bonus import safe_sqrt, table_variances
 from lsvi_jax.kernels.sampling import normals
-from lsvi_jax.primitives.precision import in_float64, is_packed, is_traced, packed, unpacked, unshared
+from lsvi_jax.primitives.precision import (
+    in_float64,
+    is_packed,
+    is_traced,
+    packed,
+    unpacked,
+    unshared,
+)
 from lsvi_jax.primitives.products import dot, matvec, vecmat
 from lsvi_jax.primitives.pytrees import pytree
 from lsvi_jax.primitives.replaceable import replaceable

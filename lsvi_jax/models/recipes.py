@@ -12,6 +12,7 @@ import numpy as np
 
 from lsvi_jax.backends.internals import Traced, eval_context, is_tracer, traced
 from lsvi_jax.models.programs import digest_program, key_and_index
+from lsvi_jax.primitives.digest import edition, hashed, this_call
 from lsvi_jax.primitives.precision import float64_scope, is_traced
 
 FUNCTIONS = ("reset", "step", "features", "available", "observe")
@@ -72,7 +73,7 @@ class Recipe:
             views = [f(state, h) for f in (model.features, model.available, model.observe) if f]
             return model.reset(key), model.step(key, state, action, h), views, [best] * varies
 
-        with eval_context(), float64_scope(), jax.enable_x64(self.x64):
+        with eval_context(), float64_scope(), jax.enable_x64(self.x64), edition(this_call.get()):
             like = {k: _abstract(x) for k, x in self.like.items()}
             key, index = key_and_index()
             state = jax.eval_shape(start, like, key)
@@ -82,9 +83,10 @@ class Recipe:
         digest = digest_program(program, owner=id(getattr(self.make, "__self__", self.make)))
         absent = tuple(name for name in FUNCTIONS if name in found)
         structure = jax.tree.structure((like, result))
-        code = _known.setdefault((digest, structure, absent, found["horizon"], self.x64), Code())
+        identity = digest, structure, absent, found["horizon"], self.x64
+        code = _known.setdefault(identity, Code())
         code.recipe, code.optimum_varies, code.settings = self, found.pop("varies"), found
-        code.digest = digest
+        code.digest = hashed(*identity)
         return code
 
     def __eq__(self, other: object) -> bool:
@@ -94,7 +96,7 @@ class Recipe:
         return hash(self.code)
 
     def __repr__(self) -> str:
-        return f"Recipe({self.code.digest[:12]})"
+        return f"Recipe({self.code.digest})"
 
     def __getstate__(self) -> dict[str, Any]:
         if self.converted:

@@ -7,18 +7,21 @@ independent statements and unused results leave no mark on it.
 import hashlib
 import itertools
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from lsvi_jax.backends.internals import is_literal, is_tracer
+from lsvi_jax.backends.internals import is_literal, is_tracer, make_jaxpr
 from lsvi_jax.primitives.pytrees import by_path, is_key
 
 # JAX remembers the trace of a jitted function or a loop's body, although a global that it read may
 # have changed since. Within `edition(value)` it trusts only traces made under the same value.
 edition = jax.make_user_context()
+# Stands for one call of `sweep`, `compare` or `tune`, during which the user's code does not change.
+this_call: ContextVar[object | None] = ContextVar("this_call", default=None)
 
 # Operations that only call a program, and the parameter that holds it.
 _CALLS = {
@@ -42,7 +45,7 @@ class Digest(NamedTuple):
 
 def digested(function: Callable[..., Any], *arguments: Any) -> tuple[Digest, Any]:
     """Trace `function(*arguments)`. Return its digest, and the shapes of what it returns."""
-    program, shapes = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*arguments)
+    program, shapes = make_jaxpr(function, arguments)
     # Inputs go by name, so that one that is added and never read changes nothing.
     names = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(arguments)]
     opaque: list[Any] = []

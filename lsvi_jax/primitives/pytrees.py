@@ -28,7 +28,7 @@ def nbytes(tree: Any) -> int:
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def signature(tree: Any) -> Hashable:
+def signature(tree: Any) -> tuple[Any, Hashable]:
     """Return what a compilation depends on."""
     leaves, structure = jax.tree.flatten(tree)
     return structure, tuple((x.shape, x.dtype) for x in leaves)

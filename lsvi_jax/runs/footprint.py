@@ -16,7 +16,8 @@ import numpy as np
 from jax import lax
 
 from lsvi_jax.blocks.protocol import overrides
-from lsvi_jax.primitives.digest import digested, edition, hashed
+from lsvi_jax.models.recipes import Recipe
+from lsvi_jax.primitives.digest import digested, edition, hashed, this_call
 from lsvi_jax.primitives.memo import Memo
 from lsvi_jax.primitives.precision import float64_scope
 from lsvi_jax.primitives.pytrees import by_path, nbytes, signature, with_keys
@@ -59,20 +60,27 @@ _of_this_call = contextvars.ContextVar("footprints", default=None)
 @contextlib.contextmanager
 def unchanging_code() -> Iterator[None]:
     """Trace a user's code only once inside, as in one call of `compare` or `tune`."""
-    token = _of_this_call.set(_of_this_call.get() or Memo(256))
+    memo = _of_this_call.set(_of_this_call.get() or Memo(256))
+    call = this_call.set(this_call.get() or object())
     try:
         yield
     finally:
-        _of_this_call.reset(token)
+        _of_this_call.reset(memo)
+        this_call.reset(call)
 
 
 def footprint(run: Run, keep: frozenset[str], length: int) -> Footprint:
     """Measure a run of `length` episodes, and explain any mistake. Only shapes are read."""
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), run)
-    own = not _is_built_in(jax.tree.structure(run))
-    known = (_of_this_call.get() or Memo(1)) if own else _built_in
+    structure, sizes = signature(run)
+    own = not _is_built_in(structure)
     measure = functools.partial(_measured, shapes, keep, length, own)
-    return known.get((signature(run), keep, length), measure)
+    # In a call a simulator has just been traced, so its recipe's text says all that it does.
+    if not own or (this_call.get() and _is_built_in(structure, Recipe)):
+        found = _built_in.get((str(structure), sizes, keep, length), measure)
+        if not found.opaque:
+            return found
+    return (_of_this_call.get() or Memo(1)).get((structure, sizes, keep, length), measure)
 
 
 def _measured(run: Run, keep: frozenset[str], length: int, own: bool) -> Footprint:
@@ -153,17 +161,19 @@ class _Identity:
         return isinstance(other, _Identity) and other.value is self.value
 
 
-def _is_built_in(structure: Any) -> bool:
+def _is_built_in(structure: Any, *allowed: type) -> bool:
     """Say whether a pytree has no class and no function of the user's, so that none can change."""
-    return _is_ours(structure.node_data()) and all(map(_is_built_in, structure.children()))
+    return _is_ours(structure.node_data(), allowed) and all(
+        _is_built_in(child, *allowed) for child in structure.children()
+    )
 
 
-def _is_ours(value: Any) -> bool:
+def _is_ours(value: Any, allowed: tuple[type, ...]) -> bool:
     if isinstance(value, tuple | list):
-        return all(map(_is_ours, value))
+        return all(_is_ours(x, allowed) for x in value)
     if not isinstance(value, type):
         plain = bool | int | float | str | np.generic | np.dtype | jax.ShapeDtypeStruct | None
-        return isinstance(value, plain)
+        return isinstance(value, (plain, *allowed))
     members = (x for base in value.__mro__ for name, x in vars(base).items() if name[:2] != "__")
     homes = {x.__globals__.get("__name__") for x in members if inspect.isfunction(x)}
     homes |= {base.__module__ for base in value.__mro__}

@@ -18,7 +18,7 @@ from lsvi_jax.sweeps.machine import Machine
 EAGER = "eager"  # under jax.disable_jit, whatever was asked for
 _CPU_TILE = 16
 _USUAL_WIDE_TILE, _WIDEST_TILE = 1024, 16384
-_MOST_LANES = 32
+_MOST_LANES, _CACHE_SHARE = 32, 0.8  # of a tile in lanes
 # Padding a job to the usual tile may cost this much, since a program of its own would cost more.
 _COMPILE_SECONDS = 1.0
 _UNNOTICED_SECONDS, _CALL_SECONDS = 0.1, 0.003
@@ -88,7 +88,7 @@ def _cpu_layout(job: Job, workers: int | None) -> str:
     tiny, tabular = lane * 2 * lanes <= cache, all(task.tabular for task in tasks)
     worth = 2 if products else lanes * (8 if tiny and tabular else 10 if tiny else 16) // 16
     enough = workers is None or job.count >= max(worth * workers, 4 if products else lanes)
-    if lane * lanes <= 1.6 * cache and enough:
+    if lane * lanes <= _CACHE_SHARE * cache_bytes() and enough:
         return "lanes"
     tables = (task.features.columns for task in tasks if task.features is not None)
     large = any(2 * nbytes(table) // table.shape[0] > cache for table in tables)
@@ -108,10 +108,8 @@ def _run_seconds(job: Job, layout: str) -> float:
 def _usual_tile(job: Job, layout: str, backend: str) -> int:
     """Return the tile of a layout, which depends only on the shape of a run."""
     if layout == "lanes":
-        lanes = vector_lanes()
-        return lanes * max(
-            1, min(_MOST_LANES, cache_bytes() // 2 // (job.size.state or 1)) // lanes
-        )
+        lanes, fitting = vector_lanes(), int(_CACHE_SHARE * cache_bytes() / (job.size.state or 1))
+        return lanes * max(1, min(_MOST_LANES, fitting) // lanes)
     if layout == "wide" and backend != "cpu":
         return _USUAL_WIDE_TILE
     return 1 if layout == EAGER else _CPU_TILE
