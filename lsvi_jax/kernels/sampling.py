@@ -51,7 +51,8 @@ def search_tree(cdfs: np.ndarray) -> list[np.ndarray]:
     for span in (fan**power for power in reversed(range(depth))):
         nodes = -(-size // (span * fan))
         ends = np.minimum(np.arange(1, nodes * fan + 1) * span, size) - 1
-        levels.append(cdfs[..., ends].reshape(*cdfs.shape[:-1], nodes, fan).swapaxes(-3, -2))
+        level = cdfs.take(ends, axis=-1, mode="clip")
+        levels.append(level.reshape(*cdfs.shape[:-1], nodes, fan).swapaxes(-3, -2))
     return levels
 
 

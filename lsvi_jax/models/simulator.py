@@ -18,6 +18,7 @@ from lsvi_jax.models.parts import digest
 from lsvi_jax.models.programs import ClosedOverTracerError
 from lsvi_jax.models.recipes import FUNCTIONS, Recipe, closure_converted
 from lsvi_jax.models.sample import episode, random_episodes
+from lsvi_jax.primitives.digest import this_call
 from lsvi_jax.primitives.precision import float64_scope, is_traced
 from lsvi_jax.primitives.pytrees import is_key
 from lsvi_jax.task import Task, Trajectory
@@ -88,6 +89,8 @@ class Simulator:
 
     def _refresh(self) -> None:
         """Trace the functions again, and forget what is known of them if a global changed them."""
+        if (call := this_call.get()) and vars(self).get("_refreshed_in") is call:
+            return
         old, recipe = vars(self._recipe).get("code"), dataclasses.replace(self._recipe)
         try:
             unchanged = recipe.code is old
@@ -100,6 +103,7 @@ class Simulator:
         vars(self)["_recipe"] = recipe  # only now, since another thread may be here too
         for name in () if unchanged else ("_traced", "_behaviour", "task"):
             vars(self).pop(name, None)
+        vars(self)["_refreshed_in"] = call
 
     @property
     def _prepared(self) -> "Simulator":

@@ -81,7 +81,8 @@ def _cpu_layout(job: Job, workers: int | None) -> str:
         return "serial"
     tasks = [model.task for model in models_in(job.run.env)]
     lanes, cache = vector_lanes(), cache_bytes() // 2  # the rest holds everything else
-    lane = job.size.state + job.size.env * (job.each < min(lanes, job.count))
+    # A model holds its tables in several forms, and a loop reads about half of them.
+    lane = job.size.state + job.size.env // 2 * (job.each < min(lanes, job.count))
     # A vector of runs costs as much as 8 to 10 serial ones in a tiny model, and 16 in one that
     # fills the cache. A user's own products would keep a serial run out of its native loop.
     products = job.run.observer is not None or job.size.totals is not None
