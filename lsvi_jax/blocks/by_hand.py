@@ -17,6 +17,7 @@ from lsvi_jax.blocks.fields import map_reals
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import whole_number
+from lsvi_jax.primitives.editions import edition_of
 from lsvi_jax.primitives.precision import (
     float64_scope,
     in_float64,
@@ -87,7 +88,8 @@ def _update(method: Method) -> Method:
 
 def _call(method: Method, agent: Algorithm, task: Task, *arguments: Any) -> Any:
     if in_scope():
-        return method(agent, task, *arguments)
+        with edition_of(agent, *arguments):
+            return method(agent, task, *arguments)
     as_bits = not jax.enable_x64.value or is_packed(arguments[:1])
     if as_bits and arguments and not is_traced(arguments[0]):
         with jax.enable_x64():  # the state may have been made with it on

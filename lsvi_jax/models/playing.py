@@ -13,6 +13,7 @@ from lsvi_jax.models.finite import LinearMDP, require_single
 from lsvi_jax.models.loop import LoopTables, uniforms
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.models.values import is_plan, policy_table, require_finite, settled_plan
+from lsvi_jax.primitives.editions import edition_of
 from lsvi_jax.primitives.indexing import take
 from lsvi_jax.primitives.precision import is_traced, unshared
 from lsvi_jax.task import Trajectory
@@ -108,4 +109,5 @@ def _call(function: Any, compiled: Any, *arguments: Any) -> Any:
     """Compile once for calls from Python. In a trace, jit would keep one layout's forms for all."""
     if not is_traced(arguments):
         return compiled(*unshared(arguments))
-    return function(*jax.tree.map(jnp.asarray, unshared(arguments)))
+    with edition_of(*arguments):
+        return function(*jax.tree.map(jnp.asarray, unshared(arguments)))

@@ -12,7 +12,8 @@ import numpy as np
 
 from lsvi_jax.backends.internals import Traced, eval_context, is_tracer, traced
 from lsvi_jax.models.programs import digest_program, key_and_index
-from lsvi_jax.primitives.digest import edition, hashed, this_call
+from lsvi_jax.primitives.digest import hashed
+from lsvi_jax.primitives.editions import edition, this_call
 from lsvi_jax.primitives.precision import float64_scope, is_traced
 
 FUNCTIONS = ("reset", "step", "features", "available", "observe")

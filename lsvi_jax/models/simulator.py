@@ -18,7 +18,7 @@ from lsvi_jax.models.parts import digest
 from lsvi_jax.models.programs import ClosedOverTracerError
 from lsvi_jax.models.recipes import FUNCTIONS, Recipe, closure_converted
 from lsvi_jax.models.sample import episode, random_episodes
-from lsvi_jax.primitives.digest import this_call
+from lsvi_jax.primitives.editions import this_call
 from lsvi_jax.primitives.precision import float64_scope, is_traced
 from lsvi_jax.primitives.pytrees import is_key
 from lsvi_jax.task import Task, Trajectory

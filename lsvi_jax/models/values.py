@@ -18,6 +18,7 @@ from lsvi_jax.models.loop import LoopTables
 from lsvi_jax.models.parts import ROW_TOLERANCE, Parts, largest, on_step, scan, squeeze_steps
 from lsvi_jax.models.reading import read_array
 from lsvi_jax.models.switching import Switching
+from lsvi_jax.primitives.editions import edition_of
 from lsvi_jax.primitives.precision import is_traced, unshared
 from lsvi_jax.task import Task
 
@@ -214,7 +215,8 @@ def _in_loop(mdp: LinearMDP, policy: Any) -> bool:
 
 def _from_tables(method: Any, mdp: LinearMDP, plan: Any) -> Any:
     plan = settled_plan(mdp.task, plan)
-    return jnp.where(plan.is_finite(), method(mdp._tables, plan.policy), jnp.nan).astype(float)
+    with edition_of(plan):
+        return jnp.where(plan.is_finite(), method(mdp._tables, plan.policy), jnp.nan).astype(float)
 
 
 def policy_value(mdp: LinearMDP, policy: Any, *, discount: Any = None) -> Any:

@@ -7,7 +7,6 @@ independent statements and unused results leave no mark on it.
 import hashlib
 import itertools
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,12 +15,6 @@ import numpy as np
 
 from lsvi_jax.backends.internals import is_literal, is_tracer, make_jaxpr
 from lsvi_jax.primitives.pytrees import by_path, is_key
-
-# JAX remembers the trace of a jitted function or a loop's body, although a global that it read may
-# have changed since. Within `edition(value)` it trusts only traces made under the same value.
-edition = jax.make_user_context()
-# Stands for one call of `sweep`, `compare` or `tune`, during which the user's code does not change.
-this_call: ContextVar[object | None] = ContextVar("this_call", default=None)
 
 # Operations that only call a program, and the parameter that holds it.
 _CALLS = {

@@ -7,7 +7,6 @@ every call of the library, so an edit takes effect at once.
 import contextlib
 import contextvars
 import functools
-import inspect
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -17,7 +16,8 @@ from jax import lax
 
 from lsvi_jax.blocks.protocol import overrides
 from lsvi_jax.models.recipes import Recipe
-from lsvi_jax.primitives.digest import digested, edition, hashed, this_call
+from lsvi_jax.primitives.digest import digested, hashed
+from lsvi_jax.primitives.editions import edition, is_built_in, this_call
 from lsvi_jax.primitives.memo import Memo
 from lsvi_jax.primitives.precision import float64_scope
 from lsvi_jax.primitives.pytrees import by_path, nbytes, signature, with_keys
@@ -73,10 +73,10 @@ def footprint(run: Run, keep: frozenset[str], length: int) -> Footprint:
     """Measure a run of `length` episodes, and explain any mistake. Only shapes are read."""
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), run)
     structure, sizes = signature(run)
-    own = not _is_built_in(structure)
+    own = not is_built_in(structure)
     measure = functools.partial(_measured, shapes, keep, length, own)
     # In a call a simulator has just been traced, so its recipe's text says all that it does.
-    if not own or (this_call.get() and _is_built_in(structure, Recipe)):
+    if not own or (this_call.get() and is_built_in(structure, Recipe)):
         found = _built_in.get((str(structure), sizes, keep, length), measure)
         if not found.opaque:
             return found
@@ -141,7 +141,7 @@ def _needs_one_block(run: Run, length: int, k: Any) -> bool:
     if not episodes.is_episodic(run.env) or run.env.env.task.action_dim is None:
         return False
     found = []
-    if not _is_built_in(jax.tree.structure(run.agent)):
+    if not is_built_in(jax.tree.structure(run.agent)):
         jax.eval_shape(
             lambda run, k: found.append(alters_features(with_keys(run), length, k)), run, k
         )
@@ -159,22 +159,3 @@ class _Identity:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Identity) and other.value is self.value
-
-
-def _is_built_in(structure: Any, *allowed: type) -> bool:
-    """Say whether a pytree has no class and no function of the user's, so that none can change."""
-    return _is_ours(structure.node_data(), allowed) and all(
-        _is_built_in(child, *allowed) for child in structure.children()
-    )
-
-
-def _is_ours(value: Any, allowed: tuple[type, ...]) -> bool:
-    if isinstance(value, tuple | list):
-        return all(_is_ours(x, allowed) for x in value)
-    if not isinstance(value, type):
-        plain = bool | int | float | str | np.generic | np.dtype | jax.ShapeDtypeStruct | None
-        return isinstance(value, (plain, *allowed))
-    members = (x for base in value.__mro__ for name, x in vars(base).items() if name[:2] != "__")
-    homes = {x.__globals__.get("__name__") for x in members if inspect.isfunction(x)}
-    homes |= {base.__module__ for base in value.__mro__}
-    return {str(x).partition(".")[0] for x in homes} <= {"lsvi_jax", "builtins", "collections"}
