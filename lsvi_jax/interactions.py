@@ -57,7 +57,7 @@ class Continuing(Episodes):
         return 0.0
 
     def _episode_regret(self, plan_regret: Array, trajectory: Trajectory) -> Array:
-        means = take_each(self.env.rewards[:1], trajectory.states, trajectory.actions)
+        means = take_each(jnp.asarray(self.env.rewards[:1]), trajectory.states, trajectory.actions)
         return plan_regret + self.env.horizon * self.gain - means.sum()
 
 
@@ -146,6 +146,7 @@ def _finite_log(arrays: Any, task: Task) -> Trajectory:
         arrays = [x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) for x in arrays]
     log = read_log(*arrays)
     s, a, r, s_next = log[:4]
+    assert task.states is not None
     valid = log.goes_on & (a >= 0) & (a < task.actions) & (abs(r) < np.inf)
     valid &= (s >= 0) & (s < task.states) & (s_next >= 0) & (s_next < task.states)
     if is_traced(log):  # nothing can be raised, so the run fails

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import humanfriendly
 import jax
 import jax.monitoring
-import jaxlib
+import jaxlib.version
 import numpy as np
 import platformdirs
 
@@ -102,7 +102,7 @@ def size_limit() -> int:
 
 def _path(recipe: Recipe) -> Path | None:
     """Return where a program is stored, or None if it is not to be."""
-    if not recipe.storable or len(recipe.devices) > 1 or not size_limit():
+    if not recipe.storable or len(recipe.devices) != 1 or not size_limit():
         return None
     root = Path(os.environ.get("LSVI_JAX_CACHE_DIR") or platformdirs.user_cache_path("lsvi-jax"))
     folder, device = root.expanduser() / "programs", recipe.devices[0]
@@ -115,7 +115,11 @@ def _path(recipe: Recipe) -> Path | None:
     if os.name == "posix" and (status.st_uid != os.getuid() or status.st_mode & 0o022):
         return None
     processor = platform.node(), platform.machine(), np.show_config("dicts").get("SIMD Extensions")
-    compiler = jaxlib.__version__, device.client.platform_version, os.environ.get("XLA_FLAGS")
+    compiler = (
+        jaxlib.version.__version__,
+        device.client.platform_version,
+        os.environ.get("XLA_FLAGS"),
+    )
     settings = sorted(x for x in jax.config.values.items() if _may_matter(*x))
     hardware = processor, device.device_kind, device.id
     return (

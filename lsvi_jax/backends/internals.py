@@ -108,8 +108,10 @@ def serialized(compiled: Any) -> tuple[bytes, list[Any], bool]:
     """
     runtime, constants = compiled.runtime_executable(), getattr(compiled._params, "const_args", ())
     calls_out = any("custom_call_target" in module.to_string() for module in runtime.hlo_modules())
-    keyed = functools.partial(jax.dtypes.issubdtype, b=jax.dtypes.prng_key)
-    constants = [jax.random.key_data(x) if keyed(x.dtype) else x for x in constants]
+    constants = [
+        jax.random.key_data(x) if jax.numpy.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+        for x in constants
+    ]
     return runtime.serialize(), jax.device_get(constants), calls_out
 
 

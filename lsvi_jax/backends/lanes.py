@@ -623,8 +623,8 @@ def _hashed(lanes: Lanes, eqn: Any, keys: Any, counters: Any = None) -> tuple[An
     if counters is None:
         own = shape[var.aval.ndim :]
         counters = lax.iota(np.uint32, math.prod(own)).reshape(*own, 1)
-    words = (lanes.broadcast(word, var, shape) for word in _words(keys))
-    return threefry(*words, jnp.broadcast_to(counters, (*shape, lanes.runs)))
+    high, low = (lanes.broadcast(word, var, shape) for word in _words(keys))
+    return threefry(high, low, jnp.broadcast_to(counters, (*shape, lanes.runs)))
 
 
 def _new_keys(lanes: Lanes, eqn: Any, keys: Any, data: Any = None) -> Any:

@@ -175,10 +175,11 @@ def measures_from(arguments: argparse.Namespace) -> tuple[Measures, Maximize]:
     given = {more: own or names or [None] for more, own in flags.items() if own is not None}
     if set(given.get(True, ())) & set(given.get(False, ())):
         raise ValueError("--maximize and --minimize name the same measure")
-    directions = {name: more for more, own in given.items() for name in own}
+    directions: dict[Any, bool] = {name: more for more, own in given.items() for name in own}
     if None in directions:
         return names, directions[None]
-    return names or list(directions) or None, directions or None
+    chosen: Any = names or list(directions) or None
+    return chosen, directions or None
 
 
 def add_resources(parser: argparse.ArgumentParser) -> None:

@@ -46,8 +46,10 @@ def linear_q_star(dim: int = 16, horizon: int = 5, *, seed: int = 0) -> LinearMD
     successors = np.stack([target, np.full_like(target, m)], axis=-1)
     chances = np.stack([survives, 1 - survives], axis=-1)
     initial = np.append(np.full(m, 1 / m), 0)
-    moves = {"successors": successors[None], "probabilities": chances[None]}
-    return from_parts(Parts(horizon, rewards, features[None], **moves), initial)
+    parts = Parts(
+        horizon, rewards, features[None], successors=successors[None], probabilities=chances[None]
+    )
+    return from_parts(parts, initial)
 
 
 @named_by_call

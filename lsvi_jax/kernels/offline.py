@@ -264,7 +264,9 @@ def _read_mask(available: Any, shape: tuple[int, ...]) -> Array:
 
 def _known_rewards(log: Log) -> np.ndarray:
     """Return the rewards that were played, or none if tracing hides which those are."""
-    return np.zeros(0) if is_traced((log.rewards, log.played)) else log.rewards[log.played]
+    if is_traced((log.rewards, log.played)):
+        return np.zeros(0)
+    return np.asarray(log.rewards[log.played])
 
 
 def _warn_of_large_rewards(log: Log, default: str) -> None:

@@ -77,6 +77,7 @@ def follow(policy: Callable[[Any], Any], tables: Any, available: Array | None) -
         )
     chances = jnp.broadcast_to(given, shape).T
     if available is not None:
+        assert stand_in is not None
         allowed = jnp.where(available, chances, 0)
         chances = jnp.where(total(allowed) == 0, stand_in * total(chances), allowed)
     chances = rescaled(chances)

@@ -40,7 +40,7 @@ def draw(cdfs: Float[Array, "... outcomes"], u: Array, *index: Array) -> Int[Arr
     return count_up_to(cdf[:-1], u * cdf[-1])
 
 
-def search_tree(cdfs: np.ndarray) -> list[np.ndarray]:
+def search_tree(cdfs: Array) -> list[Array]:
     """Arrange cumulative factors [...,steps,dim,outcomes] for `draw_mixed`.
 
     Each level is [steps, nodes, dim, children], and holds every child's last outcome.

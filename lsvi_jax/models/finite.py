@@ -191,12 +191,9 @@ class LinearMDP:
         if (features := self._features) is not None:
             return features
         require_entries("the size of dense one-hot features", self.dim**2, _MAX_SHOWN)
-        xp = jnp if is_traced(self) else np
-        features, stack = (
-            xp.eye(self.dim).reshape(self.states, self.actions, -1),
-            self._arrays.stack,
-        )
-        return xp.broadcast_to(features, (*stack, *features.shape)) if stack else features
+        xp: Any = jnp if is_traced(self) else np
+        eye, stack = xp.eye(self.dim).reshape(self.states, self.actions, -1), self._stack
+        return xp.broadcast_to(eye, (*stack, *eye.shape)) if stack else eye
 
     @property
     def _features(self) -> Any:

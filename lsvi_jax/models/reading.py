@@ -295,7 +295,7 @@ def read_tables(
             "finite, or −inf to forbid an action"
         )
     phi = None if features is None else read_features(features, steps)
-    if phi is not None and phi.shape[-3:-1] != (states, actions):
+    if features is not None and phi is not None and phi.shape[-3:-1] != (states, actions):
         raise ValueError(
             f"features must have shape ({states}, {actions}, d), with or without a leading "
             f"horizon, not {np.shape(features)}"

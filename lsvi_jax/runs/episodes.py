@@ -213,7 +213,8 @@ def of_trajectory(played: Episode, keep: frozenset[str]) -> Records:
 def observed(run: Run, state: RunState, played: Episode) -> Records:
     if run.observer is None:
         return {}
-    return as_arrays(dict(run.observer.record(state.memory, played)))
+    records: Any = dict(run.observer.record(state.memory, played))
+    return as_arrays(records)
 
 
 def final_records(run: Run, state: RunState, done: Array, keep: frozenset[str]) -> Records:

@@ -106,7 +106,8 @@ class Engine:
             common = inputs.env if tiling.shared else None, inputs.observer
             shared = self._shared = problem, place(common, WHOLE)
         env = shared[1][0] if tiling.shared else place(inputs.env, SPLIT)
-        return Run(env, *place((inputs.agent, inputs.stream), SPLIT), shared[1][1])
+        agent, stream = place((inputs.agent, inputs.stream), SPLIT)
+        return Run(env, agent, stream, shared[1][1])
 
     def _blank(self) -> Named:
         """Return memory for a tile's state: that of the last one, as fresh pages are slow."""

@@ -180,7 +180,7 @@ def _over_tiles(*leaves: Array, call: _Call, axes: int, platform: str) -> list[A
     each, recorded = count // math.prod(problems), call.recorded
     job = Job(call.shapes, call.size, count, each, len(recorded), stacked=True, tailored=True)
     if math.prod(observers) > 1:
-        job = job._replace(count=each)
+        job = dataclasses.replace(job, count=each)
     machine = Machine(platform, 1, 1, min(free_memory() // 4, 2**31))
     if platform != "cpu":
         machine = Machine.accelerator(platform, 1, 2**33)._replace(threads=1)

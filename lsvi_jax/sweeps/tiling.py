@@ -4,7 +4,6 @@ A tile is the runs of one compiled call. docs/performance.md describes the layou
 """
 
 import dataclasses
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -24,7 +23,8 @@ _COMPILE_SECONDS = 1.0
 _UNNOTICED_SECONDS, _CALL_SECONDS = 0.1, 0.003
 
 
-class Job(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Job:
     """Runs of one agent on problems of one structure."""
 
     run: Run  # one of them, for its shapes

@@ -60,7 +60,8 @@ class _Held:
     def table(self) -> Any:
         import cloudpickle
 
-        return cloudpickle.loads(self._given[0]) if self.whole else self._given[0]
+        table = self._given[0]
+        return cloudpickle.loads(table) if isinstance(table, bytes) else table
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Held, self._given

@@ -225,9 +225,8 @@ def load_tuning(directory: Path) -> Tuning:
         if judged.get("regret", judged).attrs.get("method") == "estimated"
         else "regret"
     )
-    goal = Objective.of(
-        *map(settings.get, ("measure", "maximize")), regret if "regret" in judged else None
-    )
+    measure, maximize = settings.get("measure"), settings.get("maximize")
+    goal = Objective.of(measure, maximize, regret if "regret" in judged else None)
     points, level = arrays["points"], float(arrays.get("level", 0.95))
     slopes = arrays.get("slopes", np.full_like(points, np.nan))  # format 2 has none
     rows = [
@@ -257,7 +256,7 @@ def load_tuning(directory: Path) -> Tuning:
 def _agent(description: dict[str, Any]) -> Any:
     """Make a built-in agent again. Of any other only the fields are known."""
     fields = {k: float(x) if x == "inf" else x for k, x in description.items() if k.isidentifier()}
-    kind = getattr(lsvi_jax, fields.pop("type"), None)
+    kind = getattr(lsvi_jax, str(fields.pop("type")), None)
     made = isinstance(kind, type) and not any(str(x).startswith("<") for x in fields.values())
     try:
         return (kind if made else SimpleNamespace)(**fields)  # pyright: ignore[reportOptionalCall]

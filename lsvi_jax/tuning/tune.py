@@ -132,7 +132,11 @@ def tune(
             return [describe_model(x.make(**values)) for x in instances.known[: bool(start)]]
 
         sizes = {"iterations": iterations, "batch": batch, "held_out": instances.held_out}
-        settings = sizes | {"seed": seed, "episodes": episodes, "evaluation_runs": evaluation_runs}
+        settings: dict[str, Any] = sizes | {
+            "seed": seed,
+            "episodes": episodes,
+            "evaluation_runs": evaluation_runs,
+        }
         settings["tuned"] = _described(space)
         if goal != Objective.of(None, None, instances.regret):
             settings |= {"measure": goal.variable, "maximize": goal.maximize}
