@@ -16,8 +16,8 @@ def whole_number(name: str, value: Any, low: int = 1, high: int = 2**31 - 1) -> 
             value = value.item()
         except TypeError as error:
             raise TypeError(
-                f"{name} decides a shape, so it cannot be traced by jit, vmap or grad. Fix it "
-                "outside them, or mark it static"
+                f"{name} must be a plain number, so it cannot be traced by jit, vmap or grad. Fix "
+                "it outside them, or mark it static"
             ) from error
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a whole number, not {value!r}")

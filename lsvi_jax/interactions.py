@@ -44,6 +44,11 @@ class Continuing(Episodes):
             raise TypeError(
                 f"Continuing needs a finite model that never switches, not {self.env!r:.60}"
             )
+        if not np.all(self.env.stationary):
+            raise ValueError(
+                f"Continuing needs a model that is the same at every step, such as river_swim, but "
+                f"{self.env!r:.60} is not. Build one from arrays that have no axis of steps"
+            )
         object.__setattr__(self, "gain", values.optimal_gain(self.env))
 
     @property

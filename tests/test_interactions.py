@@ -121,6 +121,21 @@ def test_a_key_in_a_field_and_a_failed_run():
     assert (result["drawn"] == int(jax.random.bits(env.key, dtype=jnp.uint32))).all()
 
 
+def test_a_number_takes_the_type_of_its_field():
+    class Halving(Target):
+        place: int = 0
+
+        def step(self, agent, state, key):
+            return state, {"half": jnp.full_like(self.target, 0.5) * self.prices[self.place]}
+
+    result = sweep(Halving(place=1.0), Guess(), episodes=1, seeds=1, grid={"target": [1, 2]})
+    assert result["half"].values.ravel().tolist() == [1, 1]
+    with pytest.raises(ValueError, match="place must be a whole number"):
+        sweep(Halving(), Guess(), episodes=1, seeds=1, grid={"place": [0, 0.5]})
+    with pytest.raises(ValueError, match="Halving are target, prices, noise, place"):
+        sweep(Halving(), Guess(), episodes=1, seeds=1, grid={"palce": [0, 1]})
+
+
 def test_the_episodic_loop_rewritten_has_the_same_mean_regret():
     options = {"episodes": 60, "seeds": 2048, "record_at": [60]}
     own, ours = (final(sweep(env, lj.LSVIUCB(), **options)) for env in (Episodic(DENSE), DENSE))

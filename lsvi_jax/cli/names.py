@@ -102,7 +102,7 @@ class NamedProblem:
     def _maker(self) -> Any:
         if ":" in self.name:
             with self._blamed():
-                return pkgutil.resolve_name(self.name)
+                return _resolved(self.name)
         if (maker := bundled().get(self.name.lower().replace("_", "-"))) is None:
             raise ValueError(
                 f"there is no problem {self.name!r}. Choose from {', '.join(bundled())}, or give "
@@ -160,11 +160,16 @@ def agent_name(text: str) -> str:
     return name
 
 
+def _resolved(name: str) -> Any:
+    """Return what `module:name` names. The module may be typed as its file."""
+    return pkgutil.resolve_name(name.replace(".py:", ":"))
+
+
 def _agent_class(name: str) -> type[Any]:
     if name in AGENTS:
         return AGENTS[name]
     with _users_code(f"{name} cannot be loaded"):
-        found = pkgutil.resolve_name(name)
+        found = _resolved(name)
     if not isinstance(found, type) or not dataclasses.is_dataclass(found):
         raise TypeError(f"{name} must be the class of an agent, such as LSVIUCB, not {found!r:.60}")
     return found

@@ -1,6 +1,7 @@
 """What happens in a round and what is measured, and a run as a sequence of such rounds."""
 
 import dataclasses
+import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self, TypeVar, dataclass_transform
 
@@ -11,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, UInt32
 
 from lsvi_jax.blocks.fields import make_pytree
 from lsvi_jax.blocks.protocol import Algorithm
+from lsvi_jax.checks import whole_number
 from lsvi_jax.models.prepare import Model, is_model
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.primitives.pytrees import static
@@ -35,6 +37,17 @@ class Interaction:
         for name in ("__repr__", "__eq__", "__hash__"):  # a dataclass's own would go through arrays
             setattr(cls, name, getattr(cls, name))
         make_pytree(cls)
+
+    def __post_init__(self) -> None:
+        """A number takes its field's type, so that 2 and 2.0 are the same experiment."""
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name, None)
+            if not isinstance(value, numbers.Real) or isinstance(value, bool):
+                continue
+            if field.type in (float, "float"):
+                vars(self)[field.name] = float(value)
+            elif field.type in (int, "int"):
+                vars(self)[field.name] = whole_number(field.name, value, -(2**63), 2**63 - 1)
 
     def init(self, agent: Any, key: PRNGKeyArray, *, episodes: int) -> Any:
         """Return the state before the first round: any pytree of arrays.

@@ -17,7 +17,7 @@ from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.models.switching import Switching
 from lsvi_jax.primitives.precision import is_traced
 from lsvi_jax.results.config import Config
-from lsvi_jax.runs.episodes import Episodes
+from lsvi_jax.runs.episodes import Episodes, is_episodic
 from lsvi_jax.runs.footprint import Footprint
 from lsvi_jax.runs.interaction import models_in
 from lsvi_jax.runs.observers import FunctionObserver, Observer
@@ -28,7 +28,7 @@ from lsvi_jax.sweeps.identity import (
     fields_at_defaults,
     library_versions,
 )
-from lsvi_jax.sweeps.parameters import as_function, made_over, problem_axes
+from lsvi_jax.sweeps.parameters import as_function, fields_of, made_over, problem_axes
 from lsvi_jax.sweeps.problems import Problems, check_agent, is_family, ready, shape_of
 from lsvi_jax.sweeps.table import RunTable
 
@@ -120,6 +120,10 @@ def _grid_of(grid: Any, agents: dict[str, Algorithm], models: list[Any]) -> dict
                 hint = ". Pass named agents to compare its values" if name in vars(agent) else ""
                 if any(name in traced_fields(other) for other in agents.values()):
                     hint = ". Every agent needs each field; lj.compare gives each its own grid"
+                if not hint and not is_episodic(models[0]):
+                    hint = (
+                        f". Those of {type(models[0]).__name__} are {', '.join(fields_of(models))}"
+                    )
                 hint = hint or ". For a parameter of the problem, let env be a function of it"
                 raise ValueError(
                     f"the grid cannot vary {name!r}: the traced fields of {who} are "

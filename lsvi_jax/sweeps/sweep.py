@@ -224,7 +224,8 @@ def _reported(result: xr.Dataset) -> xr.Dataset:
         warnings.warn(
             f"{failed.sum():,} of {failed.size:,} runs met a NaN or an overflow, the first at "
             f"{where}. They are flagged in `failed`, and their curves are NaN from there on. "
-            "Look for extreme hyperparameters, rewards or features",
+            "Look for extreme hyperparameters, rewards or features, or a policy whose rows are "
+            "not probabilities",
             RuntimeWarning,
             stacklevel=4,
         )
