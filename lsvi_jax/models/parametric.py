@@ -4,13 +4,11 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from lsvi_jax.models.recipes import FUNCTIONS, Recipe
+from lsvi_jax.models.recipes import Recipe
 from lsvi_jax.models.simulator import Simulator
 
 Make = Callable[..., Any]
@@ -97,28 +95,3 @@ def _sharing(make: Make, points: Sequence[Mapping[str, Any]], models: list[Any])
             vars(model).update(_recipe=found, _parameters=values)
         shared.append(model)
     return shared
-
-
-def stand_in(make: Make, like: Mapping[str, np.ndarray]) -> Simulator | list[Simulator]:
-    """Return what has the shapes and the code of `make`'s result, before the values are known."""
-    recipe, sizes = Recipe(make, like, jax.enable_x64.value), []
-
-    def measure(parameters: Any) -> None:
-        made = recipe.simulator(parameters)
-        sizes.append(len(list(made)) if is_family(made) else None)
-
-    jax.eval_shape(measure, {name: x.copy() for name, x in like.items()})
-    if sizes[0] is not None:
-        return [
-            cast(Any, stand_in(functools.partial(member, make, i), like)) for i in range(sizes[0])
-        ]
-
-    def function(name: str, *arguments: Any) -> Any:
-        # Only ever traced, and then the product is a tracer, which `make` cannot refuse.
-        unknown = {k: jnp.multiply(x.copy(), 1) for k, x in like.items()}
-        return getattr(recipe.simulator(unknown), name)(*arguments)
-
-    functions: Any = {name: functools.partial(function, name) for name in FUNCTIONS}
-    model = Simulator(**functions | recipe.code.settings)
-    vars(model).update(_recipe=recipe, _parameters=dict(like))
-    return model

@@ -28,7 +28,6 @@ class Code:
     recipe: "Recipe"
     digest: str
     settings: dict[str, Any]  # the Simulator's other arguments, and None for a function it lacks
-    optimum_varies: bool  # whether `optimal_value` depends on the parameters
     sampler: Callable[..., Any] | None = None  # compiled by `random_episodes`
 
 
@@ -69,7 +68,7 @@ class Recipe:
             model = self.simulator(parameters)
             found.update({k: None for k in FUNCTIONS if getattr(model, k) is None})
             best, varies = model.optimal_value, is_traced(model.optimal_value)
-            found.update(horizon=model.horizon, max_reward=model.max_reward, varies=varies)
+            found.update(horizon=model.horizon, max_reward=model.max_reward)
             found.update(optimal_value=0.0 if varies else best)
             views = [f(state, h) for f in (model.features, model.available, model.observe) if f]
             return model.reset(key), model.step(key, state, action, h), views, [best] * varies
@@ -86,8 +85,7 @@ class Recipe:
         structure = jax.tree.structure((like, result))
         identity = digest, structure, absent, found["horizon"], self.x64
         code = _known.setdefault(identity, Code())
-        code.recipe, code.optimum_varies, code.settings = self, found.pop("varies"), found
-        code.digest = hashed(*identity)
+        code.recipe, code.settings, code.digest = self, found, hashed(*identity)
         return code
 
     def __eq__(self, other: object) -> bool:

@@ -149,11 +149,6 @@ class Simulator:
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_with_keys_class(cls)
 
-    def _with_parameters(self, parameters: dict[str, Any]) -> Self:
-        """Return a prepared simulator with other values of parameters, but the same V*."""
-        others = [getattr(self, name) for name in _LEAVES[1:]]
-        return self.tree_unflatten(self._recipe, (self._parameters | parameters, *others))
-
     @property
     def _stack(self) -> tuple[int, ...]:
         return np.shape(self.max_reward)
