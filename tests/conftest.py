@@ -1,9 +1,11 @@
+import gc
 import os
 
 import jax.monitoring
 import pytest
 
 os.environ["MPLBACKEND"] = "Agg"
+gc.set_threshold(100_000)  # tracing makes many objects, and collecting them often takes a tenth
 _compiled = []
 jax.monitoring.register_event_duration_secs_listener(
     lambda event, *_, **__: event.endswith("backend_compile_duration") and _compiled.append(event)
