@@ -42,6 +42,6 @@ def test_a_study_and_a_tuning_open(root):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SWEEPS)
 def test_more_episodes(name, root, played):
-    longer = sweep(**SWEEPS[name], episodes=CONTINUED, seeds=2, out=root / name)
+    longer = sweep(**SWEEPS[name], episodes=CONTINUED, seeds=2, keep=["state"], out=root / name)
     assert sum(played) == (CONTINUED - STORED) * longer["failed"].size
     xr.testing.assert_allclose(longer, read(root / f"{name}.nc"), rtol=1e-5, atol=1e-4)

@@ -148,8 +148,8 @@ def test_a_million_steps_of_horizon_one_stay_accurate(form):
 
 
 def test_next_states_that_a_one_hot_model_cannot_produce_are_flagged():
-    mdp, agent = lj.envs.deep_sea(3), lj.LSVIUCB()  # each action has one next state
-    state, zeros, sound = agent.init(mdp.task), np.zeros(3, int), []
+    mdp, agent = lj.envs.deep_sea(4), lj.LSVIUCB()  # each action has one next state
+    state, zeros, sound = agent.init(mdp.task), np.zeros(4, int), []
     for reached in (1, 1, 2):
         state = agent.update(mdp.task, state, lj.Trajectory(zeros, zeros, zeros, zeros + reached))
         sound.append(np.isfinite(agent.plan(mdp.task, state, jax.random.key(0)).q_values).all())

@@ -10,13 +10,13 @@ import platform
 import threading
 import uuid
 from collections.abc import Callable, Hashable, Sequence
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import humanfriendly
 import jax
 import jax.monitoring
-import jaxlib.version
 import numpy as np
 import platformdirs
 
@@ -115,11 +115,7 @@ def _path(recipe: Recipe) -> Path | None:
     if os.name == "posix" and (status.st_uid != os.getuid() or status.st_mode & 0o022):
         return None
     processor = platform.node(), platform.machine(), np.show_config("dicts").get("SIMD Extensions")
-    compiler = (
-        jaxlib.version.__version__,
-        device.client.platform_version,
-        os.environ.get("XLA_FLAGS"),
-    )
+    compiler = version("jaxlib"), device.client.platform_version, os.environ.get("XLA_FLAGS")
     settings = sorted(x for x in jax.config.values.items() if _may_matter(*x))
     hardware = processor, device.device_kind, device.id
     return (

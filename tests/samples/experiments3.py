@@ -57,7 +57,7 @@ TUNING = {"env": linear(), "agent": lj.LSVIUCB(1, 0.1), "episodes": STORED, "bud
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as root:
         for name, settings in SWEEPS.items():
-            lj.sweep(**settings, episodes=STORED, seeds=2, out=f"{root}/{name}")
+            lj.sweep(**settings, episodes=STORED, seeds=2, keep=["state"], out=f"{root}/{name}")
             longer = lj.sweep(**settings, episodes=CONTINUED, seeds=2)
             longer.to_netcdf(f"{root}/{name}.nc", engine="h5netcdf")
         lj.compare(**STUDY, seeds=2, out=f"{root}/study").table.to_csv(f"{root}/study.csv")
