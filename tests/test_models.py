@@ -12,6 +12,7 @@ import lsvi_jax as lj
 
 P, R = table_of(RIVER)[0], RIVER.rewards[0]
 TAXI = next(name for name in gymnasium.registry if name.startswith("Taxi-"))
+CLIFF = next(name for name in gymnasium.registry if name.startswith("CliffWalking-"))
 
 
 def changed(array, index, value):
@@ -57,7 +58,7 @@ def test_frozen_lake_adds_up_repeated_next_states():
 
 
 def test_a_terminated_step_leads_to_a_sink():
-    assert lj.optimal_value(lj.from_gymnasium("CliffWalking-v1", horizon=20)) == pytest.approx(-13)
+    assert lj.optimal_value(lj.from_gymnasium(CLIFF, horizon=20)) == pytest.approx(-13)
 
 
 def test_taxi_starts_in_300_states():

@@ -107,7 +107,10 @@ def natively(function: Callable[..., Any]) -> Callable[..., Any]:
             # Without the barrier an unchanged argument skips the call, and would misplace the tags.
             return jax.lax.optimization_barrier(list(map(_numbers, results)))
 
-        results = kernel(*(_numbers(given[i]) for i in passed))
+        operands = [_numbers(given[i]) for i in passed]
+        if jax.__version_info__ < (0, 12):  # a constant would be copied in, and so become unused
+            operands = _barrier(operands)
+        results = kernel(*operands)
         # The attributes land on the call that produced the tagged values.
         results = with_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
         return program.result.unflatten(map(_restored, outputs, results))

@@ -75,10 +75,10 @@ def _allowed(parts: Parts, q: Any) -> Any:
 
 
 def _greedy(parts: Parts, q: Any) -> Any:
-    q = _allowed(parts, q)
-    # An int64 index could not be compiled for a caller without float64.
-    best = q.argmax(axis=-1) if parts.xp is np else lax.argmax(q, q.ndim - 1, jnp.int32)
-    return (best[..., None] == np.arange(parts.actions)).astype(q.dtype)
+    q, actions = _allowed(parts, q), np.arange(parts.actions, dtype=np.int32)
+    # argmax could not be compiled for a caller without float64.
+    first = parts.xp.where(q < largest(q)[..., None], parts.actions, actions).min(axis=-1)
+    return (first[..., None] == actions).astype(q.dtype)
 
 
 def _mean_reward(parts: Parts, policy: Any) -> Any:
