@@ -90,7 +90,7 @@ def plain_script(mdp, agent, steps):
 
 
 def speed(report, repeats, steps=STEPS, seeds=SEEDS):
-    """Both may plan at every step. The slow script is timed once, after compiling."""
+    """Both may plan at every step. The script takes minutes, so it is timed once."""
     agent, keys = lj.LSCVIUCB(), jax.random.split(jax.random.key(0), seeds)
     calls = {
         "sweep": lambda: final_regret(1, agent, steps, seeds=seeds),
