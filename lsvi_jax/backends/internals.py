@@ -74,6 +74,7 @@ class Traced(NamedTuple):
     jaxpr: Any
     consts: list[Any]
     result: Any  # the structure of what the function returns
+    reads: list[bool]  # for each leaf of the arguments, whether the result depends on it
 
     def __call__(self, *leaves: Any) -> Any:
         return self.result.unflatten(eval_jaxpr(self.jaxpr, self.consts, *leaves))
@@ -91,7 +92,9 @@ def traced(function: Callable[..., Any], arguments: Any) -> Traced:
 
     closed, shapes = make_jaxpr(function, arguments)
     jaxpr, _ = dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars), instantiate=True)
-    return Traced(jaxpr, list(closed.consts), jax.tree.structure(shapes))
+    read = {id(var) for eqn in jaxpr.eqns for var in eqn.invars} | set(map(id, jaxpr.outvars))
+    reads = [id(var) in read for var in jaxpr.invars]
+    return Traced(jaxpr, list(closed.consts), jax.tree.structure(shapes), reads)
 
 
 def with_xla_metadata(values: Any, **attributes: str) -> Any:
@@ -117,14 +120,22 @@ def serialized(compiled: Any) -> tuple[bytes, list[Any], bool]:
 
 def deserialized(code: bytes, constants: Sequence[Any], device: Any) -> Callable[..., list[Any]]:
     """Undo `serialized`, for a program of flat arguments and results on one device."""
-    from jaxlib.xla_client import DeviceList
+    from jaxlib.xla_client import DeviceList, batched_device_put
 
     runtime = device.client.deserialize_executable(code, DeviceList((device,)), None)
     with jax.enable_x64(True):  # or a float64 constant would be narrowed
         leading = jax.device_put(list(constants), device)
 
+    sharding = jax.sharding.SingleDeviceSharding(device)
+    shaped = functools.cache(jax.core.ShapedArray)
+
+    def placed(x: Any) -> Any:  # `jax.device_put` takes ten times as long
+        if isinstance(x, jax.Array):
+            return x
+        return batched_device_put(shaped(x.shape, x.dtype), sharding, [x], [device])
+
     def call(*arguments: Any) -> list[Any]:
-        results = runtime.execute_sharded([*leading, *arguments])
+        results = runtime.execute_sharded([*leading, *map(placed, arguments)])
         return [shards[0] for shards in results.disassemble_into_single_device_arrays()]
 
     return call

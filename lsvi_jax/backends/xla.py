@@ -90,7 +90,8 @@ def natively(function: Callable[..., Any]) -> Callable[..., Any]:
 
         # XLA aborts on an empty argument and, in JAX 0.10 and 0.11, on an unused one.
         given = [*leaves, *program.consts]
-        passed = [i for i, x in enumerate(given) if x.size and (i < len(leaves) or is_tracer(x))]
+        needed = [True, *program.reads[1:], *map(is_tracer, program.consts)]
+        passed = [i for i, x in enumerate(given) if x.size and needed[i]]
         outputs = [var.aval for var in program.jaxpr.outvars]
 
         @jax.jit
@@ -100,7 +101,7 @@ def natively(function: Callable[..., Any]) -> Callable[..., Any]:
                 turns += sum(reads) // (len(reads) + 1)  # zero, but it uses every argument
             inside = dict(zip(passed, (turns, *others), strict=True))
             values = [
-                _restored(x, inside.get(i)) if i in inside or not x.size else x
+                _restored(x, inside.get(i)) if i in inside or i < len(leaves) or not x.size else x
                 for i, x in enumerate(given)
             ]
             results = eval_jaxpr(program.jaxpr, values[len(leaves) :], *values[: len(leaves)])

@@ -66,11 +66,12 @@ class Engine:
 
     def _advance_tile(self, piece: Piece, until: int) -> Piece:
         table, program, count = self.table, self.program, len(piece.runs)
-        inputs, stops = self._inputs(piece.runs), program.tiling.stops
+        first, last = np.searchsorted(table.recorded, [piece.done, until], side="right")
+        edges = np.unique(np.concatenate([[piece.done], table.recorded[first:last], [until]]))
+        stops = program.tiling.stops
+        inputs = self._inputs(piece.runs, placed=len(edges) - 1 > stops)
         state = self._resumed(piece, inputs) if piece.done else self._blank()
 
-        first, last = np.searchsorted(table.recorded, [piece.done, until], side="right")
-        edges = np.unique([piece.done, *table.recorded[first:last], until])
         parts, waiting = [], None
         for at in range(0, len(edges) - 1, stops):
             state, part = program.advance(
@@ -94,8 +95,11 @@ class Engine:
             self._spare.state, state = state, {}
         return Piece(piece.runs, until, records, finals, state).on_host()
 
-    def _inputs(self, runs: np.ndarray) -> Run:
-        """Put a tile's inputs on the devices. What all runs share stays there for the next tile."""
+    def _inputs(self, runs: np.ndarray, *, placed: bool) -> Run:
+        """Return a tile's inputs. What all runs share stays on the devices for the next tile.
+
+        The rest is `placed` there for several calls. One call copies it sooner itself.
+        """
         table, place, tiling = self.table, self.program.place, self.program.tiling
         inputs = table.inputs(
             np.pad(runs, (0, tiling.width - len(runs)), "edge"), shared=tiling.shared
@@ -105,9 +109,9 @@ class Engine:
         if (shared := self._shared)[0] != problem:
             common = inputs.env if tiling.shared else None, inputs.observer
             shared = self._shared = problem, place(common, WHOLE)
-        env = shared[1][0] if tiling.shared else place(inputs.env, SPLIT)
-        agent, stream = place((inputs.agent, inputs.stream), SPLIT)
-        return Run(env, agent, stream, shared[1][1])
+        own = None if tiling.shared else inputs.env, inputs.agent, inputs.stream
+        env, agent, stream = place(own, SPLIT) if placed else own
+        return Run(shared[1][0] if tiling.shared else env, agent, stream, shared[1][1])
 
     def _blank(self) -> Named:
         """Return memory for a tile's state: that of the last one, as fresh pages are slow."""

@@ -157,7 +157,9 @@ class Problems:
         """Return problems of one structure, along a first axis."""
         if self.rows is None or len(self.members) > 1:
             return stacked([self.one(problem) for problem in problems])
-        return jax.tree.map(lambda x: x[problems], self._member(0, True))
+        in_order = (np.diff(problems) == 1).all()  # then no table is copied
+        rows = slice(problems[0], problems[-1] + 1) if in_order else problems
+        return jax.tree.map(lambda x: x[rows], self._member(0, True))
 
     def __getstate__(self) -> dict[str, Any]:
         return {"members": self.members, "rows": self.rows}  # a worker prepares its own

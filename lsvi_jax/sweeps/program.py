@@ -76,9 +76,8 @@ class Program:
         return np.bool_(fresh), (np.int32(len(edges) - 1), padded.astype(np.int32))
 
     def _call(self, name: str, arguments: tuple[Run, Named, Any], results: Any) -> Any:
-        arguments = *arguments[:2], self.place(arguments[2], WHOLE)
         if self.tiling.layout == EAGER:
-            return self._function(name, None)(*arguments)
+            return self._function(name, None)(*self.place(arguments, WHOLE))
         arrays = executables.executable(self.recipe(name)).call(*jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(results), arrays)
 
