@@ -73,7 +73,7 @@ class Driver:
         self._table, self._client, self._saved = table, client, saved
         with cluster_failures(client, saved=saved):
             self.workers = (
-                Threads(table, device) if client is None else Cluster(table, client, device)
+                Threads(table, device, saved) if client is None else Cluster(table, client, device)
             )
         machine, seconds = self.workers.machine, self.workers.task_seconds
         self.budget = resources.max_memory or max(1, machine.memory)
@@ -101,8 +101,8 @@ class Driver:
     ) -> None:
         """Carry `pieces`, which are all of these `agents`, to the last episode.
 
-        Every stage goes to `accept`. A run's state is exact between blocks, so where they are cut
-        never changes a result.
+        Every stage goes to `accept`, which may read an unfinished one's state only if it is
+        `saved`. That state is exact, so where blocks are cut never changes a result.
         """
         episodes, workers, waiting = self._table.episodes, self.workers, self._chunks(pieces)
         busy: dict[Any, tuple[Group, Piece]] = {}

@@ -30,15 +30,22 @@ class Group(NamedTuple):
 
 
 class Engine:
-    """Several threads may use one at once."""
+    """Several threads may use one at once. A piece's state is consumed, unless it is `saved`."""
 
-    def __init__(self, table: RunTable, group: Group, devices: Sequence[Any] | None = None) -> None:
+    def __init__(
+        self,
+        table: RunTable,
+        group: Group,
+        devices: Sequence[Any] | None = None,
+        *,
+        saved: bool = True,
+    ) -> None:
         self.table, self._run = table, table.outline(group.agent, group.problem)
         self._measure = functools.cache(functools.partial(table.footprint, *group[:2]))
         tiling, self.size = group.tiling, self._measure()
         self._devices = devices or jax.local_devices(backend=tiling.platform)[: tiling.devices]
         self.program = Program(self._run, self.size, tiling, self._devices)
-        self._fitting, self._spare = threading.Lock(), threading.local()
+        self._fitting, self._spare, self._saved = threading.Lock(), threading.local(), saved
         self._shared: tuple[Any, Any] = None, None  # a problem, and its inputs on the devices
 
     def compile(self) -> Program:
@@ -129,4 +136,4 @@ class Engine:
             return self._measure(episodes).loop.state
 
         state = resumed_state(self.table, piece, self.program.state, first, shapes_at)
-        return self.program.place(state, SPLIT, may_alias=False)  # the original may yet be saved
+        return self.program.place(state, SPLIT, may_alias=not self._saved)

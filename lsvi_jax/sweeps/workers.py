@@ -103,11 +103,9 @@ def _describe_worker(cores: int, neighbours: int, device: str | None) -> tuple[M
 class Threads:
     task_seconds = 0.5  # short enough for a lively progress bar and a prompt Ctrl-C
 
-    def __init__(self, table: RunTable, device: str | None = None) -> None:
-        self.machine, self.engine = (
-            Machine.local(device=device),
-            functools.cache(functools.partial(Engine, table)),
-        )
+    def __init__(self, table: RunTable, device: str | None, saved: bool) -> None:
+        self.machine = Machine.local(device=device)
+        self.engine = functools.cache(functools.partial(Engine, table, saved=saved))
         self._pools = [concurrent.futures.ThreadPoolExecutor(self.machine.threads)]
 
     def compile(self, groups: Sequence[Group], budget: int) -> list[Any]:
