@@ -102,7 +102,8 @@ def over_runs(function: Function, layout: str, shared: bool, platform: str) -> F
             lanes = Lanes(len(runs.stream), barrier, written_out=used == "lanes")
             axes: Any = (None if shared else -1, -1, -1, None)
             last = in_lanes(function, (Run(*axes), -1, None), lanes)
-            return _runs_last(_native(last) if native else last, shared, runs, states, common)
+            move = xla.moveaxis if on_cpu else jnp.moveaxis
+            return _runs_last(_native(last) if native else last, move, shared, runs, states, common)
 
     return batched
 
@@ -112,9 +113,11 @@ def _native(function: Function) -> Function:
     return lambda run, state, common: kernel(common, run, state)
 
 
-def _runs_last(function: Function, shared: bool, runs: Run, states: Any, common: Any) -> Any:
+def _runs_last(
+    function: Function, move: Any, shared: bool, runs: Run, states: Any, common: Any
+) -> Any:
     def moved(tree: Any, source: int, destination: int) -> Any:
-        return jax.tree.map(lambda x: jnp.moveaxis(x, source, destination), tree)
+        return jax.tree.map(lambda x: move(x, source, destination), tree)
 
     env = runs.env if shared else moved(runs.env, 0, -1)
     agent, stream = moved((runs.agent, runs.stream), 0, -1)

@@ -5,6 +5,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from lsvi_jax.backends.internals import (
     CALLS,
@@ -15,6 +17,7 @@ from lsvi_jax.backends.internals import (
     traced,
     with_xla_metadata,
 )
+from lsvi_jax.primitives.indexing import gather
 from lsvi_jax.primitives.pytrees import is_key
 from lsvi_jax.primitives.replaceable import replaceable
 
@@ -44,6 +47,14 @@ def fusion_barrier(values: Any) -> Any:
 def after(first: jax.Array, value: jax.Array) -> jax.Array:
     """Return `value`, so that its readers wait for `first`, as `natively` asks of large arrays."""
     return fusion_barrier(value + 0 * first[(0,) * first.ndim])
+
+
+def moveaxis(x: jax.Array, source: int, destination: int) -> jax.Array:
+    """Do as `jnp.moveaxis` by gathering, which takes a third to a tenth as long to compile."""
+    if x.ndim < 2 or not 0 < x.size < 2**31:
+        return jnp.moveaxis(x, source, destination)
+    places = lax.iota(np.uint32, x.size).reshape(x.shape)
+    return gather(x.ravel(), jnp.moveaxis(places, source, destination))
 
 
 _opaque = jax.jit(jax.lax.optimization_barrier)

@@ -23,8 +23,8 @@ def reward_size(rewards: Any) -> Any:
     An ordinary size below 1 counts as 1.
     """
     xp, sizes, best = namespace(rewards), abs(rewards), rewards.max(axis=-1)
-    unit = xp.where(best > 0, best, xp.where(sizes > 0, sizes, np.inf).min(axis=-1))
-    size = xp.where(sizes <= _ORDINARY * unit[..., None], sizes, 0).max(axis=-1)
+    unit = xp.where(best > 0, best, sizes.min(axis=-1, where=sizes > 0, initial=np.inf))
+    size = sizes.max(axis=-1, where=sizes <= _ORDINARY * unit[..., None], initial=0)
     return xp.where((size > 0) & (size < _SMALL), size, xp.maximum(size, 1.0))
 
 

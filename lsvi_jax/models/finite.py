@@ -1,5 +1,6 @@
 """Finite models: built from factors or from tables, checked once, then immutable."""
 
+import concurrent.futures
 import dataclasses
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
@@ -13,7 +14,7 @@ from numpy.typing import ArrayLike
 from lsvi_jax.checks import as_vector, whole_number
 from lsvi_jax.kernels.policy import Policy
 from lsvi_jax.models import loop
-from lsvi_jax.models.loop import Actor, LoopTables, finite_task
+from lsvi_jax.models.loop import Actor, LoopTables, dynamics_of, finite_task
 from lsvi_jax.models.parts import (
     MAX_TABLE,
     Parts,
@@ -285,6 +286,17 @@ class LinearMDP:
     @derived
     def _identity(self) -> dict[str, Any]:
         return self._checked.identity()
+
+    def _prepare_on_threads(self) -> None:
+        """Work out side by side what a sweep will ask of a concrete stack, which takes long."""
+        if self._tables is not None or "_outline" in vars(self):
+            return
+        parts = self._checked
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            dynamics = pool.submit(dynamics_of, parts)
+            task, *_ = pool.map(self.__getattribute__, ("task", "optimal_q", "_identity"))
+        tables = LoopTables.unsolved(parts, task, dynamics.result())
+        vars(self)["_outline"] = self._with(parts, tables)
 
     @derived
     def _outline(self) -> "LinearMDP":

@@ -147,12 +147,13 @@ class Parts:
 
     def can_follow(self, h: Any, pairs: Any) -> Any:
         """Say which states can follow any of the marked pairs [S,A]."""
-        pairs, floor = pairs.astype(self.initial.dtype), 0
-        if self.probabilities is None:  # where signed terms cancel, rounding is all that is left
-            mixture = matvec(self._rows(self.features, h).mT, pairs.reshape(*pairs.shape[:-2], -1))
-            rounding = 1e-13 if pairs.dtype == np.float64 else 1e-5
-            floor = rounding * matvec(abs(self.at(self.factors, h)).mT, abs(mixture))
-        return self.push(h, pairs) > floor
+        pairs = pairs.astype(self.initial.dtype)
+        if self.probabilities is not None:
+            return self.push(h, pairs) > 0
+        mixture = matvec(self._rows(self.features, h).mT, pairs.reshape(*pairs.shape[:-2], -1))
+        psi, rounding = self.at(self.factors, h).mT, 1e-13 if pairs.dtype == np.float64 else 1e-5
+        # Where signed terms cancel, rounding is all that is left.
+        return matvec(psi, mixture) > rounding * matvec(abs(psi), abs(mixture))
 
     def reachable(self) -> Any:
         """Return [H,S]: whether some policy has a chance of being in a state at a step."""
@@ -391,7 +392,9 @@ def check_transitions(parts: Parts) -> Any:
     faults = [_check_finite(parts, name) for name in names]
     faults += [check_available(parts.available), check_initial(parts.initial)]
     if (rows := parts.probabilities) is None:
-        sums = einsum("...hsad,...hd->...hsa", parts.features, parts.factors.sum(axis=-1))
+        *lead, states, actions, dim = parts.features.shape
+        sums = matvec(parts.features.reshape(*lead, -1, dim), einsum("...s->...", parts.factors))
+        sums = sums.reshape(*sums.shape[:-1], states, actions)
         faults.append(check_rows(sums, _lowest(parts, sums.shape), parts.available))
     else:
         remedy = "; a terminal state should lead to itself"

@@ -12,6 +12,7 @@ import numpy as np
 from lsvi_jax.blocks.fields import checked_value, traced_fields
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import real_array, require_distinct, seeds_of, whole_number, whole_numbers
+from lsvi_jax.models.finite import LinearMDP
 from lsvi_jax.models.prepare import Model
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.models.switching import Switching
@@ -86,6 +87,9 @@ def _problems_over(env: Any, axes: dict[str, np.ndarray]) -> tuple[Problems, boo
     if is_traced(made):
         raise TypeError("sweep cannot run under jit, vmap or grad; lj.run and expected_regret can")
     problems = Problems.of(made)
+    for model in made:
+        if isinstance(model, LinearMDP) and model._stack:
+            model._prepare_on_threads()
     kinds = {(type(x), *(isinstance(m, Simulator) for m in models_in(x))) for x in problems.members}
     if len(kinds) > 1 or len(set(map(is_family, made))) > 1:
         raise ValueError("env must return the same kind of thing for all values of its parameters")
