@@ -17,7 +17,9 @@ from lsvi_jax.sweeps.machine import Machine
 EAGER = "eager"  # under jax.disable_jit, whatever was asked for
 _CPU_TILE = 16
 _USUAL_WIDE_TILE, _WIDEST_TILE = 1024, 16384
-_MOST_LANES, _CACHE_SHARE = 32, 0.8  # of a tile in lanes
+# One vector of runs should fit the second-level cache. A tile of several may spill into the third,
+# since longer loops gain more than that loses.
+_MOST_LANES, _VECTOR_IN_CACHES, _TILE_IN_CACHES = 32, 0.8, 4
 # Padding a job to the usual tile may cost this much, since a program of its own would cost more.
 _COMPILE_SECONDS = 1.0
 _UNNOTICED_SECONDS, _CALL_SECONDS = 0.1, 0.003
@@ -89,7 +91,7 @@ def _cpu_layout(job: Job, workers: int | None) -> str:
     tiny, tabular = lane * 2 * lanes <= cache, all(task.tabular for task in tasks)
     worth = 2 if products else lanes * (8 if tiny and tabular else 10 if tiny else 16) // 16
     enough = workers is None or job.count >= max(worth * workers, 4 if products else lanes)
-    if lane * lanes <= _CACHE_SHARE * cache_bytes() and enough:
+    if lane * lanes <= _VECTOR_IN_CACHES * cache_bytes() and enough:
         return "lanes"
     tables = (task.features.columns for task in tasks if task.features is not None)
     large = any(2 * nbytes(table) // table.shape[0] > cache for table in tables)
@@ -109,8 +111,9 @@ def _run_seconds(job: Job, layout: str) -> float:
 def _usual_tile(job: Job, layout: str, backend: str) -> int:
     """Return the tile of a layout, which depends only on the shape of a run."""
     if layout == "lanes":
-        lanes, fitting = vector_lanes(), int(_CACHE_SHARE * cache_bytes() / (job.size.state or 1))
-        return lanes * max(1, min(_MOST_LANES, fitting) // lanes)
+        fitting = _TILE_IN_CACHES * cache_bytes() // (job.size.state or 1)
+        # A power of two leaves no core idle with the usual numbers of seeds.
+        return max(vector_lanes(), min(_MOST_LANES, _power_of_two_above(fitting + 1) // 2))
     if layout == "wide" and backend != "cpu":
         return _USUAL_WIDE_TILE
     return 1 if layout == EAGER else _CPU_TILE
