@@ -108,50 +108,47 @@ def goes_forward(world: LoopTables, policy: Policy) -> bool:
     )
 
 
-def episode_regret(world: LoopTables, policy: Any) -> Array:
-    """Follow the distribution of states forward, which reads only the best actions' features."""
-    if not goes_forward(world, policy):
+def episode_regret(world: LoopTables, policy: Any, *, tiled: bool = False) -> Array:
+    """Follow the distribution of states forward, which reads only the best actions' features.
+
+    If `tiled`, under vmap, the runs read theirs in turn. That beats a matrix product over all
+    actions where actions and features are many.
+    """
+    if not goes_forward(world, policy) or (tiled and world.task.actions * world.task.dim < 256):
         return as_written(loop.episode_regret)(world, policy)
     dynamics, features, task = world.dynamics, world.task.features, world.task
     assert isinstance(dynamics, FactoredDynamics)
     assert features is not None
-    # Unsigned indices need one test of their range and not two.
-    states = jnp.arange(len(world.initial), dtype=jnp.uint32)
+
+    def mean_feature(rows: Array, h: Array, best: Array, share: Array) -> Array:
+        # Unsigned indices need one test of their range and not two.
+        states = jnp.arange(len(best), dtype=jnp.uint32)
+        size = task.actions * len(states)
+
+        def one_action(carry: Any) -> Any:
+            """Take one of each state's best actions. Without ties, once is enough."""
+            left, sofar = carry
+            actions = fusion_barrier(31 - lax.clz(left | 1))
+            pairs = actions * len(states) + states
+            pairs += 0 if len(rows) == size else h.astype(pairs.dtype) * size
+            sofar += vecmat(jnp.where(left != 0, share, 0), gather(rows, fusion_barrier(pairs)))
+            return left & ~(jnp.uint32(1) << actions), sofar
+
+        return lax.while_loop(lambda c: c[0].any(), one_action, (best, jnp.zeros_like(rows[0])))[1]
+
+    mean_of = jax.custom_batching.sequential_vmap(mean_feature) if tiled else mean_feature
     rows = features.rounded_rows.reshape(-1, task.dim)
-    size = task.actions * len(states)
 
     def step(h: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         occupancy, loss = carry
         best = take(policy.best, h)
         share = occupancy / lax.population_count(best).astype(jnp.int32).astype(occupancy.dtype)
-
-        def one_action(carry: Any) -> Any:
-            """Take one of each state's best actions. Without ties, once is enough."""
-            left, mean_feature = carry
-            actions, weights = (
-                fusion_barrier(31 - lax.clz(left | 1)),
-                jnp.where(left != 0, share, 0),
-            )
-            pairs = actions * len(states) + states
-            pairs += 0 if len(rows) == size else h.astype(pairs.dtype) * size
-            mean_feature += vecmat(weights, gather(rows, fusion_barrier(pairs)))
-            return left & ~(jnp.uint32(1) << actions), mean_feature
-
-        first = best, jnp.zeros_like(rows[0])
-        _, mean_feature = lax.while_loop(lambda c: c[0].any(), one_action, first)
         gaps = [
             jnp.where(best & np.uint32(1 << a) != 0, take(world.gaps, h, a), 0)
             for a in range(task.actions)
         ]
-        occupancy = vecmat(mean_feature, dynamics.by_feature, h)
+        occupancy = products.project(mean_of(rows, h, best, share), dynamics.by_feature, h)
         return occupancy, loss + share * add_up(gaps)
 
     first = world.initial, jnp.zeros_like(world.initial)
     return lax.fori_loop(jnp.int32(0), jnp.int32(task.horizon), step, first)[1].sum()
-
-
-def regret_in_turn(world: LoopTables, policy: Policy) -> Array:
-    """Under vmap, one run after another beats a matrix product if actions and features are many."""
-    if world.task.actions * world.task.dim < 256 or not goes_forward(world, policy):
-        return as_written(loop.episode_regret)(world, policy)
-    return jax.custom_batching.sequential_vmap(episode_regret)(world, policy)

@@ -57,7 +57,7 @@ FORMS: dict[str, Forms] = {
         **_CPU,
         **_WITHOUT_LANES,
         bonus.shrink_variances: many_runs.shrink_variances,
-        loop.episode_regret: one_run.regret_in_turn,
+        loop.episode_regret: functools.partial(one_run.episode_regret, tiled=True),
     },
     "lanes": {
         **_CPU,
