@@ -96,9 +96,9 @@ def test_four_devices_share_a_run_count_that_they_do_not_divide():
 import json, lsvi_jax as lj
 from lsvi_jax.sweeps.program import Program
 used, call = set(), Program.advance
-def watched(self, runs, *rest, **options):
-    used.update(shard.device.id for shard in runs.stream.addressable_shards)
-    return call(self, runs, *rest, **options)
+def watched(self, runs, state, *rest, **options):
+    used.update(shard.device.id for shard in state["reward"].addressable_shards)
+    return call(self, runs, state, *rest, **options)
 Program.advance = watched
 results = [lj.sweep(lj.envs.river_swim(), lj.LSVIUCB(), episodes=50, seeds=37, layout=layout)
            for layout in (None, "wide")]

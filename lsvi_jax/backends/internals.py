@@ -126,7 +126,7 @@ def deserialized(code: bytes, constants: Sequence[Any], device: Any) -> Callable
     with jax.enable_x64(True):  # or a float64 constant would be narrowed
         leading = jax.device_put(list(constants), device)
 
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    sharding = jax.sharding.make_single_device_sharding(device)
     shaped = functools.cache(jax.core.ShapedArray)
 
     def placed(x: Any) -> Any:  # `jax.device_put` takes ten times as long
