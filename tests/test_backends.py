@@ -151,6 +151,33 @@ def test_the_fast_normal_draws_are_jax_s_own(generator):
         np.testing.assert_array_equal(found, jax.random.normal(key, (7, 1001), jnp.float32))
 
 
+@pytest.mark.parametrize(
+    ("shape", "source", "destination"),
+    [((5,), 0, -1), ((4, 3), 0, -1), ((4, 3, 2), -1, 0), ((2, 3, 4, 5), 1, 2), ((4, 0, 2), 0, -1)],
+)
+def test_moving_an_axis_by_gathering_is_numpy_s_moveaxis(shape, source, destination):
+    numbers = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    for x in numbers, numbers > 0:
+        found = xla.moveaxis(jnp.asarray(x), source, destination)
+        np.testing.assert_array_equal(found, np.moveaxis(x, source, destination), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("width", "runs_in_cache", "tile"),
+    [(8, 3, 8), (8, 7, 16), (16, 3, 16), (8, 9, 32), (8, 99, 32)],
+)
+def test_a_tile_of_lanes_follows_the_cache_in_powers_of_two(
+    width, runs_in_cache, tile, monkeypatch
+):
+    def chosen():
+        return laid_out(DENSE, lj.LSVIUCB(), 40, 256, layout="lanes")
+
+    state = chosen()[0].footprint(0, 0).state
+    monkeypatch.setattr(tiling, "vector_lanes", lambda: width)
+    monkeypatch.setattr(tiling, "cache_bytes", lambda: runs_in_cache * state)
+    assert chosen()[1].tiling.tile == tile
+
+
 def test_serial_chunks_let_the_threads_finish_together():
     chosen = tiling.Tiling("serial", "cpu", True, 15, 1, 1, 2, 15, 2**30, 1e-4)
     chunks = chosen.cut(np.arange(256))
