@@ -145,6 +145,7 @@ class Cluster:
         self.client, self._held = client, None
         self._table: RunTable | bytes = table
         self._paused_since = None
+        self._without_table: list[str] = []
         self._threads = 0  # at work at once on each worker
         workers = self._present()
         hosts = [worker["host"] for worker in workers]
@@ -192,7 +193,11 @@ class Cluster:
             if self._held is None:
                 given = self._table, self._threads or 1, TRACER
                 self._held = self.client.submit(_Held, *given, pure=False)
-            return self.client.submit(_remote, self._held, group, piece, until, pure=False)
+                self._without_table = list(self.client.nthreads())
+            # Dask gives tasks only to workers with their input, until the others steal some.
+            where = [self._without_table.pop()] if self._without_table else None
+            options = {"workers": where, "allow_other_workers": bool(where), "pure": False}
+            return self.client.submit(_remote, self._held, group, piece, until, **options)
 
     def _finished(self, futures: Collection[Any]) -> set[Any]:
         from distributed import wait
