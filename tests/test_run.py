@@ -11,6 +11,7 @@ from algorithms import PlainUCB
 from support import DENSE, as_simulator, sweep
 
 import lsvi_jax as lj
+from lsvi_jax.primitives import pytrees
 
 AGENT, EPISODES = lj.LSVIUCB(), 30
 FAMILY = [lj.envs.random_linear(5, 3, 4, 4, seed=seed) for seed in range(3)]
@@ -145,6 +146,28 @@ def test_a_stack_is_the_family_of_its_rows(seeds, tmp_path):
     assert lj.load(tmp_path).identical(found)
     with pytest.raises(ValueError, match="different experiment"):
         sweep(jax.tree.map(lambda x: x[::-1], STACK), AGENT, out=tmp_path, **options)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        [lj.envs.random_linear(5, 3, 4, 4, seed=seed, reward_noise=0.1) for seed in range(5)],
+        [lj.envs.combination_lock(12, seed=seed) for seed in range(5)],
+    ],
+    ids=["factors", "lists of next states"],
+)
+def test_a_stack_prepared_in_blocks_has_its_members_tables(family, monkeypatch):
+    stack = jax.tree.map(lambda *rows: np.stack(rows), *family)
+    monkeypatch.setattr(pytrees, "_BLOCK_BYTES", pytrees.nbytes(stack._checked) // 2)  # 2, 2 and 1
+    stack._prepare_on_threads()
+    for i, mdp in enumerate(family):
+        row = jax.tree.map(lambda x, i=i: x[i], stack._prepared._tables)
+        jax.tree.map(close, row, mdp._prepared._tables)
+
+
+def test_an_empty_stack_is_refused():
+    with pytest.raises(ValueError, match="stack of models is empty"):
+        sweep(jax.tree.map(lambda x: x[:0], STACK), AGENT, episodes=1, seeds=1)
 
 
 def test_stacks_made_by_a_function_on_a_grid():

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from lsvi_jax.checks import as_vector, whole_number
 from lsvi_jax.kernels.policy import Policy
 from lsvi_jax.models import loop
-from lsvi_jax.models.loop import Actor, LoopTables, dynamics_of, finite_task
+from lsvi_jax.models.loop import Actor, LoopTables, finite_task
 from lsvi_jax.models.parts import (
     MAX_TABLE,
     Parts,
@@ -34,6 +34,7 @@ from lsvi_jax.models.reading import (
     read_tables,
 )
 from lsvi_jax.primitives.precision import is_traced, unshared
+from lsvi_jax.primitives.pytrees import in_blocks
 from lsvi_jax.task import Task, Trajectory
 
 T = TypeVar("T")
@@ -288,15 +289,20 @@ class LinearMDP:
         return self._checked.identity()
 
     def _prepare_on_threads(self) -> None:
-        """Work out side by side what a sweep will ask of a concrete stack, which takes long."""
-        if self._tables is not None or "_outline" in vars(self):
+        """Work out what a sweep will ask of a concrete stack, which takes long."""
+        if self._tables is not None or "_prepared" in vars(self):
             return
+
+        def solve(parts: Parts) -> LoopTables:
+            return LoopTables.unsolved(parts, finite_task([parts])).solved(parts, parts.optimal_q())
+
         parts = self._checked
         with concurrent.futures.ThreadPoolExecutor() as pool:
-            dynamics = pool.submit(dynamics_of, parts)
-            task, *_ = pool.map(self.__getattribute__, ("task", "optimal_q", "_identity"))
-        tables = LoopTables.unsolved(parts, task, dynamics.result())
-        vars(self)["_outline"] = self._with(parts, tables)
+            identity, tables = pool.submit(parts.identity), in_blocks(solve, parts, pool)
+        ready = self._with(parts, tables)
+        vars(self).update(
+            task=tables.task, _identity=identity.result(), _outline=ready, _prepared=ready
+        )
 
     @derived
     def _outline(self) -> "LinearMDP":

@@ -103,10 +103,6 @@ class TabularDynamics:
         return slot if self.successors is None else take(self.successors, h, slot, a, s)
 
 
-def dynamics_of(parts: Parts) -> FactoredDynamics | TabularDynamics:
-    return (FactoredDynamics if parts.probabilities is None else TabularDynamics).of(parts)
-
-
 @pytree
 class LoopTables:
     task: Task
@@ -125,9 +121,10 @@ class LoopTables:
     def unsolved(cls, parts: Parts, task: Task, dynamics: Any = None) -> Self:
         """Return the tables with zeros for `gaps` and `optimum`, which take the longest."""
         xp, initial = parts.xp, parts.initial
+        kind = FactoredDynamics if parts.probabilities is None else TabularDynamics
         return cls(
             task,
-            dynamics or dynamics_of(parts),
+            dynamics or kind.of(parts),
             parts.rewards.mT,
             xp.zeros((*parts.stack, parts.horizon, parts.actions, parts.states), np.float32),
             xp.zeros(parts.stack, initial.dtype),

@@ -328,8 +328,9 @@ def check_rows(sums: Any, lowest: Any, available: Any, remedy: str = "") -> Any:
         forbid = "" if sums[i] else ". To forbid the action instead, pass available="
         return f"the transitions at {_place(i)} sum to {sums[i]:.6g}, not 1. {rule}{forbid}"
 
+    off = (sums > 1 + ROW_TOLERANCE) | (sums < 1 - ROW_TOLERANCE)  # no copy of a large table
     invalid = refuse((lowest < -ROW_TOLERANCE / 10) & used, 3, negative)
-    return invalid | refuse((abs(sums - 1) > ROW_TOLERANCE) & used, 3, uneven)
+    return invalid | refuse(off & used, 3, uneven)
 
 
 def check_available(available: Any) -> Any:

@@ -49,4 +49,6 @@ def stack_size(model: Model) -> int | None:
             f"a family is a stack with one axis, not of shape {shape}. Flatten it with "
             f"jax.tree.map(lambda x: x.reshape({math.prod(shape)}, *x.shape[{len(shape)}:]), stack)"
         )
+    if shape == (0,):
+        raise ValueError("the stack of models is empty; give at least one")
     return shape[0] if shape else None

@@ -2,13 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Executor
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
 import numpy as np
 
 T = TypeVar("T")
+_BLOCK_BYTES = 2**22
 
 
 def static(**options: Any) -> Any:
@@ -71,3 +73,25 @@ def with_keys(tree: T) -> T:
 def stacked(trees: Sequence[T]) -> T:
     """Join equally shaped pytrees of NumPy arrays along a new first axis."""
     return jax.tree.map(lambda *rows: np.stack(rows), *trees)
+
+
+def in_blocks(function: Callable[[Any], T], stack: Any, pool: Executor) -> T:
+    """Return `function(stack)` for NumPy code that treats each row of the leaves alone.
+
+    It runs on blocks of rows, on the pool. Its temporaries then stay in cache, where whole ones
+    would each need fresh pages, which cost more than the arithmetic.
+    """
+    count = len(jax.tree.leaves(stack)[0])
+    size = max(1, count * _BLOCK_BYTES // nbytes(stack))
+
+    def block(at: int) -> T:
+        return function(jax.tree.map(lambda x: x[at : at + size], stack))
+
+    def store(at: int, found: T) -> None:
+        jax.tree.map(lambda x, rows: np.copyto(x[at : at + size], rows), whole, found)
+
+    first = block(0)
+    whole = jax.tree.map(lambda x: np.empty((count, *x.shape[1:]), x.dtype), first)
+    store(0, first)
+    list(pool.map(lambda at: store(at, block(at)), range(size, count, size)))
+    return whole
