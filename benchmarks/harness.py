@@ -7,6 +7,7 @@ import json
 import multiprocessing
 import os
 import platform
+import random
 import subprocess
 import sys
 import tempfile
@@ -45,9 +46,10 @@ def interleaved(calls, repeats):
     """
     results = {name: call() for name, call in calls.items()}
     times = {name: [] for name in calls}
-    for _ in range(repeats):
-        for name, call in calls.items():
-            seconds, results[name] = timed(call)
+    for turn in range(repeats):
+        # In a fixed order, one call would always find the cache as the same other one left it.
+        for name in random.Random(turn).sample(list(calls), len(calls)):
+            seconds, results[name] = timed(calls[name])
             times[name].append(seconds)
     return {name: float(np.median(x)) for name, x in times.items()}, results
 
