@@ -20,6 +20,7 @@ _USUAL_WIDE_TILE, _WIDEST_TILE = 1024, 16384
 # One vector of runs should fit the second-level cache. A tile of several may spill into the third,
 # since longer loops gain more than that loses.
 _MOST_LANES, _VECTOR_IN_CACHES, _TILE_IN_CACHES = 32, 0.8, 4
+_TABULAR_VECTOR_IN_CACHES = 2  # a table's short rows leave a serial run's vectors half empty
 # Padding a job to the usual tile may cost this much, since a program of its own would cost more.
 _COMPILE_SECONDS = 1.0
 _UNNOTICED_SECONDS, _CALL_SECONDS = 0.1, 0.003
@@ -91,7 +92,8 @@ def _cpu_layout(job: Job, workers: int | None) -> str:
     tiny, tabular = lane * 2 * lanes <= cache, all(task.tabular for task in tasks)
     worth = 2 if products else lanes * (8 if tiny and tabular else 10 if tiny else 16) // 16
     enough = workers is None or job.count >= max(worth * workers, 4 if products else lanes)
-    if lane * lanes <= _VECTOR_IN_CACHES * cache_bytes() and enough:
+    caches = _TABULAR_VECTOR_IN_CACHES if tabular else _VECTOR_IN_CACHES
+    if lane * lanes <= caches * cache_bytes() and enough:
         return "lanes"
     tables = (task.features.columns for task in tasks if task.features is not None)
     large = any(2 * nbytes(table) // table.shape[0] > cache for table in tables)
