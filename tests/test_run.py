@@ -165,6 +165,26 @@ def test_a_stack_prepared_in_blocks_has_its_members_tables(family, monkeypatch):
         jax.tree.map(close, row, mdp._prepared._tables)
 
 
+def test_a_changed_stack_is_refused_without_blaming_an_instance(tmp_path):
+    options = {"episodes": 2, "seeds": 1, "out": tmp_path}
+    sweep(STACK, AGENT, **options)
+    changed = jax.tree.map(lambda x: x[[0, 2, 1]], STACK)
+    with pytest.raises(ValueError, match="model features is"):
+        sweep(changed, AGENT, **options)
+    with pytest.raises(ValueError, match="the size of the stack is 3 there") as refusal:
+        sweep(FAMILY, AGENT, **options)
+    assert "instances" not in str(refusal.value)
+
+
+def test_a_traced_field_out_of_range_gives_nan():
+    def regret(scale, discount):
+        return run(DENSE, lj.LSVIUCB(scale, discount=discount), jax.random.key(0))["regret"]
+
+    found = jax.vmap(regret)(jnp.array([0.0, -1, 1]), jnp.array([1.0, 1, 1.1]))
+    assert np.isfinite(found[0]).all()
+    assert np.isnan(found[1:]).all()
+
+
 def test_an_empty_stack_is_refused():
     with pytest.raises(ValueError, match="stack of models is empty"):
         sweep(jax.tree.map(lambda x: x[:0], STACK), AGENT, episodes=1, seeds=1)

@@ -20,7 +20,7 @@ class Range(NamedTuple):
     """The values that a field may take: `words` for a message, and a test of each entry."""
 
     words: str
-    holds: Callable[[np.ndarray], Any]
+    holds: Callable[[Any], Any]
     whole: bool = False  # smoothing would leave the whole numbers, so these are never tuned
     limits: tuple[float, float] | None = None  # smoothing and tuning stay within these
 

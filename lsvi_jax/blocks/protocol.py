@@ -113,7 +113,8 @@ class Algorithm:
             if not field.per_step and np.ndim(value):
                 raise ValueError(
                     f"{name} must be one number, not shape {np.shape(value)}. "
-                    f"To try several, pass grid={{{name!r}: [...]}} to sweep"
+                    f"To try several, pass grid={{{name!r}: [...]}} to sweep, or map lj.run over "
+                    "them with jax.vmap"
                 )
 
     def replace(self, **fields: Any) -> Self:

@@ -382,7 +382,8 @@ def _check_finite(parts: Parts, name: str) -> Any:
         array.ndim - len(parts.stack),
         lambda _: (
             f"the model's {name} must not be NaN or infinite. A model that was built from invalid "
-            "arrays under jit or vmap holds NaN: build it outside them to learn the cause"
+            "arrays under jit or vmap holds NaN: build it outside them to learn the cause. Under "
+            "them, a reward of −inf also needs available="
         ),
     )
 

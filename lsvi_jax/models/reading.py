@@ -90,7 +90,10 @@ class Steps:
         found = found if self.given is None else {"horizon": self.given} | found
         if len(set(found.values())) > 1:
             sources = ", but ".join(f"{source} is {steps}" for source, steps in found.items())
-            raise ValueError(f"the horizon is ambiguous: {sources}. Make them agree")
+            raise ValueError(
+                f"the horizon is ambiguous: {sources}. Make them agree. If that axis counts "
+                "models, build them with jax.vmap"
+            )
         return max(found.values(), default=1)
 
 

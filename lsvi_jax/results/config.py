@@ -176,12 +176,15 @@ class Config:
     def differences(self, stored: "Config") -> list[str]:
         """Say how this experiment differs from `stored`, seeds, episodes and code aside."""
 
+        alike = self.stacked == stored.stacked  # or their digests would differ anyway
+
         def identity(config: Config, agents: dict[str, dict[str, Any]]) -> dict[str, Any]:
             models = list(map(_current, config.models))
             agents = {name: _current(agent) for name, agent in agents.items()}
+            listed = config.model_sizes and not (config.stacked and len(models) == 1)
             return {
                 "the size of the stack": config.stacked,
-                "model": models if config.model_sizes else models[0],
+                "model": (models if listed else models[0]) if alike else None,
                 "problem parameters": ", ".join(config.problem_parameters) or None,
                 "agent": agents if config.named_agents else agents[""],
                 "grid": config.grid,

@@ -17,7 +17,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from lsvi_jax.backends import internals, layouts, plain
-from lsvi_jax.blocks.fields import map_reals
+from lsvi_jax.blocks.fields import map_reals, traced_fields
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import whole_number, whole_numbers
 from lsvi_jax.models.prepare import is_model, prepared
@@ -56,9 +56,25 @@ def run(
 
     Returns:
         Arrays over the recorded episodes, under a sweep's names: `regret`, `cumulative_reward` and
-        what was observed, or an interaction's own measures. They are NaN once the run has failed.
+        what was observed, or an interaction's own measures. They are NaN once the run has failed,
+        and if a traced model or field is invalid.
     """
-    return run_with(Resources(), env, agent, key, episodes, record_at, observe)
+    found = run_with(Resources(), env, agent, key, episodes, record_at, observe)
+    if (fine := _in_range(agent)) is True:
+        return found
+    return map_reals(lambda x: jnp.where(fine, x, jnp.nan), found)
+
+
+def _in_range(agent: Algorithm) -> Any:
+    """Say whether the fields that could not be checked are valid, in inner agents too."""
+    fine: Any = True
+    for name, field in traced_fields(agent).items():
+        for x in jax.tree.leaves(getattr(agent, name), is_leaf=lambda x: isinstance(x, Algorithm)):
+            if isinstance(x, Algorithm):
+                fine &= _in_range(x)
+            elif is_traced(x) and not field.any_shape:
+                fine &= jnp.all(field.valid.holds(x))
+    return fine
 
 
 def run_with(
