@@ -1,9 +1,12 @@
 """Argument checks whose messages name the argument and the cause."""
 
+import contextlib
 import numbers
+import re
 from collections.abc import Iterable
 from typing import Any
 
+import humanfriendly
 import numpy as np
 
 MAX_LISTED_SEEDS = 10**7
@@ -27,6 +30,17 @@ def whole_number(name: str, value: Any, low: int = 1, high: int = 2**31 - 1) -> 
     if not low <= number <= high:
         raise ValueError(f"{name} must be between {low:,} and {high:,}, not {number:,}")
     return number
+
+
+def byte_count(name: str, text: str) -> int:
+    """Return the bytes in a size such as 1e6, 500MB or 2GiB. MB is 10⁶, and MiB is 2²⁰."""
+    with contextlib.suppress(ValueError):
+        return whole_number(name, float(text), 0, 2**62)
+    try:
+        # Kubernetes writes 2Gi for 2GiB, which would be read as 2GB.
+        return humanfriendly.parse_size(re.sub(r"[iI]\s*$", "iB", text))
+    except humanfriendly.InvalidSize:
+        raise ValueError(f"{name} must be a size such as 500MB or 2GiB, not {text!r}") from None
 
 
 def refuse_masked(name: str, value: Any) -> None:

@@ -2,11 +2,11 @@
 
 JAX's own disk cache is one setting for the whole process, and needs a program to be lowered before
 it can be found. This one leaves the user's JAX alone, and a stored program is simply loaded.
+It leans on JAX's private names, so whatever goes wrong with it only costs a compilation.
 """
 
 import contextlib
 import os
-import platform
 import threading
 import uuid
 from collections.abc import Callable, Hashable, Sequence
@@ -14,13 +14,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import humanfriendly
 import jax
 import jax.monitoring
 import numpy as np
 import platformdirs
 
 from lsvi_jax.backends import internals
+from lsvi_jax.checks import byte_count
 from lsvi_jax.primitives.digest import TRACER, hashed
 from lsvi_jax.primitives.memo import Memo
 
@@ -52,17 +52,16 @@ def is_ready(recipe: Recipe) -> bool:
 
 def executable(recipe: Recipe) -> Executable:
     def make() -> Executable:
-        path = _path(recipe)
-        if path is not None and (found := _loaded(path, recipe)) is not None:
-            return found
-        _this_thread.compiled = False
+        limit, path = size_limit(), None
+        with contextlib.suppress(Exception):
+            if limit and (path := _path(recipe)):
+                return _loaded(path, recipe)
+        _this_thread.event = None
         compiled, storable = recipe.compile()
         made = Executable(compiled, memory_of(compiled))
-        # A program that JAX has loaded from its own cache cannot be written out again.
-        fresh = _this_thread.compiled or not jax.config.jax_compilation_cache_dir  # pyright: ignore[reportAttributeAccessIssue]
-        if path is not None and storable and fresh:
-            with contextlib.suppress(OSError):  # a full or read-only disk only costs time
-                _store(path, compiled, made.memory)
+        with contextlib.suppress(Exception):
+            if path and storable and _compiled_afresh():
+                _store(path, compiled, made.memory, limit)
         return made
 
     return in_memory.get((recipe.key, recipe.devices), make)
@@ -78,9 +77,15 @@ _this_thread = threading.local()
 
 
 @jax.monitoring.register_event_listener
-def _note_compilation(event: str, **_: Any) -> None:
-    if event == "/jax/compilation_cache/cache_misses":
-        _this_thread.compiled = True
+def _note_event(event: str, **_: object) -> None:
+    _this_thread.event = event
+
+
+def _compiled_afresh() -> bool:
+    """A program that JAX has loaded from its own cache would be written out without its code."""
+    settings = jax.config.values
+    in_use = settings["jax_compilation_cache_dir"] and settings["jax_enable_compilation_cache"]
+    return not in_use or _this_thread.event in internals.CACHE_NOT_HIT
 
 
 def memory_of(compiled: Any) -> int:
@@ -91,33 +96,23 @@ def memory_of(compiled: Any) -> int:
 
 
 def size_limit() -> int:
-    text = os.environ.get("LSVI_JAX_CACHE_SIZE") or _SIZE
-    try:
-        return humanfriendly.parse_size(text, binary=True)
-    except humanfriendly.InvalidSize:
-        raise ValueError(
-            f"LSVI_JAX_CACHE_SIZE must be a size such as 500MB, or 0 for no cache, not {text!r}"
-        ) from None
+    return byte_count("LSVI_JAX_CACHE_SIZE", os.environ.get("LSVI_JAX_CACHE_SIZE") or _SIZE)
 
 
 def _path(recipe: Recipe) -> Path | None:
     """Return where a program is stored, or None if it is not to be."""
-    if not recipe.storable or len(recipe.devices) != 1 or not size_limit():
+    if not recipe.storable or len(recipe.devices) != 1:
         return None
     root = Path(os.environ.get("LSVI_JAX_CACHE_DIR") or platformdirs.user_cache_path("lsvi-jax"))
     folder, device = root.expanduser() / "programs", recipe.devices[0]
-    try:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        status = folder.stat()
-    except OSError:
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    status = folder.stat()
+    # The files hold machine code, so nobody but this user and root may be able to write them.
+    if os.name == "posix" and (status.st_uid not in (0, os.getuid()) or status.st_mode & 0o022):
         return None
-    # The files hold machine code, so nobody else may be able to write them.
-    if os.name == "posix" and (status.st_uid != os.getuid() or status.st_mode & 0o022):
-        return None
-    processor = platform.node(), platform.machine(), np.show_config("dicts").get("SIMD Extensions")
     compiler = version("jaxlib"), device.client.platform_version, os.environ.get("XLA_FLAGS")
     settings = sorted(x for x in jax.config.values.items() if _may_matter(*x))
-    hardware = processor, device.device_kind, device.id
+    hardware = internals.compiler_target(device), device.device_kind, device.id
     return (
         folder / f"{hashed(FORMAT_VERSION, TRACER, *recipe.key, hardware, compiler, settings)}.npz"
     )
@@ -127,23 +122,22 @@ def _may_matter(name: str, value: Any) -> bool:
     return "cache" not in name and "log" not in name and isinstance(value, bool | int | float | str)
 
 
-def _loaded(path: Path, recipe: Recipe) -> Executable | None:
-    try:
-        with np.load(path, allow_pickle=False) as archive:  # a zip file has checksums
-            code, memory = archive["code"].tobytes(), int(archive["memory"])
-            constants = [archive[f"arr_{i}"].view(x) for i, x in enumerate(archive["dtypes"])]
-            calls_out = bool(archive["calls_out"])
-        path.touch()
-    except Exception:  # absent or damaged: it is compiled and written again
-        return None
+def _loaded(path: Path, recipe: Recipe) -> Executable:
+    with np.load(path, allow_pickle=False) as archive:  # a zip file has checksums
+        code, memory = archive["code"].tobytes(), int(archive["memory"])
+        constants = [archive[f"arr_{i}"].view(x) for i, x in enumerate(archive["dtypes"])]
+        calls_out = bool(archive["calls_out"])
+    with contextlib.suppress(OSError):  # the disk may be read-only
+        os.utime(path)
     if calls_out:
         recipe.lower()  # JAX sets up a library such as LAPACK when it first lowers a call to it
-    with contextlib.suppress(jax.errors.JaxRuntimeError):
-        return Executable(internals.deserialized(code, constants, recipe.devices[0]), memory)
+    return Executable(internals.deserialized(code, constants, recipe.devices[0]), memory)
 
 
-def _store(path: Path, compiled: Any, memory: int) -> None:
+def _store(path: Path, compiled: jax.stages.Compiled, memory: int, room: int) -> None:
     code, constants, calls_out = internals.serialized(compiled)
+    if len(code) + sum(x.nbytes for x in constants) > room:
+        return
     temporary = path.with_suffix(f".{uuid.uuid4().hex}")
     try:
         with temporary.open("wb") as file:
@@ -153,7 +147,9 @@ def _store(path: Path, compiled: Any, memory: int) -> None:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
-    room, files = size_limit(), [(x.stat(), x) for x in path.parent.iterdir()]
+    files = [(x.stat(), x) for x in path.parent.iterdir()]
     for status, file in sorted(files, key=lambda x: -x[0].st_mtime):
-        if (room := room - status.st_size) < 0:
+        if status.st_size > room:
             file.unlink(missing_ok=True)
+        else:
+            room -= status.st_size

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.core
+import numpy as np
 
 _ELEMENTWISE = """abs add add_any and atan2 ceil clamp clz convert_element_type copy cos div eq erf
     erf_inv exp exp2 expm1 floor ge gt integer_pow is_finite le log log1p logistic lt max min mul ne
@@ -25,6 +26,11 @@ CALLS = {
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
 }
+# The last event of a compilation that JAX's disk cache did not answer: passed over, or stored.
+CACHE_NOT_HIT = (
+    "/jax/compilation_cache/compile_requests_use_cache",
+    "/jax/compilation_cache/cache_misses",
+)
 
 
 def is_tracer(value: Any) -> bool:
@@ -104,12 +110,19 @@ def with_xla_metadata(values: Any, **attributes: str) -> Any:
     return set_xla_metadata(values, **attributes)
 
 
+def compiler_target(device: Any) -> int:
+    """Return a digest of what XLA compiles for. On a CPU, that is its model and instructions."""
+    from jaxlib.xla_client import get_topology_for_devices
+
+    return get_topology_for_devices([device]).fingerprint()
+
+
 def serialized(compiled: Any) -> tuple[bytes, list[Any], bool]:
     """Return a program's machine code, its hoisted constants, and whether it calls a library.
 
     JAX's own `serialize_executable` would use pickle.
     """
-    runtime, constants = compiled.runtime_executable(), getattr(compiled._params, "const_args", ())
+    runtime, constants = compiled.runtime_executable(), compiled._params.const_args
     calls_out = any("custom_call_target" in module.to_string() for module in runtime.hlo_modules())
     constants = [
         jax.random.key_data(x) if jax.numpy.issubdtype(x.dtype, jax.dtypes.prng_key) else x
@@ -119,7 +132,11 @@ def serialized(compiled: Any) -> tuple[bytes, list[Any], bool]:
 
 
 def deserialized(code: bytes, constants: Sequence[Any], device: Any) -> Callable[..., list[Any]]:
-    """Undo `serialized`, for a program of flat arguments and results on one device."""
+    """Undo `serialized`, for a program of flat arguments and results on one device.
+
+    A call consumes its arguments, so any name that it would miss is missed here first.
+    """
+    from jaxlib._jax import ExecuteResults
     from jaxlib.xla_client import DeviceList, batched_device_put
 
     runtime = device.client.deserialize_executable(code, DeviceList((device,)), None)
@@ -134,9 +151,11 @@ def deserialized(code: bytes, constants: Sequence[Any], device: Any) -> Callable
             return x
         return batched_device_put(shaped(x.shape, x.dtype), sharding, [x], [device])
 
+    placed(np.zeros(1, np.float32))
+    execute, split = runtime.execute_sharded, ExecuteResults.disassemble_into_single_device_arrays
+
     def call(*arguments: Any) -> list[Any]:
-        results = runtime.execute_sharded([*leading, *map(placed, arguments)])
-        return [shards[0] for shards in results.disassemble_into_single_device_arrays()]
+        return [shards[0] for shards in split(execute([*leading, *map(placed, arguments)]))]
 
     return call
 

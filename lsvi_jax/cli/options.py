@@ -11,11 +11,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import humanfriendly
-
 from lsvi_jax.backends.layouts import LAYOUTS
 from lsvi_jax.blocks.protocol import Algorithm
-from lsvi_jax.checks import whole_number
+from lsvi_jax.checks import byte_count, whole_number
 from lsvi_jax.cli.names import AGENTS, NamedProblem, agent_name, make_agents
 from lsvi_jax.results.curves import Maximize, Measures
 
@@ -49,12 +47,9 @@ def count(text: str) -> int:
 
 def size(text: str) -> int:
     refuse_grouping(text.rstrip(string.ascii_letters + " "))
-    with contextlib.suppress(argparse.ArgumentTypeError):
-        return count(text)
     try:
-        # Kubernetes writes 2Gi for 2GiB, which would be read as 2GB.
-        return humanfriendly.parse_size(re.sub(r"[iI]\s*$", "iB", text))
-    except humanfriendly.InvalidSize:
+        return byte_count("size", text)
+    except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500MB or 2GiB") from None
 
 
