@@ -14,6 +14,7 @@ from support import DENSE, RIVER, final, history, laid_out, random_history, swee
 import lsvi_jax as lj
 from lsvi_jax import reference
 from lsvi_jax.interactions import Continuing, WarmStart
+from lsvi_jax.results.pieces import Piece
 
 
 class Guess(lj.Algorithm):
@@ -342,3 +343,30 @@ def test_a_subclass_of_a_bundled_interaction_keeps_its_own_report():
     assert set(found) == {"one", "regret", "cumulative_reward", "failed"}
     total = found["regret"] + found["cumulative_reward"]
     np.testing.assert_allclose(total[0], lj.optimal_gain(RIVER) * found["steps"], rtol=1e-6)
+
+
+class Narrow(lj.Interaction):
+    """It counts its rounds in types that NumPy's files do not have."""
+
+    def init(self, agent, key, *, episodes):
+        kinds = "bfloat16", "float8_e5m2", "float8_e4m3fn"
+        return {kind: jnp.array([-3, 0], kind) for kind in kinds}
+
+    def step(self, agent, state, key):
+        return {k: (x.astype(jnp.float32) + 1).astype(k) for k, x in state.items()}, {"rounds": 1}
+
+    def report(self, agent, state):
+        return state | {"int4": state["bfloat16"].astype("int4")}
+
+
+def test_narrow_numbers_resume_and_are_kept(tmp_path, played):
+    for episodes in (2, 4):
+        stored = sweep(Narrow(), Guess(), episodes=episodes, seeds=2, keep=["state"], out=tmp_path)
+    assert sum(played) == 2 * 4
+    for result in (stored, sweep(Narrow(), Guess(), episodes=4, seeds=2)):
+        for kind in ("bfloat16", "float8_e5m2", "float8_e4m3fn", "int4"):
+            assert result[kind].values.tolist() == [[[-2, 1], [-1, 2], [0, 3], [1, 4]]] * 2
+            assert result[kind].dtype == (np.int8 if kind == "int4" else np.float32)
+            assert lj.summary(result, measure=kind)["final"].tolist() == [1, 4]
+    released = np.frombuffer(b"\x80\x3f\x00\x40", "V2")  # as 0.2.0 stored the bfloat16 1 and 2
+    assert Piece(np.arange(2), records={"x": released}).records["x"].tolist() == [1, 2]

@@ -27,6 +27,9 @@ class Piece:
     libraries: frozenset[tuple[str, str]] = frozenset()  # each (name, version) that computed it
     trimmed: bool = False  # whether its file holds further records, which were not asked for
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "records", {k: _widened(x) for k, x in self.records.items()})
+
     def rows(self, rows: np.ndarray | slice) -> "Piece":
         groups = {g: {k: np.asarray(x)[rows] for k, x in getattr(self, g).items()} for g in _GROUPS}
         return dataclasses.replace(self, runs=self.runs[rows], **groups)
@@ -41,8 +44,22 @@ class Piece:
     @property
     def kind(self) -> tuple[Any, ...]:
         """Pieces of one kind can be joined."""
-        shapes = ((k, x.shape[1:]) for g in _GROUPS for k, x in getattr(self, g).items())
+        shapes = ((k, x.shape[1:], x.dtype) for g in _GROUPS for k, x in getattr(self, g).items())
         return self.done, self.version, *shapes
+
+
+def _is_foreign(dtype: np.dtype) -> bool:
+    """Whether this is a type such as bfloat16 or int4, which no file of NumPy or NetCDF has."""
+    return dtype.isbuiltin == 2
+
+
+def _widened(x: np.ndarray) -> np.ndarray:
+    """Return the same numbers in a type of NumPy's own."""
+    if x.dtype == np.dtype("V2"):  # how version 0.2.0 stored bfloat16, the upper half of a float32
+        return (x.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    if not _is_foreign(x.dtype):
+        return x
+    return x.astype(np.int8 if np.can_cast(x.dtype, np.int8) else np.float32)
 
 
 def join(pieces: Sequence[Piece]) -> Piece:
@@ -69,7 +86,9 @@ def write(file: IO[bytes], piece: Piece, config: Config) -> None:
         "done": piece.done,
         "recorded": config.recorded[config.recorded <= piece.done],
     }
-    arrays |= {f"{g}/{k}": x for g in _GROUPS for k, x in getattr(piece, g).items()}
+    for group in _GROUPS:
+        for name, x in getattr(piece, group).items():
+            arrays[f"{group}/{name}"] = x.view(f"V{x.itemsize}") if _is_foreign(x.dtype) else x
     np.savez(file, **arrays)
 
 

@@ -60,6 +60,8 @@ def resumed_state(
         raise _refuse(f"only one of them has {', '.join(sorted(odd))}")
 
     def fitted(name: str, stored: Any, like: Any) -> Any:
+        if stored.dtype == np.dtype(f"V{like.dtype.itemsize}"):  # bfloat16 and its kind
+            stored = stored.view(like.dtype)
         if (stored.shape, stored.dtype) == (like.shape, like.dtype):
             return stored
         stored, shape = np.asarray(stored)[: len(piece.runs)], stored.shape[1:]
