@@ -253,6 +253,8 @@ def test_a_problem_s_parameters_are_never_pooled():
         ({"seeds": range(10**9)}, "runs"),
         ({"measure": ["regret", "regret"]}, "distinct names"),
         ({"measure": ["regret", "regert"]}, "on 'Dense': there is no measure 'regert'; choose"),
+        ({"unit": 3}, "unit must be text"),
+        ({"unit": {"Dens": "kg"}}, "unit names 'Dens'"),
         ({"maximize": "yes"}, "maximize must be"),
         ({"problems": {"F": [DENSE]}}, "agent 'UCB' on 'F': a grid needs instances to choose on"),
         ({"problems": {"F": [*FAMILY, FAMILY[1]]}}, "instance 1 chooses and instance 5 judges"),
@@ -277,6 +279,19 @@ def test_a_stranger_s_file_is_not_overwritten(tmp_path, name):
     with pytest.raises(ValueError, match=r"not from (a study|lsvi_jax)"):
         compare(out=tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+@pytest.mark.filterwarnings("error:a best value lies on the edge")
+def test_a_study_keeps_its_unit_and_does_not_advise_leaving_a_range(cli):
+    problem = SAMPLE.split("instances =")[0]
+    agent = '[agents.UCB]\nagent = "lsvi-ucb"\nbonus_scale = [0, 100]'
+    Path("study.toml").write_text(f'unit = "dollars"\n{problem}{agent}')
+    assert cli("compare study.toml --out new --no-progress")[0] == 0
+    assert lj.load("new").table.loc[0, ["bonus_scale", "on_edge"]].tolist() == [0, ""]
+    assert Path("new/table.md").read_text("utf-8") == lj.load("new").to_markdown()
+    assert "Family (dollars)" in Path("new/table.tex").read_text("utf-8")
+    assert cli("report new --unit euros")[0] == 0
+    assert "regret in euros" in Path("report.md").read_text("utf-8")
 
 
 SAMPLE = """

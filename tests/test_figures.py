@@ -143,11 +143,16 @@ def test_sensitivity_runs_through_the_chosen_point():
         "greedy": tried([[3, 3], [2, 2]], epsilon=[0.5, 1]),
     }
     made = study_of({"p": dict.fromkeys(["plain", *selections], ending_at([1, 2]))}, selections)
-    figure = made.plot_sensitivity(against={"ucb": "bonus_scale"})
-    ucb, greedy = figure.axes[0].lines
-    assert ucb.get_xydata().tolist() == [[0.5, 4.5], [1, 1.5], [3, 6.5]]
-    assert texts(figure.legends[0]) == ["ucb: bonus_scale", "greedy: epsilon"]
+    figure = made.plot_sensitivity()
+    assert [ax.get_xlabel() for ax in figure.axes] == ["ridge", "bonus_scale", "epsilon"]
+    (ridge,), (bonus,), (greedy,) = (ax.lines for ax in figure.axes)
+    assert ridge.get_xydata().tolist() == [[1, 1.5], [2, 7.5]]
+    assert bonus.get_xydata().tolist() == [[0.5, 4.5], [1, 1.5], [3, 6.5]]
+    assert len({ax.get_ylim() for ax in figure.axes}) == 1
+    assert texts(figure.legends[0]) == ["ucb", "greedy"]
+    assert "2 seeds" in figure.legends[0].get_title().get_text()
     assert greedy.get_color() == made.plot().axes[0].lines[2].get_color()
-    assert made.plot_sensitivity().axes[0].lines[0].get_xydata().tolist() == [[1, 1.5], [2, 7.5]]
+    figure = made.plot_sensitivity(against={"ucb": "bonus_scale"})
+    assert [ax.get_xlabel() for ax in figure.axes] == ["bonus_scale", "epsilon"]
     with pytest.raises(ValueError, match="does not vary 'cap'; it varies ridge, bonus_scale"):
         made.plot_sensitivity(against={"ucb": "cap"})

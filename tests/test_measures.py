@@ -124,6 +124,21 @@ def test_a_failed_run_is_left_out_of_every_measure():
     assert (row["failed"], row["final"]) == pytest.approx((1, LUCK[1:].mean() / 100))
 
 
+@pytest.mark.parametrize("other", ["regret", "costs"])
+def test_each_measure_counts_its_own_failed_runs(other):
+    result = AGENTS["bold"].assign(gap=lambda x: x["gap"].where(x["seed"] < 4, np.inf))
+    table = lj.summary(result, measure=[other, "gap"])
+    counts = [f"{other}_runs", f"{other}_failed", "gap_runs", "gap_failed", "runs", "failed"]
+    assert table.loc[0, counts].tolist() == [8, 0, 8, 4, 8, 4]
+    assert table["gap_final"][0] == pytest.approx(LUCK[:4].mean() / 100)
+    assert format_summary(table).count("failed") == format_summary(table).count("gap failed") == 1
+    study = study_of({"p": {"a": result}})._showing(["regret", "gap"])
+    assert study.table.loc[0, ["regret_failed", "gap_failed", "failed"]].tolist() == [0, 4, 4]
+    assert "without 4 failed runs" in study.plot().legends[0].get_title().get_text()
+    grid = result.expand_dims(cap=[1, 2])
+    assert lj.plot_final(grid, measure="gap").axes[0].get_ylabel().endswith("without 8 failed runs")
+
+
 def test_a_stream_counts_steps():
     agents = {k: x.assign_coords(steps=("episode", 20 * ROUNDS)) for k, x in AGENTS.items()}
     study, table = study_of({"p": agents}), lj.summary(agents, measure="violation")

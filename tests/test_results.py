@@ -7,8 +7,10 @@ import pandas as pd
 import pytest
 import xarray as xr
 from scipy import stats
+from support import DENSE, final, random_history, sweep
 
 import lsvi_jax as lj
+from lsvi_jax.interactions import WarmStart
 from lsvi_jax.results import curves
 from lsvi_jax.results.tables import write_csv
 from lsvi_jax.sweeps.request import default_record_at, make_request
@@ -173,3 +175,22 @@ def test_what_tells_problems_apart_in_a_dataset_made_elsewhere():
 def test_seeds_without_a_coordinate_are_paired_in_order():
     results = {name: made(walks(3) + i).drop_vars("seed") for i, name in enumerate("ab")}
     assert lj.summary(results).loc[1, ["difference", "pairs"]].tolist() == pytest.approx([1, 3])
+
+
+def test_warm_starts_of_one_model_are_paired():
+    def warm(seed=0, mdp=DENSE):
+        return WarmStart(mdp, random_history(DENSE, 3, seed))
+
+    sizes, other = {"episodes": 5, "seeds": 4}, lj.envs.random_linear(5, 3, 4, 4, seed=1)
+    envs = {"cold": DENSE, "one": warm(0), "two": warm(1), "other": warm(0, other)}
+    results = {name: sweep(env, lj.LSVIUCB(), **sizes) for name, env in envs.items()}
+    results["grid"] = sweep(lambda log: warm(log), lj.LSVIUCB(), grid={"log": [0, 1]}, **sizes)
+    cold, one, two = (final(results[name]).mean().item() for name in ("cold", "one", "two"))
+    expected = np.array([np.nan, one, two, np.nan, one, two]) - cold
+    np.testing.assert_allclose(lj.summary(results)["difference"], expected, atol=1e-6)
+    assert lj.summary(results["grid"])["difference"][1] == pytest.approx(two - one)
+    grid = {"which": [0, 1], "log": [0, 1]}
+    mixed = sweep(
+        lambda which, log: warm(log, [DENSE, other][which]), lj.LSVIUCB(), grid=grid, **sizes
+    )
+    assert lj.summary(mixed)["pairs"].tolist() == [0, 4, 0, 4]

@@ -11,10 +11,11 @@ import pytest
 from made_up import EPISODES, ending_at, runs, study_of, tried
 from scipy import stats
 
+import lsvi_jax as lj
 from lsvi_jax.results import markup, ranking
 from lsvi_jax.results.curves import curves
 from lsvi_jax.results.ranking import rank, solved_at
-from lsvi_jax.studies.entries import choose
+from lsvi_jax.studies.entries import Entry, Job, choose
 
 NOISE = np.random.default_rng(0).normal(size=(4, 21))
 
@@ -25,7 +26,7 @@ def test_differences_are_paired_within_a_problem_and_corrected():
     problems = {n: {a: ending_at(n * x) for a, x in agents.items()} for n in (1, 5)}
     table = study_of({f"times {n}": own for n, own in problems.items()}).table
     assert table["difference"].isna().tolist() == [True, False, False, False] * 2
-    expected = stats.ttest_rel(5 * finals[2], 5 * finals[0]).confidence_interval(1 - 0.05 / 3)
+    expected = stats.ttest_rel(5 * finals[2], 5 * finals[0]).confidence_interval(1 - 0.05 / 6)
     assert table.loc[6, ["difference_low", "difference_high"]].tolist() == pytest.approx(expected)
     own = stats.ttest_1samp(5 * finals[2], 0).confidence_interval()
     assert table.loc[6, ["final_low", "final_high"]].tolist() == pytest.approx(own)
@@ -173,6 +174,96 @@ def test_the_best_is_marked_with_those_that_pairing_cannot_tell_from_it():
     assert f"best & \\textbf{{{cell}}} \\\\\nnear & \\underline{{" in study.to_latex()
     assert study.to_latex(transpose=True).splitlines()[3].startswith("Problem & far & best")
     assert "| far | 1" in study.to_markdown("iqm")  # unmarked, since resampling is paired too
+
+
+@pytest.mark.parametrize("draw", [normal, skewed, stuck_or_not])
+@pytest.mark.parametrize(("agents", "seeds"), [(2, 6), (3, 5), (5, 12)])
+def test_a_mark_agrees_with_the_intervals_beside_it(draw, agents, seeds):
+    rng, seen = np.random.default_rng(0), set()
+    for trial in range(60):
+        finals = draw(rng, (agents, seeds))
+        finals += rng.uniform(0, 3) * finals.std() * rng.random((agents, 1))
+        found = [curves(runs(own[:, None], [100]), maximize=trial % 2 == 0)[0] for own in finals]
+        marks = rank(found, "mean", 0.95, 0.1)["standing"].tolist()
+        table, best = ranking.differences(found, marks, 0.95), marks.index("best")
+        for i in set(range(agents)) - {best}:
+            row = {name: column[i] for name, column in table.items()}
+            assert row["from_best"] == pytest.approx((finals[i] - finals[best]).mean())
+            assert (row["from_best_low"] <= 0 <= row["from_best_high"]) == (marks[i] == "tied")
+            if i and marks[i] == "tied" and marks[0] != "worse":
+                assert row["difference_low"] <= 0 <= row["difference_high"]
+        seen.update(marks)
+    assert seen == {"best", "tied", "worse"}
+
+
+def test_a_tie_by_shuffling_or_by_rounding_has_an_interval_that_reaches_zero():
+    lucky = np.array([100.0] * 5 + [0, 0, 0])  # t is 3.4, yet five heads come once in 16 times
+    assert stats.ttest_1samp(lucky, 0).confidence_interval().low > 0
+    for gap in (lucky, 1e-12):
+        agents = {"a": ending_at(np.zeros(8)), "b": ending_at(np.zeros(8) + gap)}
+        row = study_of({"p": agents}).table.loc[1]
+        assert row[["standing", "difference_low", "from_best_low"]].tolist() == ["tied", 0, 0]
+
+
+def test_runs_that_never_solve_count_as_the_worst():
+    agents = {
+        "quick": stuck_until(*[10] * 30, 100, 100),
+        "rash": stuck_until(*[10] * 18, *[100] * 14),
+        "sure": stuck_until(*range(20, 52)),
+        "slow": stuck_until(*range(50, 82)),
+    }
+    rows = study_of({"p": agents}).to_markdown("solved_at").splitlines()[2:6]
+    assert [row.split()[3] for row in rows] == ["*10", "10", "**36", "66"]
+    level = study_of({"p": {"quick": agents["quick"], "sure": stuck_until(*[10] * 32)}})
+    assert "| quick | *10 [10, 10]* (6% never) |\n| sure | **10 " in level.to_markdown("solved_at")
+
+
+def test_equal_agents_that_may_never_solve_are_seldom_called_worse():
+    rng, alarms = np.random.default_rng(0), 0
+    for _ in range(100):
+        values = np.where(rng.random((3, 16, 1)) < 0.2, np.inf, rng.lognormal(size=(3, 16, 1)))
+        marks = ranking._standings_by_solving(values, *ranking._bootstrap(values, "median"), 0.95)
+        alarms += "worse" in marks
+    assert alarms <= 5
+
+
+def test_the_seeds_are_counted_and_the_unit_is_named():
+    def both(finals):
+        return (result := ending_at(finals)).assign(days=result["regret"].drop_attrs())
+
+    study = study_of({"shop": {"a": both(NOISE[0])}, "farms": {"a": both(NOISE[:3, :1])}})
+    head, *_, note = study.to_markdown(unit="$").splitlines()
+    assert head == r"| Agent | shop (\$) | farms (\$) |"
+    assert note.startswith(r"Mean cumulative regret in \$ after 100 episodes")
+    assert "interval over 21 seeds or 3 instances of 1 seed." in note
+    latex = study.to_latex(measure=["regret", "days"], unit={"shop": "%", "days": "d"})
+    assert r"shop (regret, \%) & shop (days, d) & farms (regret) & farms (days, d)" in latex
+    assert "over 21 seeds" in latex
+    figure = study.plot(unit={"shop": "kg"})
+    assert [x.get_ylabel() for x in figure.axes] == ["cumulative regret in kg", "cumulative regret"]
+    assert "21 seeds or 3 instances" in figure.legends[0].get_title().get_text()
+    assert "kg" not in study._showing(unit="kg").to_markdown(measure="days")
+    with pytest.raises(ValueError, match="unit names 'shp', but the study has shop"):
+        study.to_latex(unit={"shp": "kg"})
+
+
+@pytest.mark.parametrize(
+    ("field", "values", "open_ends"),
+    [
+        ("epsilon", [0, 0.1, 1], []),
+        ("epsilon", [0.1, 0.5], [0.1, 0.5]),
+        ("ridge", [1e-12, 1], [1e-12, 1]),
+        ("discount", [0.9, 1], [0.9]),
+        ("round_length", [1, 50], [50]),
+    ],
+)
+def test_the_end_of_a_field_s_range_is_no_edge(field, values, open_ends):
+    agent = lj.DecoderUCB() if field == "round_length" else lj.EpsilonGreedy()
+    job = Job(None, agent, {field: values}, None, None)
+    entries = [
+        Entry(None, job.grid, {field: x}, None, None, job.at_limit({field: x})) for x in values
+    ]
+    assert [entry.chosen[field] for entry in entries if entry.edges] == open_ends
 
 
 def test_runs_that_never_learn_decide_the_mean_but_not_the_median():

@@ -208,11 +208,17 @@ def test_bad_input_names_the_cause(change, message):
 
 
 @pytest.mark.slow
-def test_a_tuning_that_ends_worse_than_it_began_says_so():
+def test_a_tuning_that_ends_worse_than_it_began_keeps_the_start(tmp_path):
     uphill = {
         "fields": ["bonus_scale"],
         "optimizer": optax.scale(2.0),
         "bounds": {"bonus_scale": (1, 9)},
     }
-    with pytest.warns(RuntimeWarning, match="made the regret worse"):
-        tune(DENSE, lj.LSVIUCB(2, 0.1), episodes=200, budget=40, evaluation_runs=16, **uphill)
+    sizes = {"episodes": 200, "budget": 40, "evaluation_runs": 16}
+    tuned = tune(DENSE, lj.LSVIUCB(2, 0.1), out=tmp_path, **sizes, **uphill)
+    for result in (tuned, lj.load(tmp_path)):
+        assert result.history["bonus_scale"][-2] > 3
+        assert result.agent.bonus_scale == result.history["bonus_scale"][-1] == 2
+        assert result.rejected.low > result.before.high
+        assert (result.after, result.change) == (result.before, (0, 0, 0))
+        assert "the start is kept" in repr(result)

@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--level", type=float, help="the confidence level (default: 0.95, or the study's)")
     add("--log", action="store_true", help="plot on logarithmic axes")
     options.add_measure_arguments(parser)
+    add("--unit", metavar="WORD", help="what a study's measure counts, such as dollars")
     add("--chosen", action="store_true", help="show a study's chosen values in LaTeX and Markdown")
     add("--statistic", choices=STATISTICS, help="of a study's LaTeX and Markdown (default: mean)")
     add("--figsize", choices=WIDTHS, help="the width of a study's figures (default: page)")
@@ -109,14 +110,14 @@ def execute(arguments: argparse.Namespace) -> None:
     if studies := [name for name, found in results.items() if isinstance(found, Study)]:
         if len(results) > 1:
             raise ValueError(f"{studies[0]} holds a study, which is reported alone")
-        study = results[studies[0]]._showing(*measures)
+        study = results[studies[0]]._showing(*measures, arguments.unit)
         if arguments.level is not None:
             study = dataclasses.replace(study, level=probability_level("level", arguments.level))
         names = "report", "report", "report-sensitivity"
         print(f"Wrote {', '.join(map(str, write_study(study, out, *names, **paper, **style)))}")
         return
-    if paper:
-        raise ValueError(f"--{next(iter(paper))} applies to a study, and these are sweeps")
+    for flag in [*paper, *["unit"] * bool(arguments.unit)]:
+        raise ValueError(f"--{flag} applies to a study, and these are sweeps")
     table, plot = out / "report.csv", out / "report.png"
     write_report(
         results,

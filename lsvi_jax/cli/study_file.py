@@ -127,7 +127,7 @@ def _parsed(path: Path) -> dict[str, Any]:
 def read_study(path: Path) -> dict[str, Any]:
     """Return `compare`'s arguments. Files and modules are looked for beside the study's file."""
     with blamed(path):
-        known = (*_SETTINGS, *_SECTIONS)
+        known = (*_SETTINGS, "unit", *_SECTIONS)  # a problem may have an argument `unit` too
         study = _keys(_parsed(path), known)
         for key in [key for key in study if key not in known]:
             close = difflib.get_close_matches(key.lower(), known, 1)
@@ -140,7 +140,7 @@ def read_study(path: Path) -> dict[str, Any]:
             with blamed(key):
                 if key in _SETTINGS:
                     study[key] = _count(value) if key in _COUNTS else _value(value)
-                elif not isinstance(value, dict):
+                elif key in _SECTIONS and not isinstance(value, dict):
                     raise ValueError(f"give each one a heading with its name: [{key}.NAME]")
         for section, key in zip(_SECTIONS, ("env", "agent"), strict=True):
             for name, table in study[section].items():

@@ -173,15 +173,38 @@ def problem_of(result: xr.Dataset, position: dict[str, int]) -> Problem:
     if "optimal_value" in result and set(here("optimal_value").dims) <= {"instance"}:
         best = here("optimal_value").values
     known = [name for name in parameters_of(result) if name in result.coords or name in position]
+    config = result.attrs.get("config") if "format_version" in result.attrs else None
+    if config and '"WarmStart"' in config:
+        config, only_of_logs = _cold(config)
+        known = [name for name in known if name not in only_of_logs]
     return Problem(
         name=result.attrs.get("problem"),
-        config=result.attrs.get("config") if "format_version" in result.attrs else None,
+        config=config,
         parameters={name: here(name).item() for name in known},
         instances=instances.tolist(),
         optimal_values=np.broadcast_to(np.asarray(best, np.float64), instances.shape),
         # NetCDF returns a list of one number as that number.
         switch_episodes=np.atleast_1d(result.attrs.get("switch_episodes", [])).tolist(),
     )
+
+
+@functools.lru_cache(maxsize=16)
+def _cold(text: str) -> tuple[str, list[str]]:
+    """Return a configuration without its logs, and the parameters that change nothing else.
+
+    A log is the agent's head start, and no part of the problem.
+    """
+    config = Config.from_json(text, "a Dataset's attributes")
+    models = np.array([x["env"] if x.get("type") == "WarmStart" else x for x in config.models])
+    idle, names = [], config.problem_parameters
+    if not config.stacked:
+        models = models.reshape(tuple(config.model_sizes.values()))
+        for axis, name in enumerate(config.model_sizes):
+            if name in names and (models == (first := models.take([0], axis))).all():
+                models, idle = first, [*idle, name]
+    names = [name for name in names if name not in idle]
+    cold = dataclasses.replace(config, models=models.ravel().tolist(), problem_parameters=names)
+    return cold.to_json(), idle
 
 
 @functools.lru_cache(maxsize=16)
@@ -202,6 +225,10 @@ def _same_models(first: str, second: str, instances: tuple[Any, ...] | None) -> 
 
 def value_text(value: Any, digits: int = 6) -> str:
     return f"{value:.{digits}g}" if isinstance(value, float) else str(value)
+
+
+def counted(count: float, thing: str) -> str:
+    return f"{count:,.0f} {thing}{'s' * int(count != 1)}"
 
 
 def setting_text(name: str, value: Any) -> str:
@@ -238,12 +265,17 @@ class Curve(NamedTuple):
 
     @property
     def duration(self) -> str:
-        return f"{self.times[-1]:,.0f} {self.time_unit}{'s' * int(self.times[-1] != 1)}"
+        return counted(self.times[-1], self.time_unit)
 
     @property
     def sample_unit(self) -> str:
         """What varies independently: runs of one instance share its luck."""
         return "instance" if len(self.failed) > 1 else "seed"
+
+    @property
+    def sample_size(self) -> str:
+        instances, seeds = self.failed.shape
+        return f"{instances:,} instances of " * (instances > 1) + counted(seeds, "seed")
 
     def blocks(self) -> Iterator[tuple[slice, np.ndarray]]:
         """Yield some instances and their [instances, seeds, episodes], in the order of the runs.

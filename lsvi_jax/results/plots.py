@@ -14,6 +14,7 @@ from lsvi_jax.results.curves import (
     Maximize,
     Measures,
     Results,
+    counted,
     curves,
     either,
     settings_of,
@@ -121,9 +122,7 @@ def plot_regret(
     for i, (own, found, texts) in enumerate(zip(axes, panels, names, strict=True)):
         looks = styles.styles_of(found, colors, len(own.get_legend_handles_labels()[0]))
         lines, counts = draw_curves(own, found, looks, band, level, log)
-        samples = [
-            f"{n:,} {c.sample_unit}{'s' * (n != 1)}" for c, n in zip(found, counts, strict=True)
-        ]
+        samples = [counted(n, c.sample_unit) for c, n in zip(found, counts, strict=True)]
         note, shown = band_note(counts, band, level), texts
         if len(set(samples)) == 1 and (labels is not None or len(found) > FEW_CURVES):
             note += f"\n{samples[0]}"
@@ -176,7 +175,7 @@ def _final_means(
     last = (
         result.sel(episode=[result["episode"].values.max()]) if "episode" in result.dims else result
     )
-    first = curves(last, measure, maximize)[0]
+    found = curves(last, measure, maximize)
     final = confidence_band(last, level=level, measure=measure)
     varied = [dim for dim in settings_of(final["mean"]) if dim != "agent" and final.sizes[dim] > 1]
     agents = final.sizes.get("agent", 1)
@@ -185,7 +184,9 @@ def _final_means(
             f"plot_final needs a grid over one hyperparameter, or over two for one agent; this "
             f"result varies {varied or 'none'} for {agents}. Narrow it with .sel(...)"
         )
-    title = f"mean {first.measure.label} after {first.duration}"
+    title = f"mean {found[0].measure.label} after {found[0].duration}"
+    if failed := sum(np.isnan(curve.finals()).sum() for curve in found):
+        title += f"\nwithout {counted(failed, 'failed run')}"
     return final.squeeze().sortby(varied), varied, title
 
 

@@ -106,14 +106,18 @@ def _may_all_be_equal(samples: np.ndarray, level: float) -> bool:
 
 
 def _standings(
-    values: np.ndarray, scores: np.ndarray, draws: np.ndarray | None, level: float
+    values: np.ndarray,
+    scores: np.ndarray,
+    draws: np.ndarray | None,
+    level: float,
+    best: int | None = None,
 ) -> list[str]:
     """Mark agents from their runs [agents, units, runs] and scores, of which less is better.
 
-    `draws` are the scores on resampled units, or None for means. Since the best is picked from
-    the same data, every pair of agents counts as a comparison.
+    `draws` are the scores on resampled units, or None for means. The `best`, by default that of
+    the least score, is picked from the same data, so every pair of agents counts as a comparison.
     """
-    (agents, units, _), best = values.shape, int(scores.argmin())
+    (agents, units, _), best = values.shape, int(scores.argmin()) if best is None else best
     joint = bonferroni(level, math.comb(agents, 2))
     # Whether one agent losing on every unit would be clearly too rare to be luck.
     exact = float(agents) ** (1 - units) < 0.99 * (1 - level)
@@ -150,6 +154,47 @@ def _standings(
     return [""] * agents if alone else marks
 
 
+def _standings_by_solving(
+    values: np.ndarray, medians: np.ndarray, draws: np.ndarray, level: float
+) -> list[str]:
+    """Mark agents by their share of runs that never solve, and only then by the median.
+
+    The median alone would not tell an agent that always solves from one that nearly half fails to.
+    """
+    never = np.isinf(values).astype(float)
+    shares = never.mean(axis=(1, 2))
+    best, level = int(np.lexsort((medians, shares))[0]), bonferroni(level, 1 + int(never.any()))
+    marks = _standings(values, medians, draws, level, best)
+    for i, by_share in enumerate(_standings(never, shares, None, level, best)):
+        if marks[best] and by_share == "worse":
+            marks[i] = "worse"
+        elif marks[i] == "best" and shares[i] > shares[best]:
+            marks[i] = "tied"
+    return marks
+
+
+def differences(
+    found: Sequence[Curve], standing: Sequence[str], level: float
+) -> dict[str, np.ndarray]:
+    """Return the paired differences of means from the first curve, and from the best.
+
+    Their intervals are those by which `rank` gave its `standing`. Where its further tests leave two
+    agents level after all, the interval between those is widened to reach zero.
+    """
+    finals, leading = np.array([c.finals() for c in found]), np.isin(standing, ["best", "tied"])
+    joint = bonferroni(level, math.comb(int((~np.isnan(finals).any(axis=(1, 2))).sum()), 2))
+    columns = {}
+    best = next((i for i, mark in enumerate(standing) if mark == "best"), None)
+    for name, base in {"difference": 0, "from_best": best}.items():
+        mean, half = np.full((2, len(found)), np.nan)
+        for i in range(len(found)):
+            if base is not None and i != base:
+                mean[i], _, high = mean_interval(independent(finals[i] - finals[base]), joint)
+                half[i] = np.maximum(high - mean[i], abs(mean[i]) * (leading[i] & leading[base]))
+        columns |= {name: mean, f"{name}_low": mean - half, f"{name}_high": mean + half}
+    return columns
+
+
 def rank(found: Sequence[Curve], statistic: str, level: float, tolerance: float) -> pd.DataFrame:
     """Return a row for each of some curves that share their problem, instances and seeds.
 
@@ -178,7 +223,8 @@ def rank(found: Sequence[Curve], statistic: str, level: float, tolerance: float)
     standing, ranked = np.full(len(found), "", object), ~np.isnan(values).any(axis=(1, 2))
     if ranked.any():
         draws = None if draws is None else sign * draws[ranked]
-        standing[ranked] = _standings(sign * by_unit[ranked], sign * rows[ranked, 0], draws, level)
+        mark: Callable[..., list[str]] = _standings_by_solving if solving else _standings
+        standing[ranked] = mark(sign * by_unit[ranked], sign * rows[ranked, 0], draws, level)
         rivals = ~ranked & (2 * failed < values[0].size)
         if (sign * rows[rivals, 0] < (sign * rows[ranked, 0]).min()).any():
             standing[standing != "worse"] = ""  # the best may be among those not ranked

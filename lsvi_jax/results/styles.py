@@ -177,12 +177,18 @@ def row_size(count: int) -> tuple[float, float]:
     return max(7, 5 * count), 4.2
 
 
-def panels(titles: Sequence[str], size: Size, figure: Figure | None) -> tuple[Figure, list[Axes]]:
-    """Return a figure with titled panels, in as many rows as they need to stay readable."""
+def panels(
+    titles: Sequence[str], size: Size, figure: Figure | None, row: int = 1
+) -> tuple[Figure, list[Axes]]:
+    """Return a figure with titled panels, in as many rows as they need to stay readable.
+
+    If `row` is several, and that many fit, each row has that many.
+    """
     if isinstance(size, str) and size not in WIDTHS:
         raise ValueError(f"figsize must be 'column', 'page' or inches (w, h), not {size!r}")
     width = WIDTHS[size] if isinstance(size, str) else size[0]
-    rows = math.ceil(len(titles) / max(1, int(width / _NARROWEST)))
+    most = max(1, int(width / _NARROWEST))
+    rows = math.ceil(len(titles) / (row if 1 < row <= most else most))
     columns = math.ceil(len(titles) / rows)
     if figure is None:
         import matplotlib.pyplot as plt  # slow to import, and most sweeps plot nothing

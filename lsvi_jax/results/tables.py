@@ -18,9 +18,9 @@ from lsvi_jax.results.curves import (
     either,
     shown_measures,
 )
-from lsvi_jax.results.statistics import bonferroni, independent, mean_interval, spread_over_log
+from lsvi_jax.results.statistics import independent, mean_interval, spread_over_log
 
-_OF_ALL_MEASURES = ("measure", "episodes", "steps", "runs", "failed")
+_OF_ALL_MEASURES = ("measure", "episodes", "steps")
 _FIT_POINTS = 9
 # The default records are closer together than this share of the episode number.
 _WIDEST_GAP = 0.05
@@ -91,7 +91,7 @@ def summary(
         A measure that is summed over episodes also has `late_rate` (per episode, over the last
         tenth) and, if less is better, `exponent` (of its mean against episodes, from K/10 to K).
         A figure is NaN if the episodes that it needs were not recorded. Failed runs are counted
-        and left out.
+        and left out. With several measures each has its counts, and `failed` is the largest.
     """
     tables, found = {}, []
     for name, direction in shown_measures(results, measure, maximize).items():
@@ -103,8 +103,8 @@ def summary(
     return table
 
 
-def summarise(found: list[Curve], level: float, comparisons: int = 1) -> pd.DataFrame:
-    """Return `summary`'s figures. The intervals of that many differences hold all at once."""
+def summarise(found: list[Curve], level: float) -> pd.DataFrame:
+    """Return `summary`'s figures."""
     rows: list[dict[str, Any]] = []
     firsts: list[tuple[Curve, xr.DataArray]] = []  # of each problem
     for curve in found:
@@ -117,7 +117,7 @@ def summarise(found: list[Curve], level: float, comparisons: int = 1) -> pd.Data
                 break
         else:
             firsts.append((curve, finals))
-        row |= _with_interval("difference", paired, bonferroni(level, comparisons))
+        row |= _with_interval("difference", paired, level)
         rows.append(row | {"pairs": len(paired)})
     return pd.DataFrame(rows)
 
@@ -133,15 +133,17 @@ def beside_each_other(tables: Mapping[Any, pd.DataFrame]) -> pd.DataFrame:
         settings.append(own.iloc[:, :split])
         rest = own.iloc[:, split:].drop(columns=list(_OF_ALL_MEASURES), errors="ignore")
         figures.append(rest.add_prefix(f"{name}_"))
-    shared = first[[name for name in _OF_ALL_MEASURES if name in first]]
+    shared = first[[name for name in (*_OF_ALL_MEASURES, "runs", "failed") if name in first]]
     shared = shared.assign(measure=" and ".join(either(own["measure"]) for own in tables.values()))
     figures[0] = pd.concat([shared, figures[0]], axis=1)
     if all(own.equals(settings[0]) for own in settings):
-        return pd.concat([settings[0], *figures], axis=1)
-    # A measure with axes of its own has more rows, beside which the others repeat.
-    parts = [pd.concat(pair, axis=1).assign(_=0) for pair in zip(settings, figures, strict=True)]
-    columns = dict.fromkeys(name for part in settings + figures for name in part)
-    return functools.reduce(pd.merge, parts).loc[:, list(columns)]
+        table = pd.concat([settings[0], *figures], axis=1)
+    else:  # a measure with axes of its own has more rows, beside which the others repeat
+        pairs = zip(settings, figures, strict=True)
+        parts = [pd.concat(pair, axis=1).assign(_=0) for pair in pairs]
+        columns = dict.fromkeys(name for part in settings + figures for name in part)
+        table = functools.reduce(pd.merge, parts).loc[:, list(columns)]
+    return table.assign(failed=table[[f"{name}_failed" for name in tables]].max(axis=1))
 
 
 def write_csv(table: pd.DataFrame, path: Path | TextIO) -> None:
@@ -175,12 +177,13 @@ def format_summary(table: pd.DataFrame, level: float = 0.95) -> str:
         shown["measure"] = table["measure"]
     lengths = table["steps" if "steps" in table else "episodes"].fillna(table["episodes"])
     shown[unit.replace(" or", "s or") + "s"] = lengths.astype(int)
-    for name in ("runs", "failed") if any(table["failed"]) else ("runs",):
-        shown[name] = table[name]
+    shown["runs"] = table["runs"]
     prefixes = [name.removesuffix("q90") for name in columns[split:] if name.endswith("q90")]
     rate = f"late/{'ep' if unit == 'episode' else unit}"
     details = {"q10": "10%", "q50": "median", "q90": "90%", "late_rate": rate}
     for prefix in prefixes:
+        if any(table[f"{prefix}failed"]):
+            shown[f"{prefix[:-1]} failed".strip()] = table[f"{prefix}failed"]
         shown[prefix[:-1] or "final"] = interval(f"{prefix}final")
         for column in [name for name in details if name in table and not prefix]:
             shown[details[column]] = table[column].map(number)

@@ -18,7 +18,7 @@ from lsvi_jax.runs.footprint import unchanging_code
 from lsvi_jax.studies.entries import Entry, Job, Stage, at_choice, choose, relabelled
 from lsvi_jax.studies.plan import blamed, make_jobs
 from lsvi_jax.studies.storage import StudyDirectory
-from lsvi_jax.studies.study import Study
+from lsvi_jax.studies.study import Study, Unit, checked_unit
 from lsvi_jax.sweeps.driver import Resources
 from lsvi_jax.sweeps.request import Request, make_request
 from lsvi_jax.sweeps.sweep import compiling_ahead, shard_of, sweep
@@ -47,6 +47,7 @@ def compare(
     measure: Measures = None,
     maximize: Maximize = None,
     observe: Any = None,
+    unit: Unit = None,
 ) -> Study:
     """Tune every agent on every problem, and judge the choices on fresh runs.
 
@@ -71,6 +72,8 @@ def compare(
         measure: the variable whose last value chooses and ranks; by default regret or, where V*
             is unknown, the reward. Of a list the first chooses, and all are shown side by side.
         maximize: whether more is better, as in `summary`.
+        unit: what the first measure counts, such as "dollars", for the tables and figures; or a
+            mapping to such words from the names of problems or measures.
         max_memory, client, layout, same_code, device, observe: as in `sweep`.
     """
     episodes, level = whole_number("episodes", episodes), probability_level("level", level)
@@ -79,6 +82,7 @@ def compare(
     jobs = make_jobs(
         problems, agents, episodes, selection_seeds, seeds, selection_instances, record_at
     )
+    checked_unit(unit, [*problems, *measures])
     if out is None and shard is not None:
         raise ValueError("shard= needs a directory: pass out=")
     index, count = (0, 1) if shard is None else shard_of(shard)
@@ -110,7 +114,7 @@ def compare(
             [], level, solved_within, f"the study is incomplete; unfinished shards: {listed}"
         )
     entries = [entry for entry in found if entry is not None]
-    study = Study(entries, level, solved_within, _measures=measures)
+    study = Study(entries, level, solved_within, _measures=measures)._showing(unit=unit)
     if folder:
         folder.finish(jobs, study)
     _warn_of_edges(entries)
@@ -153,7 +157,7 @@ class _Runner:
                 return None
             for name in filter(None, self.measures):  # now, and not after all the other jobs
                 scalar_curves(at_choice(judged), name, None)
-        return Entry(job.key, job.grid, chosen, selection, at_choice(judged))
+        return Entry(job.key, job.grid, chosen, selection, at_choice(judged), job.at_limit(chosen))
 
     def _sweep(
         self, job: Job, purpose: str, values: dict[str, Any], stage: Stage

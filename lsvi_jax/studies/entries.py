@@ -1,12 +1,14 @@
 """One agent on one problem: what is to run, what has run, and the choice of a grid point."""
 
+import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
+from lsvi_jax.results.config import vars_of
 from lsvi_jax.results.curves import Curve, parameters_of, scalar_curves, setting_text
 
 Grid = dict[str, list[Any]]
@@ -57,6 +59,20 @@ class Job(NamedTuple):
         points = math.prod(map(len, self.grid.values()))
         return self.evaluation.runs + (points * self.selection.runs if self.selection else 0)
 
+    def at_limit(self, point: Mapping[str, Any]) -> list[str]:
+        """Return the fields on an edge of the grid beyond which the agent accepts no value."""
+
+        def can_pass(name: str, value: float) -> bool:
+            outward = 1 if value == max(self.grid[name]) else -1
+            for step in 1e-9 * (abs(value) or 1), 1:  # the second for a field of whole numbers
+                with contextlib.suppress(ValueError, TypeError):
+                    self.agent.replace(**{name: value + outward * step})
+                    return True
+            return False
+
+        own = [name for name in on_edge(self.grid, point) if name in vars_of(self.agent)]
+        return [name for name in own if not can_pass(name, point[name])]
+
 
 class Entry(NamedTuple):
     key: Key
@@ -64,6 +80,7 @@ class Entry(NamedTuple):
     chosen: dict[str, Any]
     selection: xr.Dataset | None  # the runs that chose; None if there was nothing to choose
     evaluation: xr.Dataset
+    at_limit: Sequence[str] = ()  # the fields whose chosen value ends their range
 
     @property
     def selection_runs(self) -> int:
@@ -71,7 +88,7 @@ class Entry(NamedTuple):
 
     @property
     def edges(self) -> list[str]:
-        return on_edge(self.grid, self.chosen)
+        return [name for name in on_edge(self.grid, self.chosen) if name not in self.at_limit]
 
 
 class View(NamedTuple):
@@ -82,6 +99,7 @@ class View(NamedTuple):
     place: int  # among the problem's measures
     entries: list[Entry]
     curves: list[Curve]
+    unit: str | None = None  # of the measure
 
     @property
     def solvable(self) -> bool:

@@ -132,13 +132,14 @@ class StudyDirectory:
                 **job.key._asdict(),
                 "grid": job.grid,
                 "chosen": entry.chosen,
+                "at_limit": entry.at_limit,
                 "selection": place(job.key, "selection", job.grid, job.selection),
                 "evaluation": place(job.key, "evaluation", entry.chosen, job.evaluation),
             }
             for job, entry in zip(jobs, study._entries, strict=True)
         ]
         settings: dict[str, Any] = {"level": study.level, "solved_within": study.solved_within}
-        settings["measures"] = list(study._measures.items())
+        settings |= {"measures": list(study._measures.items()), "units": study._units}
         text = strict_json({"format_version": FORMAT_VERSION, **settings, "entries": entries})
         with atomic(self.manifest) as temporary:
             temporary.write_text(text, "utf-8")
@@ -190,11 +191,13 @@ class StudyDirectory:
                     _numbers(one["chosen"]),
                     self._sweep(**one["selection"]) if one["selection"] else None,
                     at_choice(self._sweep(**one["evaluation"])),
+                    one.get("at_limit", ()),
                 )
                 for one in stored["entries"]
             ]
             measures = dict(stored.get("measures", [(None, None)]))
-            return Study(entries, stored["level"], stored["solved_within"], _measures=measures)
+            shown = {"_measures": measures, "_units": stored.get("units", {})}
+            return Study(entries, stored["level"], stored["solved_within"], **shown)
         except (KeyError, TypeError) as error:
             raise self._damaged(error) from error
 

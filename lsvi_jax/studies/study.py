@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +20,7 @@ from lsvi_jax.results.curves import (
     shown_measures,
     side_by_side,
 )
-from lsvi_jax.results.ranking import rank
+from lsvi_jax.results.ranking import differences, rank
 from lsvi_jax.results.styles import PerCurve, Size
 from lsvi_jax.results.tables import beside_each_other, summarise, write_csv
 from lsvi_jax.studies import figures, typeset
@@ -28,6 +28,22 @@ from lsvi_jax.studies.entries import Entry, View, varied
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+Unit = str | Mapping[str, str] | None
+_OF_REWARD = ("regret", "cumulative_reward")  # the measures that share its unit
+
+
+def checked_unit(unit: Unit, names: Iterable[str | None]) -> Mapping[str, str]:
+    """Return `unit` by the name of a problem or a measure, or by "" for every problem."""
+    given = unit if isinstance(unit, Mapping) else {} if unit is None else {"": unit}
+    if not all(isinstance(text, str) for text in given.values()):
+        raise TypeError(
+            f'unit must be text such as "dollars", or a mapping to it, not {unit!r:.60}'
+        )
+    known = dict.fromkeys(filter(None, [*names, *_OF_REWARD]))
+    for name in given.keys() - {"", *known}:
+        raise ValueError(f"unit names {name!r}, but the study has {', '.join(known)}")
+    return given
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -49,16 +65,33 @@ class Study:
     _measures: Mapping[str | None, bool | None] = dataclasses.field(
         default_factory=lambda: {None: None}
     )
+    # By problem, and then by measure.
+    _units: Mapping[str, Mapping[str, str]] = dataclasses.field(default_factory=dict)
 
-    def _showing(self, measure: Measures, maximize: Maximize) -> Study:
-        """Return this study with other measures in its tables and figures. The choices stay."""
-        if measure is None and maximize is None:
-            return self
-        if measure is None:
-            measure = [name for name in self._measures if name is not None] or None
-        asked = side_by_side(measure, maximize)
-        measures = {k: self._measures.get(k) if x is None else x for k, x in asked.items()}
-        return dataclasses.replace(self, _measures=measures)
+    def _showing(
+        self, measure: Measures = None, maximize: Maximize = None, unit: Unit = None
+    ) -> Study:
+        """Return this study with other measures or units in what it shows. The choices stay."""
+        study = self
+        if measure is not None or maximize is not None:
+            if measure is None:
+                measure = [name for name in self._measures if name is not None] or None
+            asked = side_by_side(measure, maximize)
+            measures = {k: self._measures.get(k) if x is None else x for k, x in asked.items()}
+            study = dataclasses.replace(self, _measures=measures)
+        return study if unit is None else study._counting(unit)
+
+    def _counting(self, unit: Unit) -> Study:
+        shown = [(view.entries[0].key.env, view) for view in self._views]
+        given = checked_unit(unit, [name for env, view in shown for name in (env, view.measure)])
+        units = {env: dict(self._units.get(env, {})) for env, _ in shown}
+        for env, view in shown:
+            name = view.measure or view.curves[0].measure.name
+            alike = _OF_REWARD if name in _OF_REWARD else (name,)
+            keys = [*alike, env, ""] if view.place == 0 else alike
+            for key in [key for key in keys if key in given][:1]:
+                units[env] |= dict.fromkeys(alike, given[key])
+        return dataclasses.replace(self, _units=units)
 
     @cached_property
     def _problems(self) -> dict[str, list[Entry]]:
@@ -81,13 +114,15 @@ class Study:
             if None in measures:
                 measures = shown_measures(own[0].evaluation, None, measures[None])
             for place, (name, maximize) in enumerate(measures.items()):
+                found = [scalar_curves(e.evaluation, name, maximize)[0] for e in own]
+                shown = found[0].measure
+                if unit := self._units.get(own[0].key.env, {}).get(name or shown.name):
+                    shown = shown._replace(long_name=f"{shown.long_name} in {unit}")
                 found = [
-                    scalar_curves(e.evaluation, name, maximize)[0]._replace(
-                        setting={"agent": e.key.agent}
-                    )
-                    for e in own
+                    curve._replace(setting={"agent": entry.key.agent}, measure=shown)
+                    for curve, entry in zip(found, own, strict=True)
                 ]
-                views.append(View(title, name, place, own, found))
+                views.append(View(title, name, place, own, found, unit))
         return views
 
     @cached_property
@@ -113,12 +148,13 @@ class Study:
         for name in ("mean", "median", "iqm", *["solved_at"] * view.solvable):
             found = rank(view.curves, name, self.level, self.solved_within)
             if name == "mean":
-                more["standing"] = found["standing"]
+                more["standing"] = standing = list(found["standing"])
+                more |= differences(view.curves, standing, self.level)
                 continue
             more |= {name: found["value"]} | {f"{name}_{x}": found[x] for x in ("low", "high")}
             if name == "solved_at":
                 more["unsolved"] = found["unsolved"]
-        return summarise(view.curves, self.level, len(view.curves) - 1).assign(**more)
+        return summarise(view.curves, self.level).assign(**more)
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -154,6 +190,7 @@ class Study:
         chosen: bool = False,
         measure: Measures = None,
         maximize: Maximize = None,
+        unit: Unit = None,
     ) -> str:
         """Return a booktabs table with a row for each agent and a column for each problem.
 
@@ -167,9 +204,10 @@ class Study:
             labels: LaTeX of your own for the names of agents, problems, measures or fields.
             chosen: whether to show the chosen values, and the runs spent on choosing them.
             measure, maximize: as in `summary`; by default those given to `compare`.
+            unit: as in `compare`, and by default the one given there.
         """
         look = typeset.Look(typeset.LATEX, transpose, labels or {}, chosen)
-        views = self._showing(measure, maximize)._views
+        views = self._showing(measure, maximize, unit)._views
         return typeset.table(views, look, statistic, self.level, self.solved_within)
 
     def to_markdown(
@@ -181,15 +219,16 @@ class Study:
         chosen: bool = False,
         measure: Measures = None,
         maximize: Maximize = None,
+        unit: Unit = None,
     ) -> str:
         """Return `to_latex`'s table in Markdown. Ties are in italics.
 
         Args:
-            statistic, transpose, chosen, measure, maximize: as in `to_latex`.
+            statistic, transpose, chosen, measure, maximize, unit: as in `to_latex`.
             labels: Markdown of your own for the names of agents, problems, measures or fields.
         """
         look = typeset.Look(typeset.MARKDOWN, transpose, labels or {}, chosen)
-        views = self._showing(measure, maximize)._views
+        views = self._showing(measure, maximize, unit)._views
         return typeset.table(views, look, statistic, self.level, self.solved_within)
 
     def to_csv(self, *, measure: Measures = None, maximize: Maximize = None) -> str:
@@ -211,6 +250,7 @@ class Study:
         figure: Figure | None = None,
         measure: Measures = None,
         maximize: Maximize = None,
+        unit: Unit = None,
     ) -> Figure:
         """Plot the mean curves, with a panel for each problem and measure, and one legend.
 
@@ -219,9 +259,12 @@ class Study:
             band, log, labels, colors: as in `plot_regret`.
             figure: an empty Figure to draw in.
             measure, maximize: as in `summary`; by default those given to `compare`.
+            unit: as in `compare`, and by default the one given there.
         """
         look = figures.Look(figsize, labels, colors, figure)
-        return figures.means(self._showing(measure, maximize)._views, look, band, self.level, log)
+        return figures.means(
+            self._showing(measure, maximize, unit)._views, look, band, self.level, log
+        )
 
     @property
     def _has_sensitivity(self) -> bool:
@@ -238,17 +281,19 @@ class Study:
         figure: Figure | None = None,
         measure: Measures = None,
         maximize: Maximize = None,
+        unit: Unit = None,
     ) -> Figure:
-        """Plot the selection runs' last values against each agent's own parameter.
+        """Plot the selection runs' last values against each field that a grid varies.
+
+        Each field has its own panels, in which an agent's other fields stay at their chosen values.
 
         Args:
-            against: the field for some agents; by default the first that an agent's grid varies.
-                Its other fields stay at their chosen values.
+            against: the only field to show, for some agents.
             log: whether the y axes are logarithmic; by default where means span a factor of ten.
-            figsize, labels, colors, figure, measure, maximize: as in `plot`.
+            figsize, labels, colors, figure, measure, maximize, unit: as in `plot`.
         """
         look = figures.Look(figsize, labels, colors, figure)
-        views = self._showing(measure, maximize)._views
+        views = self._showing(measure, maximize, unit)._views
         return figures.sensitivity(views, look, against or {}, self.level, log)
 
     def __repr__(self) -> str:

@@ -111,14 +111,18 @@ def _caption(
     rows = pd.concat([own.assign(title=view.title) for view, own in ranked], ignore_index=True)
     units = either(f"{curve.sample_unit}s" for curve in firsts)
     method = f"{100 * level:g}% " + ("Student's t" if statistic == "mean" else "bootstrap")
-    if any(rows["low"].notna()):
-        what += f", with a {method} interval over {units}"
+    interval = f" with a {method} interval" * any(rows["low"].notna())
+    what += f",{interval} over {either(curve.sample_size for curve in firsts)}"
     notes = [what]
     if any(rows["standing"]):
+        best, tied = "the best", "not distinguishable from it"
+        if statistic == "solved_at":
+            best = "the fewest runs that never solve, and then the least median"
+            tied = "not clearly worse in either,"
         notes += [
-            "Bold: the best",
-            f"{look.language.tied}: not distinguishable from it by paired differences, with "
-            "Bonferroni's correction for all pairs of agents in a problem",
+            f"Bold: {best}",
+            f"{look.language.tied}: {tied} by paired differences, with Bonferroni's correction "
+            "for all pairs of agents in a problem",
         ]
     if any(rows["failed"]):
         notes.append("Failed runs are left out; an agent with any is not ranked, even if it leads")
@@ -151,10 +155,14 @@ def table(views: Sequence[View], look: Look, statistic: str, level: float, toler
     columns = [["Problem" if look.transpose else "Agent", *map(look.named, agents)]]
     for view, rows in ranked:
         head, count = look.named(view.title), titles.count(view.title)
-        if view.measure is not None:
-            head += f" ({look.named(view.measure)})"
-        elif (name := view.curves[0].measure.name) != "regret":
-            head += f" ({look.named(name.removeprefix('cumulative_'))})"
+        name = view.measure
+        if name is None and view.curves[0].measure.name != "regret":
+            name = view.curves[0].measure.name.removeprefix("cumulative_")
+        details = [look.named(name)] if name else []
+        if view.unit and statistic != "solved_at":
+            details.append(look.language.text(view.unit))
+        if details:
+            head += f" ({', '.join(details)})"
         columns.append([head, *(_cell(look.language, statistic, x) for x in rows.itertuples())])
         if look.chosen and view.place == count - 1:
             head = f"{look.named(view.title)} (chosen)"

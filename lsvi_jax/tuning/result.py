@@ -96,10 +96,12 @@ class Tuning:
         level: the confidence of the intervals.
         runs: how many of the budget were spent.
         bounds: the least and the greatest value allowed for each tuned name.
-        evaluation: the sweep behind `before` and `after`.
+        evaluation: the sweep that judged the start and the path's end.
         held_out: the instances in that sweep that tuning never saw.
         parameters: the problem's, as tuned.
         additive: the names whose values were moved, and not their logarithms.
+        rejected: None, or (mean, low, high) at the path's end if that was clearly worse than the
+            start. The result is then the start.
     """
 
     agent: Any
@@ -118,6 +120,24 @@ class Tuning:
     parameters: Values
     additive: tuple[str, ...]
     _evaluator: Evaluator | None
+    rejected: Interval | None = None
+
+    def _no_worse(self) -> Tuning:
+        """Return to the start if the path's end is clearly worse."""
+        if not (self.change.high < 0 if self.maximize else self.change.low > 0):
+            return self
+        history = self.history.copy(deep=True)
+        for name in self.bounds:
+            history[name][-1] = history[name][0].values
+        return dataclasses.replace(
+            self,
+            agent=self.initial,
+            parameters=as_typed({name: history[name].values[0] for name in self.parameters}),
+            history=history,
+            after=self.before,
+            change=Interval._make([0.0] * 3),
+            rejected=self.after,
+        )
 
     def landscape(
         self, fields: Sequence[str] | None = None, *, points: int = 8, seeds: int = 2
@@ -194,6 +214,10 @@ class Tuning:
         for name in ("before", "after", "change"):
             mean, low, high = getattr(self, name)
             lines.append(f"  {name + ':':8}{mean:.5g}  [{low:.5g}, {high:.5g}]")
+        if self.rejected:
+            lines.append(
+                f"The path ended clearly worse, at {self.rejected.mean:.5g}: the start is kept"
+            )
         return "\n".join(lines)
 
 
@@ -250,7 +274,7 @@ def load_tuning(directory: Path) -> Tuning:
         parameters=parameters,
         additive=tuple(name for name, x in tuned.items() if x["additive"]),
         _evaluator=None,
-    )
+    )._no_worse()
 
 
 def _agent(description: dict[str, Any]) -> Any:

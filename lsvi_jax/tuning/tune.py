@@ -162,13 +162,6 @@ def tune(
         same_code=same_code,
     )
     before, after, change = before_and_after(judged, goal, instances.held_out, level)
-    if change.high < 0 if goal.maximize else change.low > 0:
-        warnings.warn(
-            f"tuning made the {goal.label} worse, from {before.mean:.4g} to {after.mean:.4g}. "
-            "Keep the start, or try a larger budget",
-            RuntimeWarning,
-            stacklevel=3,
-        )
     horizon = next((model.horizon for model in models_in(instances.problems[0])), None)
     return Tuning(
         agent=tuned,
@@ -188,7 +181,7 @@ def tune(
         additive=tuple(name for name, axis in space.items() if axis.spread.additive),
         # The cluster may be gone by the time that a landscape is wanted.
         _evaluator=evaluator._replace(resources=dataclasses.replace(resources, client=None)),
-    )
+    )._no_worse()
 
 
 def _described(space: Space) -> dict[str, Any]:
