@@ -15,8 +15,8 @@ import numpy as np
 from jaxtyping import Array, Float
 from numpy.typing import ArrayLike
 
-from lsvi_jax.backends.internals import is_tracer
 from lsvi_jax.checks import as_vector, real_array, real_number, seeded, whole_number
+from lsvi_jax.primitives.precision import is_traced
 
 __all__ = ["from_function", "one_hot", "radial_basis", "random_fourier"]
 
@@ -46,28 +46,12 @@ def _spread(own: Array, vector: Array) -> Float[Array, "actions dim"]:
 
 
 # Traced code shows the call under this name, which no user's function can have by accident.
-_spread.__name__ = "lsvi_jax.per_action"
+_spread.__name__ = PER_ACTION = "lsvi_jax.per_action"
 _per_action = jax.jit(_spread)
 
 
-def action_dim(program: Any, output: int = 0) -> int | None:
-    """Return the length of ψ if a traced function returns a feature map's e_a ⊗ ψ, unaltered."""
-    program = getattr(program, "jaxpr", program)
-    for eqn in program.eqns:
-        for i, var in enumerate(eqn.outvars):
-            if var is program.outvars[output] and eqn.primitive.name == "jit":
-                ours = eqn.params["name"] == _spread.__name__
-                actions, dim = var.aval.shape
-                return dim // actions if ours else action_dim(eqn.params["jaxpr"], i)
-    return None
-
-
-def _is_traced(value: Any) -> bool:
-    return any(is_tracer(leaf) for leaf in jax.tree.leaves(value))
-
-
 def _positive(name: str, value: Any) -> Any:
-    if _is_traced(value):
+    if is_traced(value):
         if jnp.ndim(value):
             raise ValueError(f"{name} must be one number, not an array of shape {jnp.shape(value)}")
         return jnp.where(value > 0, value, jnp.nan).astype(jnp.float32)
@@ -79,14 +63,14 @@ def _positive(name: str, value: Any) -> Any:
 def _unit_box(low: ArrayLike, high: ArrayLike) -> tuple[Callable[[Any], Array], int]:
     """Return the map from the box to the unit cube, and the number of coordinates."""
     start, end = (
-        (jnp.asarray(bound) if _is_traced(bound) else real_array(name, bound)).ravel()
+        (jnp.asarray(bound) if is_traced(bound) else real_array(name, bound)).ravel()
         for name, bound in (("low", low), ("high", high))
     )
     if start.shape != end.shape or not start.size:
         raise ValueError(
             f"low and high need one number for each coordinate, not {start.size} and {end.size}"
         )
-    if _is_traced((start, end)):
+    if is_traced((start, end)):
         end = jnp.where(start < end, end, jnp.nan)
     elif (start >= end).any():
         raise ValueError(f"low must be below high, but is not at index {(start >= end).argmax()}")

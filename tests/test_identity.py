@@ -1,5 +1,6 @@
 """The user's own code is part of an experiment. It is run from text here, as in a notebook."""
 
+import dataclasses
 import json
 import shutil
 import sys
@@ -12,6 +13,7 @@ import pytest
 from support import final, finish, python, sweep
 
 import lsvi_jax as lj
+from lsvi_jax.primitives.digest import digested
 
 # One step, and arm a pays a/15. The agent pulls the arm that its code works out.
 ARMS = lj.from_tables(np.ones((1, 16, 1)), np.arange(16)[None] / 15, horizon=1)
@@ -257,3 +259,42 @@ def test_a_simulator_edited_where_no_sample_episode_goes(tmp_path, played):
     run(changed, same_code=True)
     assert run("\n\n" + changed).identical(lj.load(tmp_path))
     assert sum(played) == 2 * 5
+
+
+def paying(reward):
+    """One state, one step and two actions."""
+    functions = lambda k: 0, lambda k, s, a, h: (s, reward(a), False), lj.features.one_hot(1, 2)
+    return lj.Simulator(*functions, horizon=1, max_reward=5)
+
+
+def test_plans_whose_jitted_functions_hold_other_weights():
+    task, act = paying(lambda a: 0.0).task, jax.jit(lj.LSVIUCB().act)
+
+    def plan(weights):
+        return lj.Plan.from_function(task, jax.jit(lambda h, view: view.features @ weights))
+
+    plans = [plan(np.float32(weights)) for weights in ([1, 0], [0, 1], [1, 0])]
+    assert [act(x, 0, np.eye(2), jax.random.key(0)) for x in plans] == [0, 1, 0]
+    first, second, again = map(jax.tree.structure, plans)
+    assert first == again != second
+
+
+def test_a_jitted_function_of_a_simulator_is_known_whatever_its_name():
+    scope = defined("import jax\n@jax.jit\ndef reward_callback(action): return 0.0 * action")
+    env = paying(lambda action: scope["reward_callback"](action))
+
+    def earned():
+        return sweep(env, lj.LSVIUCB(), **SETTINGS)["cumulative_reward"].values[0, -1] / 3
+
+    assert earned() == 0
+    exec("@jax.jit\ndef reward_callback(action): return 5.0 + 0 * action", scope)
+    assert earned() == 5
+
+
+def test_a_callback_is_opaque_whatever_its_repr():
+    @dataclasses.dataclass(frozen=True)
+    class Halve:
+        def __call__(self, x):
+            return x / 2
+
+    assert digested(lambda x: jax.pure_callback(Halve(), x, x), np.float32(1))[0].opaque

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from lsvi_jax.backends.internals import eval_jaxpr
 from lsvi_jax.kernels.policy import (
     Greedy,
     GreedyPolicy,
@@ -23,6 +22,7 @@ from lsvi_jax.kernels.policy import (
 )
 from lsvi_jax.kernels.sampling import draw
 from lsvi_jax.kernels.ties import RELATIVE
+from lsvi_jax.primitives.digest import Program
 from lsvi_jax.primitives.indexing import take
 from lsvi_jax.primitives.precision import in_float64, is_packed, narrowed, unpacked
 from lsvi_jax.primitives.pytrees import pytree, static
@@ -265,42 +265,22 @@ def _dithered(chances: Float[Array, "... actions"], epsilon: Any, available: Arr
     return chances + share * (uniform - chances)
 
 
-class _Program:
-    """Traced code. Each tracing of a function makes a new one, so they compare by their text."""
-
-    def __init__(self, jaxpr: Any) -> None:
-        self.jaxpr = jaxpr
-
-    @functools.cached_property
-    def text(self) -> str:
-        return str(self.jaxpr)
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, _Program) and self.text == other.text)
-
-    def __hash__(self) -> int:
-        return len(self.jaxpr.eqns)
-
-
 @pytree
 class Closure:
     """A Python function as a pytree, so that a plan that holds one can be stored and pass a jit."""
 
     captured: list[Array]  # the arrays that it read from its surroundings
-    program: _Program = static()
-    result: Any = static()  # the structure of what it returns
+    program: Program = static()
 
     @classmethod
     def of(cls, function: Callable[..., Any], *examples: Any) -> Self:
-        traced, shapes = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*examples)
-        captured = [jnp.asarray(x) for x in traced.consts]
-        return cls(captured, _Program(traced.jaxpr), jax.tree.structure(shapes))
+        program, captured = Program.of(function, *examples)
+        return cls([jnp.asarray(x) for x in captured], program)
 
     def __call__(self, *arguments: Any) -> Any:
         if is_packed(self.captured):  # by an agent that is called with float64 off
             return _call_in_float64(self, *arguments)
-        leaves = jax.tree.leaves(arguments)
-        return self.result.unflatten(eval_jaxpr(self.program.jaxpr, self.captured, *leaves))
+        return self.program(self.captured, *arguments)
 
 
 @jax.jit

@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lsvi_jax.features import action_dim
-from lsvi_jax.models.programs import digest_constants, key_and_index, reads
+from lsvi_jax.backends.internals import equations, make_jaxpr
+from lsvi_jax.features import PER_ACTION
+from lsvi_jax.models.recipes import key_and_index
 from lsvi_jax.models.sample import Sample
+from lsvi_jax.primitives.digest import digest_constants, reads, returns_result_of
 
 Function = Callable[..., Any]
 
@@ -29,8 +31,7 @@ class Traced(NamedTuple):
 def _trace(signature: str, function: Function, *arguments: Any) -> tuple[Any, Any]:
     """Return the function's program and the shapes of its result."""
     try:
-        # A new function, or JAX would answer from its cache though a global had changed since.
-        return jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*arguments)
+        return make_jaxpr(function, arguments)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise TypeError(
@@ -115,9 +116,11 @@ def check_functions(
                 f"{_describe(seen)}"
             )
         observation = jax.ShapeDtypeStruct(seen.shape, seen.dtype)
-        if observing.eqns:  # handing over a part of the state adds no numbers
+        if any(equations(observing)):  # handing over a part of the state adds no numbers
             digests["observe"] = digest_constants(observing)
-    return Traced(phi.shape[0], phi.shape[1], digests, observation, stationary, action_dim(seeing))
+    actions, dim = phi.shape
+    action_dim = dim // actions if returns_result_of(PER_ACTION, seeing) else None
+    return Traced(actions, dim, digests, observation, stationary, action_dim)
 
 
 def require_actions(features: Function, observation: Any, actions: int) -> None:

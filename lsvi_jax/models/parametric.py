@@ -1,15 +1,19 @@
-"""A problem given as a function of named parameters."""
+"""Problems that differ only in numbers: a function of named parameters, or a family."""
 
-import copy
+import contextlib
 import functools
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
-from lsvi_jax.models.recipes import Recipe
+from lsvi_jax.models.prepare import is_model
+from lsvi_jax.models.recipes import Recipe, common_recipe
 from lsvi_jax.models.simulator import Simulator
+from lsvi_jax.primitives.precision import is_traced
 
 Make = Callable[..., Any]
 
@@ -90,8 +94,25 @@ def _sharing(make: Make, points: Sequence[Mapping[str, Any]], models: list[Any])
     shared = []
     for at, model in enumerate(models):
         if traced and (found := recipe(at, traced)):
-            model = copy.copy(model)  # `make` may hand the same object to others
-            values = {name: _numbers(points[at][name]) for name in traced}
-            vars(model).update(_recipe=found, _parameters=values)
+            model = model._made_by(found, {name: _numbers(points[at][name]) for name in traced})
         shared.append(model)
     return shared
+
+
+def sharing_code(problems: list[Any]) -> list[Any]:
+    """Give one recipe to the simulators in `problems` that differ only in their constants."""
+    if len(problems) == 1 or jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
+        return problems
+    leaves, structure = jax.tree.flatten(problems, is_leaf=is_model)
+    alike: dict[str, dict[int, Recipe]] = defaultdict(dict)
+    for i, model in enumerate(leaves):
+        if isinstance(model, Simulator) and not model._stack and not is_traced(model):
+            alike[model._recipe.code.form][i] = model._recipe
+    families = [recipes for recipes in alike.values() if len(set(recipes.values())) > 1]
+    for recipes in families:
+        with contextlib.suppress(Exception):  # each can still be compiled by itself
+            recipe, values = common_recipe(list(recipes.values()))
+            _ = recipe.code
+            for i, own in zip(recipes, values, strict=True):
+                leaves[i] = leaves[i]._made_by(recipe, leaves[i]._parameters | own)
+    return structure.unflatten(leaves) if families else problems

@@ -9,11 +9,14 @@ from jaxtyping import Array, PRNGKeyArray
 
 from lsvi_jax.backends.internals import eval_context
 from lsvi_jax.models.loop import Actor, uniforms
+from lsvi_jax.primitives.editions import edition, this_call
 from lsvi_jax.primitives.indexing import take
+from lsvi_jax.primitives.memo import Memo
 from lsvi_jax.primitives.precision import float64_scope, unshared
 from lsvi_jax.task import Task, Trajectory, View
 
 _EPISODES = 16
+_samplers: Memo[Any] = Memo(32)
 
 
 def episode(
@@ -98,13 +101,15 @@ class Sample(NamedTuple):
 
 def random_episodes(simulator: Any) -> Sample:
     """Play the uniform policy. Stored sweeps are matched by these episodes: their draws stay."""
-    task, code = simulator.task, simulator._recipe.code  # the first checks the shapes
+    task, recipe = simulator.task, simulator._recipe  # the first checks the shapes
     parameters = unshared(simulator._parameters)
-    with eval_context(), float64_scope():
-        if code.sampler is None:
-            jitted = jax.jit(lambda given: _episodes(code.recipe.simulator(given), task))
-            code.sampler = jitted.lower(parameters).compile({"xla_backend_optimization_level": 0})
-        return jax.device_get(code.sampler(parameters))
+
+    def compiled() -> Any:
+        jitted = jax.jit(lambda given: _episodes(recipe.code.recipe.simulator(given), task))
+        return jitted.lower(parameters).compile({"xla_backend_optimization_level": 0})
+
+    with eval_context(), float64_scope(), edition(this_call.get()):
+        return jax.device_get(_samplers.get(repr(recipe), compiled)(parameters))
 
 
 def _episodes(simulator: Any, task: Task) -> Sample:

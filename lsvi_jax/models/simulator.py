@@ -1,5 +1,6 @@
 """Environments given as functions, for states too many to list."""
 
+import copy
 import dataclasses
 import functools
 import math
@@ -15,10 +16,10 @@ from lsvi_jax.checks import real_number, whole_number
 from lsvi_jax.models.conformance import Traced, behaviour, check_episodes, check_functions
 from lsvi_jax.models.loop import Actor, reward_scales
 from lsvi_jax.models.parts import digest
-from lsvi_jax.models.programs import ClosedOverTracerError
 from lsvi_jax.models.recipes import FUNCTIONS, Recipe, closure_converted
 from lsvi_jax.models.sample import episode, random_episodes
-from lsvi_jax.primitives.editions import this_call
+from lsvi_jax.primitives.digest import ClosedOverTracerError
+from lsvi_jax.primitives.editions import edition, this_call
 from lsvi_jax.primitives.precision import float64_scope, is_traced
 from lsvi_jax.primitives.pytrees import is_key
 from lsvi_jax.task import Task, Trajectory
@@ -77,7 +78,7 @@ class Simulator:
 
     @functools.cached_property
     def _parameters(self) -> dict[str, Any]:
-        """What `_recipe` needs to make this simulator. `made_at` sets both for a grid's."""
+        """What `_recipe` needs to make this simulator. `_made_by` sets both."""
         return {}
 
     @functools.cached_property
@@ -86,6 +87,13 @@ class Simulator:
 
     def _itself(self) -> Self:
         return self
+
+    def _made_by(self, recipe: Recipe, parameters: dict[str, Any]) -> Self:
+        """Return a copy that runs as `recipe`, which has just been traced, makes it."""
+        model = copy.copy(self)
+        vars(model).update(_original=self)  # which keeps the sample's result for later calls
+        vars(model).update(_recipe=recipe, _parameters=parameters, _refreshed_in=this_call.get())
+        return model
 
     def _refresh(self) -> None:
         """Trace the functions again, and forget what is known of them if a global changed them."""
@@ -112,10 +120,12 @@ class Simulator:
             return self
         try:
             self._refresh()
-            recipe, parameters = self._recipe, self._parameters
+            traced = is_traced(self.optimal_value)
         except ClosedOverTracerError:
-            _ = self._traced  # explains any fault
-            recipe, parameters = closure_converted(self)
+            traced = True
+        recipe, parameters = (
+            closure_converted(self._recipe) if traced else (self._recipe, self._parameters)
+        )
         numbers = [
             np.array(x) if isinstance(x, float) else x
             for x in (self.max_reward, self.optimal_value)
@@ -188,7 +198,7 @@ class Simulator:
     def _traced(self) -> Traced:
         if self._stack:
             return self._first._traced
-        with eval_context(), float64_scope(), jax.enable_x64(self._x64):
+        with eval_context(), float64_scope(), jax.enable_x64(self._x64), edition(this_call.get()):
             traced = check_functions(
                 self.reset, self.step, self.features, self.available, self.observe
             )
@@ -206,7 +216,8 @@ class Simulator:
             return self._first._behaviour
         sample = random_episodes(self)
         check_episodes(sample, self.max_reward, self.optimal_value)
-        return behaviour(sample)
+        found = vars(vars(self).get("_original", self))["_behaviour"] = behaviour(sample)
+        return found
 
     def check(self) -> None:
         """Play a few random episodes, and raise an error that explains any fault found.

@@ -4,21 +4,22 @@ That holds whatever the code read, from wherever, and nothing else. Names, comme
 independent statements and unused results leave no mark on it.
 """
 
+import functools
 import hashlib
 import itertools
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from lsvi_jax.backends.internals import is_literal, is_tracer, make_jaxpr
+from lsvi_jax.backends.internals import bind, eval_jaxpr, is_literal, is_tracer, make_jaxpr
 from lsvi_jax.primitives.pytrees import by_path, is_key
 
-# Operations that only call a program, and the parameter that holds it.
+# Operations besides jit that only call a program, and the parameter that holds it.
 _CALLS = {
-    "jit": "jaxpr",
     "closed_call": "call_jaxpr",
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
@@ -42,9 +43,64 @@ def digested(function: Callable[..., Any], *arguments: Any) -> tuple[Digest, Any
     # Inputs go by name, so that one that is added and never read changes nothing.
     names = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(arguments)]
     opaque: list[Any] = []
-    results, effects = _outputs(program, list(map(hashed, names, _shapes(program))), opaque)
+    results, effects = _digests(program, list(map(hashed, names, _shapes(program))), opaque)
     by_name = dict(zip(by_path(shapes), results, strict=True))
     return Digest(by_name, hashed(*effects), tuple(opaque)), shapes
+
+
+class Program:
+    """Traced code, apart from the arrays that it captured. Those that compute alike are equal.
+
+    Its constants are those arrays and then its `numbers`: all others outside loops and branches.
+    """
+
+    def __init__(self, closed: Any, shapes: Any) -> None:
+        self._jaxpr, self._result = closed.jaxpr, jax.tree.structure(shapes)
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], *arguments: Any) -> tuple["Program", list[Any]]:
+        """Trace `function(*arguments)`. Return it, and the arrays that it captured."""
+        closed, shapes = make_jaxpr(function, arguments)
+        return cls(closed, shapes), list(closed.consts)
+
+    def __call__(self, constants: Sequence[Any], *arguments: Any) -> Any:
+        """Run it with other captured arrays and, if those follow, other `numbers`."""
+        leaves, count = jax.tree.leaves(arguments), len(self._jaxpr.constvars)
+        if len(constants) == count or all(map(operator.is_, constants[count:], self.opened[1])):
+            return self._result.unflatten(eval_jaxpr(self._jaxpr, constants[:count], *leaves))
+
+        def apply(eqn: Any, operands: list[Any]) -> list[Any]:
+            found = bind(eqn, *operands)
+            return found if eqn.primitive.multiple_results else [found]
+
+        numbers, inputs = iter(constants[count:]), [*constants[:count], *leaves]
+        results = _interpreted(self._jaxpr, inputs, lambda *_: next(numbers), apply)
+        return self._result.unflatten(results)
+
+    @functools.cached_property
+    def opened(self) -> tuple[str, list[Any], list[Any]]:
+        """A digest of all but its constants' values, its `numbers`, and its opaque Python."""
+        numbers, opaque = [], []
+
+        def number(var: Any, value: Any) -> str:
+            numbers.append(value)
+            return hashed("number", len(numbers), var.aval.shape, var.aval.dtype)
+
+        avals = (var.aval for var in (*self._jaxpr.constvars, *self._jaxpr.invars))
+        inputs = [hashed(i, x.shape, x.dtype) for i, x in enumerate(avals)]
+        results, effects = _digests(self._jaxpr, inputs, opaque, number)
+        return hashed(self._result, *results, *effects), numbers, opaque
+
+    @functools.cached_property
+    def _identity(self) -> tuple[Any, ...]:
+        form, numbers, opaque = self.opened
+        return form, *map(array_digest, numbers), *opaque
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Program) and self._identity == other._identity)
+
+    def __hash__(self) -> int:
+        return hash(self._identity[0])
 
 
 def hashed(*parts: object) -> str:
@@ -59,8 +115,49 @@ def array_digest(value: Any) -> str:
             "of the agent, the Observer or the Interaction. For expected_regret, make env a "
             "function of it and give it in parameters="
         )
-    array = np.asarray(jax.random.key_data(value) if is_key(value) else value)
+    array = _numbers(value)
     return hashed((str(array.dtype), array.shape, hashlib.sha256(array.tobytes()).digest()))[:16]
+
+
+def _numbers(value: Any) -> np.ndarray:
+    return np.asarray(jax.random.key_data(value) if is_key(value) else value)
+
+
+def digest_constants(*programs: Any) -> str:
+    """Digest the set of numbers in traced code, as stored configurations hold it."""
+
+    def constants(program: Any) -> Iterator[Any]:
+        yield from getattr(program, "consts", ())
+        jaxpr = getattr(program, "jaxpr", program)
+        used = [*jaxpr.outvars, *(var for eqn in jaxpr.eqns for var in eqn.invars)]
+        yield from (var.val for var in used if is_literal(var))
+        for inner in jax.tree.leaves([eqn.params for eqn in jaxpr.eqns]):
+            yield from constants(inner) if hasattr(inner, "eqns") else ()
+
+    known = (x for program in programs for x in constants(program) if not is_tracer(x))
+    found = {hashlib.sha256(_numbers(x).tobytes()).digest() for x in known}
+    return hashlib.sha256(b"".join(sorted(found))).hexdigest()[:16]
+
+
+def reads(program: Any, argument: int = -1) -> bool:
+    """Say whether traced code uses an argument for more than handing it to a jitted function."""
+    variable = program.jaxpr.invars[argument]
+    return any(var is variable for var in program.jaxpr.outvars) or any(
+        eqn.primitive.name != "jit" or reads(eqn.params["jaxpr"], i)
+        for eqn in program.eqns
+        for i, var in enumerate(eqn.invars)
+        if var is variable
+    )
+
+
+def returns_result_of(name: str, program: Any, output: int = 0) -> bool:
+    """Say whether traced code returns, unaltered, what the jitted function `name` gave."""
+    return any(
+        eqn.params["name"] == name or returns_result_of(name, eqn.params["jaxpr"], i)
+        for eqn in program.eqns
+        for i, var in enumerate(eqn.outvars)
+        if var is program.jaxpr.outvars[output] and eqn.primitive.name == "jit"
+    )
 
 
 def _source_digest() -> str:
@@ -76,41 +173,63 @@ def _shapes(closed: Any) -> list[Any]:
     return [var.aval for var in getattr(closed, "jaxpr", closed).invars]
 
 
-def _outputs(closed: Any, inputs: Sequence[str], opaque: list[Any]) -> tuple[list[str], list[str]]:
+def _interpreted(
+    closed: Any, inputs: Sequence[Any], constant: Callable[..., Any], apply: Callable[..., Any]
+) -> list[Any]:
+    """Follow traced code, into jitted functions too. `inputs` may begin with what it captured."""
+    jaxpr = getattr(closed, "jaxpr", closed)
+    variables = [*jaxpr.constvars, *jaxpr.invars]
+    own = map(constant, jaxpr.constvars, closed.consts) if len(inputs) < len(variables) else ()
+    known = dict(zip(variables, [*own, *inputs], strict=True))
+
+    def read(var: Any) -> Any:
+        return constant(var, var.val) if is_literal(var) else known[var]
+
+    for eqn in jaxpr.eqns:
+        operands = list(map(read, eqn.invars))
+        if eqn.primitive.name == "jit":
+            results = _interpreted(eqn.params["jaxpr"], operands, constant, apply)
+        else:
+            results = apply(eqn, operands)
+        known.update(zip(eqn.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def _by_value(var: Any, value: Any) -> str:
+    return hashed(array_digest(value), var.aval) if is_literal(var) else array_digest(value)
+
+
+def _digests(
+    closed: Any, inputs: Sequence[str], opaque: list[Any], constant: Callable[..., str] = _by_value
+) -> tuple[list[str], list[str]]:
     """Give each value a digest of the operation that made it, and of that one's operands."""
-    jaxpr, effects = getattr(closed, "jaxpr", closed), []
-    values = [*map(array_digest, getattr(closed, "consts", ())), *inputs]
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], values, strict=True))
+    effects: list[str] = []
 
-    def read(var: Any) -> str:
-        return hashed(array_digest(var.val), var.aval) if is_literal(var) else known[var]
+    def inner(program: Any, inputs: Sequence[str]) -> list[str]:
+        results, found = _digests(program, inputs, opaque)
+        effects.extend(found)
+        return results
 
-    def written(value: Any) -> str:
+    def written(value: Any, key: str = "") -> str:
         if hasattr(value, "eqns"):
-            inputs = map(hashed, itertools.count(), _shapes(value))
-            results, inner = _outputs(value, list(inputs), opaque)
-            effects.extend(inner)
-            return hashed(*results)
+            return hashed(*inner(value, list(map(hashed, itertools.count(), _shapes(value)))))
         if hasattr(value, "random_bits"):  # a kind of generator
             return value.name
         if isinstance(value, tuple | list):
             return hashed(*map(written, value))
         if isinstance(value, np.ndarray | jax.Array):
             return array_digest(value)
-        if " at 0x" in (text := repr(value)):
+        if key == "callback" or " at 0x" in repr(value):
             opaque.append(value)
             return type(value).__name__
-        return text
+        return repr(value)
 
-    for eqn in jaxpr.eqns:
-        name, operands = eqn.primitive.name, list(map(read, eqn.invars))
-        if name in _CALLS:
-            results, inner = _outputs(eqn.params[_CALLS[name]], operands, opaque)
-            effects.extend(inner)
-        else:
-            parameters = (f"{key}={written(x)}" for key, x in sorted(eqn.params.items()))
-            whole = hashed(name, *operands, *parameters)
-            results = [f"{whole}{i}" for i in range(len(eqn.outvars))]
-            effects.extend([whole] * bool(eqn.effects))
-        known.update(zip(eqn.outvars, results, strict=True))
-    return list(map(read, jaxpr.outvars)), effects
+    def apply(eqn: Any, operands: list[str]) -> list[str]:
+        if (name := eqn.primitive.name) in _CALLS:
+            return inner(eqn.params[_CALLS[name]], operands)
+        parameters = (f"{key}={written(x, key)}" for key, x in sorted(eqn.params.items()))
+        whole = hashed(name, *operands, *parameters)
+        effects.extend([whole] * bool(eqn.effects))
+        return [f"{whole}{i}" for i in range(len(eqn.outvars))]
+
+    return _interpreted(closed, inputs, constant, apply), effects

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from lsvi_jax.blocks.protocol import Algorithm
+from lsvi_jax.models.parametric import sharing_code
 from lsvi_jax.models.prepare import Model, is_model, outline_of, prepared, stack_size
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.primitives.memo import Memo
@@ -120,7 +121,9 @@ class Problems:
                 "env must return equally many instances for all values of its parameters"
             )
         members = (one for row in zip(*families, strict=True) for one in row)
-        return cls([x if isinstance(x, Interaction) else Episodes(x) for x in members])
+        return cls(
+            sharing_code([x if isinstance(x, Interaction) else Episodes(x) for x in members])
+        )
 
     def __len__(self) -> int:
         return len(self.members) * (self.rows or 1)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from tqdm import tqdm
 
 from lsvi_jax.blocks.protocol import Algorithm
+from lsvi_jax.models.parametric import sharing_code
 from lsvi_jax.models.prepare import is_model
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.primitives.precision import is_traced, packed, unpacked
@@ -142,9 +143,8 @@ def traced_values(
         own = jax.tree.map(jnp.asarray, agent)
         vars(own).update(fields)  # not through `replace`: a user's own checks expect numbers
         key, alike = jax.random.wrap_key_data(stream, impl="threefry2x32"), defaultdict(dict)
-        members = [
-            x if is_traced(x) else with_keys(ready(x)) for x in members_of(make(**parameters))
-        ]
+        members = sharing_code(members_of(make(**parameters)))
+        members = [x if is_traced(x) else with_keys(ready(x)) for x in members]
         for i, member in enumerate(members):
             alike[signature(jax.tree.map(_as_array, member))][i] = member
 

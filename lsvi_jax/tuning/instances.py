@@ -9,7 +9,7 @@ import numpy as np
 
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import whole_number
-from lsvi_jax.models.parametric import Make, require_callable_with
+from lsvi_jax.models.parametric import Make, require_callable_with, sharing_code
 from lsvi_jax.models.prepare import is_model
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.runs.episodes import Episodes, is_episodic
@@ -112,7 +112,7 @@ class Instances:
             self._pool = known[: len(known) - self.held_out]
             self.judges = known[len(self._pool) :] or known
         self.known, self.problems = known, [instance.problem for instance in known]
-        for model in models_in(self.problems):
+        for model in models_in(sharing_code(self.problems)):
             if isinstance(model, Simulator):
                 model.check()
         check_agent(agent, self.problems)
