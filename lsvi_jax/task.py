@@ -21,13 +21,21 @@ class Task:
         states: the number of states, or None for a simulator.
         stationary: whether the problem is the same at every step.
         max_reward: the largest mean reward, or 1 if that is more.
+        reward_unit: the size of a reward, of which the agents' defaults are multiples.
+        reward_bound: the largest mean reward, or the unit if that is more. The default cap of Q is
+            this many for each step.
     """
 
     features: FeatureTable | None  # None for one-hot features and for simulators
     available: Bool[Array, "steps actions states"] | None  # None if all are, and for simulators
-    # These two count only the rewards that some policy can reach.
-    max_reward: Float[Array, ""]  # the largest mean reward, at least 1: sets the default cap
-    reward_size: Float[Array, ""]  # the unit of rewards, as `kernels.ties.reward_size` gives it
+    # These count only the rewards that some policy can reach.
+    max_reward: Float[Array, ""]
+    reward_unit: Float[Array, ""]
+    reward_bound: Float[Array, ""]
+    # 1 or, if the largest reward is far above the unit, (unit/largest)². A default ridge shrinks
+    # by it, so that the bonus of an untried action still reaches the largest value.
+    rarity: Float[Array, ""]
+    reward_size: Float[Array, ""]  # the unit of a tie, as `kernels.ties.reward_size` gives it
     tolerance: Float[Array, ""]  # actions this close to the best Q tie with it
     horizon: int = static()
     actions: int = static()

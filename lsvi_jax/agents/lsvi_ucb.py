@@ -11,7 +11,7 @@ from lsvi_jax.agents.lsvi import Agent
 from lsvi_jax.blocks.fields import NON_NEGATIVE, POSITIVE, traced
 from lsvi_jax.blocks.regression import Regression
 from lsvi_jax.checks import probability_level, real_number, whole_number
-from lsvi_jax.models.loop import reachable_rewards
+from lsvi_jax.models.loop import _reachable_rewards
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.task import Task
 
@@ -75,7 +75,7 @@ class LSVIUCB(Agent):
             rewards = np.array([model.max_reward])
         else:
             members = getattr(model, "models", [model])  # of a switching one
-            rewards = np.concatenate([reachable_rewards(x._checked).ravel() for x in members])
+            rewards = np.nan_to_num(np.hstack([_reachable_rewards(x._checked) for x in members]))
         costs = -rewards[rewards < 0]
         unit = rewards.max() if rewards.max() > 0 else np.median(costs) if costs.size else 1
         cap = model.horizon * float(unit)

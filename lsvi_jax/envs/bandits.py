@@ -21,9 +21,8 @@ def _bandit(features: np.ndarray, weights: np.ndarray, reward_noise: float) -> L
     shape = (1, contexts, actions, 1)
     nowhere = {"successors": np.zeros(shape, int), "probabilities": np.ones(shape)}
     initial = np.full(contexts, 1 / contexts)
-    return from_parts(
-        Parts(1, (features @ weights)[None], features[None], **nowhere), initial, reward_noise
-    )
+    parts = Parts(1, (features @ weights)[None], features[None], normalised=True, **nowhere)
+    return from_parts(parts, initial, reward_noise)
 
 
 @named_by_call

@@ -49,7 +49,7 @@ def linear_q_star(dim: int = 16, horizon: int = 5, *, seed: int = 0) -> LinearMD
     parts = Parts(
         horizon, rewards, features[None], successors=successors[None], probabilities=chances[None]
     )
-    return from_parts(parts, initial)
+    return from_parts(parts.replace(normalised=True), initial)
 
 
 @named_by_call

@@ -25,7 +25,8 @@ def _draw_features(rng: np.random.Generator, states: int, actions: int, dim: int
 def _draw_model(rng: np.random.Generator, features: np.ndarray, horizon: int) -> Parts:
     states, _, dim = features.shape
     factors = rng.dirichlet(np.full(states, 0.1), (horizon, dim))
-    return Parts(horizon, None, features[None], factors, rng.random((horizon, dim)))
+    weights = rng.random((horizon, dim))
+    return Parts(horizon, None, features[None], factors, weights, normalised=True)
 
 
 @named_by_call
@@ -112,5 +113,5 @@ def misspecified_linear(
     rewards = (1 - zeta) * np.einsum("sad,hd->hsa", features, exact.weights) + zeta * rng.random(
         pairs
     )
-    parts = Parts(horizon, rewards, features[None], probabilities=table)
+    parts = Parts(horizon, rewards, features[None], probabilities=table, normalised=True)
     return from_parts(parts, reward_noise=reward_noise)

@@ -1,7 +1,6 @@
-"""How close to the best Q an action must be to tie with it.
+"""The units of a problem's rewards: those of an agent's defaults, and that of a tie.
 
-The tolerance has to exceed Q's rounding and stay far below any real difference, in whatever units
-the rewards have.
+A tie's tolerance has to exceed Q's rounding and stay far below any real difference.
 """
 
 from typing import Any
@@ -15,6 +14,45 @@ from lsvi_jax.primitives.precision import namespace
 RELATIVE = 1e-6
 _ORDINARY = 128  # sizes within this factor of each other count as alike
 _SMALL = 2**-8  # rewards below this are taken to be in other units
+_NEAR_ONE = 0.7, 1.25  # a largest reward in this range, or a typical cost, counts as 1
+_RARE = 8  # a reward this many times the typical one is an exception
+_LEAST_RARITY = 1e-3  # a smaller default ridge would cost accuracy
+
+
+def reward_units(rewards: Any, noise: Any, normalised: Any) -> tuple[Any, Any, Any]:
+    """Return a `Task`'s `reward_unit`, `reward_bound` and `rarity`.
+
+    Args:
+        rewards: the means along the last axis, with NaN for those that no policy can meet.
+        noise: the standard deviation of a reward.
+        normalised: whether the rewards are known to be on the scale of 1.
+    """
+    xp, sizes = namespace(rewards, noise, normalised), abs(rewards)
+    best = xp.nanmax(rewards, axis=-1, initial=0)
+    normalised = normalised | _is_near_one(best)
+    if xp is np and np.all(normalised):  # saves sorting
+        return np.ones_like(best), np.maximum(1, best), np.ones_like(best)
+    # Among costs a zero is only where the paying stops. Among gains it says that they are sparse.
+    typical = _median(xp.where((best[..., None] == 0) & (sizes == 0), np.nan, sizes))
+    # Beside a far larger gain, a step's small cost is only a detail.
+    matters = (typical * _ORDINARY > best) & ((typical * _RARE < best) | (typical > _RARE * best))
+    span = best + xp.minimum(best, -xp.nanmin(rewards, axis=-1, initial=0))  # without penalties
+    unit = xp.maximum(xp.where(matters, typical, span), noise)
+    rarity = xp.where(unit * _RARE < best, (unit / xp.where(best > 0, best, 1)) ** 2, 1)
+    unit = xp.where(normalised | (unit == 0) | ((best == 0) & _is_near_one(unit)), 1, unit)
+    rarity = xp.where(normalised, 1, xp.maximum(rarity, _LEAST_RARITY))
+    return unit, xp.maximum(unit, best), rarity
+
+
+def _is_near_one(size: Any) -> Any:
+    return (size >= _NEAR_ONE[0]) & (size <= _NEAR_ONE[1])
+
+
+def _median(sizes: Any) -> Any:
+    """Return the upper median of the last axis without its NaNs, or NaN if there is no other."""
+    xp = namespace(sizes)
+    middle = (~xp.isnan(sizes)).sum(axis=-1, keepdims=True) // 2
+    return xp.take_along_axis(xp.sort(sizes, axis=-1), middle, axis=-1)[..., 0]
 
 
 def reward_size(rewards: Any) -> Any:

@@ -82,6 +82,7 @@ class LinearMDP:
     def _hold(self, parts: Parts, initial: ArrayLike | None, reward_noise: Noise) -> None:
         states = parts.factors.shape[-1] if parts.rewards is None else parts.rewards.shape[1]
         parts = parts.replace(initial=read_initial(initial, states), **read_noise(reward_noise))
+        parts = parts.replace(normalised=np.array(bool(parts.normalised)))  # so that models stack
         if is_traced(parts):
             self._arrays = parts
             return
@@ -244,12 +245,13 @@ class LinearMDP:
         table = read_array("rewards", rewards, infinite=True)
         table = steps.lead("rewards", table, {"S": self.states, "A": self.actions})
         steps.horizon()
+        new = {"rewards": table, "weights": None, "normalised": np.array(False)}
         if self._tables is None and (is_traced(self) or not is_traced(table)):
-            mdp = _holding(self._arrays.replace(rewards=table, weights=None))
+            mdp = _holding(self._arrays.replace(**new))
             _ = is_traced(mdp) or mdp._checked
             return mdp
         # The rest is checked and settled already.
-        parts = self._checked.replace(rewards=table, weights=None)
+        parts = self._checked.replace(**new)
         parts = parts.on_device() if is_traced(parts) else parts
         if parts.available is not None:
             parts = parts.replace(rewards=parts.xp.where(parts.available, parts.rewards, 0))

@@ -5,6 +5,8 @@ before the states, and are float32 where that is accurate enough.
 """
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -24,7 +26,7 @@ from lsvi_jax.kernels.sampling import (
     random_words,
     search_tree,
 )
-from lsvi_jax.kernels.ties import RELATIVE, reward_size
+from lsvi_jax.kernels.ties import RELATIVE, reward_size, reward_units
 from lsvi_jax.models.parts import Parts, largest
 from lsvi_jax.primitives.feature_table import FeatureTable
 from lsvi_jax.primitives.indexing import take, take_each
@@ -209,14 +211,16 @@ def episode_regret(tables: LoopTables, policy: Policy) -> Float[Array, ""]:
     return inner(tables.initial, loss)
 
 
-def reward_scales(rewards: Any, horizon: int) -> dict[str, Any]:
-    """Return the fields of a `Task` that follow from the rewards [..., n] that can be met."""
+def reward_scales(
+    rewards: Any, horizon: int, noise: Any = 0, normalised: Any = False
+) -> dict[str, Any]:
+    """Return the fields of a `Task` that follow from the rewards, as `reward_units` takes them."""
     xp = namespace(rewards)
-    size = reward_size(rewards)
-    scales = xp.maximum(1.0, rewards.max(axis=-1)), size, RELATIVE * horizon * size
-    return dict(
-        zip(("max_reward", "reward_size", "tolerance"), map(xp.asarray, scales), strict=True)
-    )
+    met = xp.where(xp.isnan(rewards), 0, rewards)
+    size, units = reward_size(met), reward_units(rewards, noise, normalised)
+    scales = xp.maximum(1.0, met.max(axis=-1)), *units, size, RELATIVE * horizon * size
+    names = "max_reward", "reward_unit", "reward_bound", "rarity", "reward_size", "tolerance"
+    return dict(zip(names, map(xp.asarray, scales), strict=True))
 
 
 def finite_task(models: Sequence[Parts], features: FeatureTable | None = None) -> Task:
@@ -224,11 +228,14 @@ def finite_task(models: Sequence[Parts], features: FeatureTable | None = None) -
     first = models[0]
     if features is None and not first.one_hot:
         features = FeatureTable.of(first.features)
-    rewards = first.xp.concatenate(list(map(reachable_rewards, models)), axis=-1)
+    rewards = first.xp.concatenate(list(map(_reachable_rewards, models)), axis=-1)
+    noise = functools.reduce(first.xp.maximum, (0 if x.noise is None else x.noise for x in models))
+    normalised = functools.reduce(operator.or_, (x.normalised | x.bernoulli for x in models))
+    noise = noise if first.xp is np else lax.stop_gradient(noise)
     return Task(
         features,
         None if first.available is None else first.available.mT.copy(),
-        **reward_scales(rewards, first.horizon),
+        **reward_scales(rewards, first.horizon, noise, normalised),
         **{name: getattr(first, name) for name in ("horizon", "actions", "dim", "states")},
         stationary=all(parts.stationary for parts in models),
         masked=first.available is not None,
@@ -236,13 +243,14 @@ def finite_task(models: Sequence[Parts], features: FeatureTable | None = None) -
     )
 
 
-def reachable_rewards(parts: Parts) -> Any:
-    """Return the rewards in a row, with 0 for those that no policy can meet."""
+def _reachable_rewards(parts: Parts) -> Any:
+    """Return the rewards in a row, with NaN for those that no policy can meet."""
     parts = parts if parts.xp is np else lax.stop_gradient(parts)
     met = parts.reachable()[..., None]
+    met = met if parts.available is None else met & parts.available
     if parts.rewards.shape[-3] == 1:
         met = met.any(axis=-3, keepdims=True)
-    return (parts.rewards * met).reshape(*parts.stack, -1)
+    return parts.xp.where(met, parts.rewards, np.nan).reshape(*parts.stack, -1)
 
 
 def _branching(models: Sequence[Parts]) -> int | None:

@@ -45,6 +45,7 @@ class Parts:
     available: Any = None  # [steps,S,A]; None is every action
     initial: Any = None  # [S]
     noise: Any = None  # the standard deviation of Gaussian noise on the rewards
+    normalised: Any = None  # whether the unit of reward is 1, however small the rewards are
     bernoulli: bool = static(default=False)
     is_settled: bool = static(default=False)
     one_hot: bool = static(default=False)  # known once settled
