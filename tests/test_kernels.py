@@ -71,3 +71,5 @@ def test_an_index_past_either_end_gives_nan(field, shift):
 def test_wrong_shapes_are_refused():
     with pytest.raises(AssertionError, match="shape"):
         lj.ridge_regression(np.ones((3, 2)), np.ones(4), 1.0)
+    with pytest.raises(ValueError, match="ridge must be positive"):
+        lj.ridge_regression(np.ones((3, 2)), np.ones(3), -1.0)

@@ -29,6 +29,7 @@ def padded(filling=(-1, -1, 0.0, -1)):
 
 
 def by_numpy(rewards=DATA.rewards, scale=0.4):
+    top = max(1, rewards[np.arange(H) < LENGTHS[:, None]].max())
     q, values = np.zeros((H, S, A)), np.zeros(S)
     for h in reversed(range(H)):
         sigma, b = 0.1 * np.eye(4), np.zeros(4)
@@ -39,7 +40,7 @@ def by_numpy(rewards=DATA.rewards, scale=0.4):
         inverse = np.linalg.inv(sigma)
         width = np.sqrt(np.sum(FEATURES[h] @ inverse * FEATURES[h], axis=2))
         estimate = FEATURES[h] @ inverse @ b - scale * width
-        q[h] = np.where(MASK[h], estimate.clip(0.2, H - h), -np.inf)
+        q[h] = np.where(MASK[h], estimate.clip(0.2, top * (H - h)), -np.inf)
         values = q[h].max(axis=1)
     return q
 
@@ -53,10 +54,12 @@ def test_shorter_episodes_however_they_are_padded(filling):
 
 def test_both_limits_bind():
     s, a, r, s_next = padded()
-    q = by_numpy(9 * DATA.rewards - 4)
+    q = by_numpy(np.where(DATA.rewards > 0.3, 1, -1.5))
     assert (q == 0.2).any()
-    assert (q[-1] == 1).any()
-    np.testing.assert_allclose(fit(s, a, 9 * r - 4, s_next).q_values, q, atol=1e-4)
+    np.testing.assert_allclose(fit(s, a, np.where(r > 0.3, 1, -1.5), s_next).q_values, q, atol=1e-4)
+    # The second arm's features are thrice the first's, and so is its estimate.
+    for reward, cap in ((0.5, 1), (5, 5)):
+        assert bandit([reward], [0], features=[[1, 0], [3, 0]])[1] == cap
 
 
 @pytest.mark.parametrize(("field", "index"), [(0, -2), (0, S), (1, A), (3, -2), (3, S)])
@@ -108,33 +111,50 @@ def test_bad_input_is_named(change, message):
         lj.pessimistic_value_iteration(**given | change)
 
 
-def bandit(rewards, actions=(0, 1), arms=2, **settings):
+def bandit(rewards, actions=(0, 1), features=((1, 0), (0, 1)), kernel=None, **settings):
     """Return the Q of arms that were pulled once each, with next to no ridge and no bonus."""
     a = np.array(actions)[:, None]
-    log = 0 * a, a, np.array(rewards)[:, None], 0 * a
+    log = 0 * a, a, jnp.asarray(rewards)[:, None], 0 * a
     settings = {"bonus_scale": 0, "ridge": 1e-6} | settings
-    return lj.pessimistic_value_iteration(np.eye(arms)[None], *log, **settings).q_values[0, 0]
+    kernel = kernel or lj.pessimistic_value_iteration
+    return kernel(np.array([features]), *log, **settings).q_values[0, 0]
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(("rewards", "remedy"), [([3, 40], "cap=40"), ([-9, -1], "floor=-9")])
-def test_rewards_past_a_default_limit_get_a_remedy_that_works(rewards, remedy):
-    with pytest.warns(RuntimeWarning, match=remedy) as caught:
-        jax.eval_shape(lambda: bandit(rewards))
-    assert [warning.filename for warning in caught] == [__file__]
-    name, value = remedy.split("=")
-    np.testing.assert_allclose(bandit(rewards, **{name: float(value)}), rewards, rtol=1e-5)
+@pytest.mark.parametrize("kernel", [lj.pessimistic_value_iteration, lj.backward_value_iteration])
+def test_the_default_limits_suit_any_rewards(kernel):
+    q = functools.partial(bandit, kernel=kernel)
+    for rewards in np.array([[2, 5], [-5, -1], [-300, 4000], [2e-4, 5e-4]]):
+        for found in (q(rewards), jax.jit(q)(rewards)):
+            np.testing.assert_allclose(found, rewards, rtol=1e-4)
 
 
-@pytest.mark.filterwarnings("error")
-def test_the_reward_of_padding_gives_no_warning():
-    jax.eval_shape(lambda: bandit([0.5, 99, -99], actions=[0, -1, -1]))
+def test_an_untried_arm_is_at_the_cap_in_the_log_s_units():
+    for reward, cap in ((1e-3, 1e-3), (0.005, 1), (0, 1), (-5, 1), (40, 40)):
+        q = bandit([reward], [0], kernel=lj.backward_value_iteration, bonus_scale=1)
+        assert q[1] == pytest.approx(cap)
 
 
-def test_the_advised_bonus_keeps_an_unlogged_arm_from_looking_best():
-    settings = {"actions": [0, 0], "floor": -9, "ridge": 0.04}
-    assert bandit([-5, -5], bonus_scale=0.3, **settings).argmax() == 1
-    assert bandit([-5, -5], bonus_scale=9 * 0.2, **settings).argmax() == 0
+def test_the_reward_of_padding_sets_no_limit():
+    np.testing.assert_allclose(bandit([0.5, 99, -99], actions=[0, -1, -1]), [0.5, 0], atol=1e-5)
+
+
+@pytest.mark.parametrize("features", [np.eye(2), [[0.9, 0.1], [1, 0]], [[3, -3], [1, 1]]], ids=str)
+@pytest.mark.parametrize("settings", [{}, {"bonus_scale": 0.3}, {"floor": -np.inf}], ids=str)
+def test_among_costs_an_arm_that_was_never_logged_looks_worst(features, settings):
+    q = bandit([-5, -5], [1, 1], features, ridge=0.01, **settings)
+    assert q[0] < q[1] - 0.3
+    assert q[1] == pytest.approx(-5, abs=0.3)
+
+
+def test_costs_are_rewards_shifted_by_the_floor():
+    # The features sum to 1, so adding 2 to each reward adds 2·(H − h) to Q.
+    costs, settings = -DATA.rewards / DATA.rewards.max(), {"bonus_scale": 0.4, "ridge": 0.1}
+    q, shifted = (
+        lj.pessimistic_value_iteration(FEATURES, *DATA._replace(rewards=r), **settings).q_values
+        for r in (costs, costs + 2)
+    )
+    np.testing.assert_allclose(q + 2 * (H - np.arange(H))[:, None, None], shifted, atol=1e-4)
 
 
 def test_a_traced_mask_that_is_not_boolean_gives_nan():
@@ -199,8 +219,8 @@ def test_the_optimistic_kernel_reads_its_log_alike():
         given = DATA._asdict() | {"bonus_scale": 1, "ridge": 1} | changes
         return jax.eval_shape(lambda: lj.backward_value_iteration(FEATURES, **given))
 
-    with pytest.warns(RuntimeWarning, match="Pass cap=160"):
-        plan(rewards=np.full((30, H), 40))
+    with pytest.raises(ValueError, match="ridge must be positive"):
+        plan(ridge=-1)
     with pytest.raises(ValueError, match="rewards has masked entries"):
         plan(rewards=np.ma.masked_less(DATA.rewards, 0.5))
     with pytest.raises(ValueError, match="cap must be one number or 4"):

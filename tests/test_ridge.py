@@ -112,3 +112,14 @@ def test_in_a_sweep(layout):
         weights, widths, _ = by_numpy(x, r[:, h], c, 1e-3, DENSE.features)
         expected = DENSE.features @ weights + 0.1 * widths
         np.testing.assert_allclose(run["q_values"][h], expected, atol=1e-5)
+
+
+def test_a_step_or_a_size_out_of_range_is_refused():
+    fits = lj.Ridge.empty(2, np.float32(4), steps=3).add(np.ones((3, 2)), np.arange(3.0))
+    np.testing.assert_allclose(fits.at(-1).weights, [1 / 3, 1 / 3], rtol=1e-6)
+    for step in (3, -4, np.int64(3), jnp.int32(3)):
+        with pytest.raises(IndexError, match="step must be between -3 and 2"):
+            fits.at(step)
+    for sizes in ({"dim": 10**6}, {"dim": 1000, "steps": 10**6}):
+        with pytest.raises(ValueError, match="above the limit"):
+            lj.Ridge.empty(**sizes)

@@ -4,12 +4,12 @@ The first is Algorithm 1 of Jin, Yang, Wang and Jordan (2020), the second that o
 Wang (2021).
 """
 
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from lsvi_jax.checks import refuse_masked
@@ -20,6 +20,7 @@ from lsvi_jax.primitives.precision import is_traced, unshared
 from lsvi_jax.primitives.products import dot
 
 PADDING = -1
+_SMALL = 2**-8  # rewards that are all below this are taken to be in other units
 _HOW_TO_PAD = "Pad each episode to the horizon with −1"
 
 
@@ -65,14 +66,13 @@ def backward_value_iteration(
             is negative or past the end gives NaN.
         bonus_scale: the bonus's multiplier, one number or one for each step.
         ridge: the regression's ridge.
-        cap: the upper limit of Q, one number or one for each step. The default, H, suits rewards
-            up to 1.
+        cap: the upper limit of Q, one number or one for each step. By default it is H times
+            the largest logged reward, which counts as 1 if it is less.
     """
     log = read_log(states, actions, rewards, next_states, padded=False)
     phi = _read_features(features, log.horizon)
-    if cap is None:
-        _warn_of_large_rewards(log, "H")
-    caps = jnp.asarray(_per_step("cap", log.horizon if cap is None else cap, log), phi.dtype)
+    cap = log.horizon * _reward_range(log)[1] if cap is None else cap
+    caps = jnp.asarray(_per_step("cap", cap, log), phi.dtype)
 
     def rule(h: Array, mean: Array, bonus: Array) -> tuple[Array, Array]:
         q = jnp.minimum(caps[h], mean + bonus)
@@ -106,27 +106,26 @@ def pessimistic_value_iteration(
             earned. Any other index out of range gives NaN.
         bonus_scale: the bonus's multiplier, one number or one for each step.
         ridge: the regression's ridge.
-        floor, cap: the limits of Q, each one number or one for each step. The defaults, 0 and
-            H − h, suit rewards from 0 to 1.
+        floor, cap: the limits of Q, each one number or one for each step. By default the cap is
+            H − h times the largest logged reward, which counts as 1 if it is less. The floor is 0
+            or, if a reward is negative, 2·(H − h) times the least. The ridge then pulls estimates
+            to the floor and not to 0, so that an action that was never logged looks worst.
         available: which actions may be played, booleans [S,A] or [H,S,A]. Q is −inf for the
             others, and a state with none is terminal: its value is 0.
     """
     log = read_log(states, actions, rewards, next_states)
     H, phi = log.horizon, _read_features(features, log.horizon)
-    if not is_traced(ridge) and not np.all(np.asarray(ridge) > 0):
-        raise ValueError(f"ridge must be positive, not {ridge}")
     if not is_traced(bonus_scale) and not np.all(np.asarray(bonus_scale) >= 0):
         raise ValueError(f"bonus_scale must be zero or positive, not {bonus_scale}")
-    low = _per_step("floor", 0 if floor is None else floor, log)
-    high = _per_step("cap", H - np.arange(H) if cap is None else cap, log)
+    (least, largest), remaining = _reward_range(log), H - np.arange(H)
+    # Twice, so that an action with the worst logged cost still beats one that was never logged.
+    lowest = 2 * least * remaining
+    low = _per_step("floor", lowest if floor is None else floor, log)
+    high = _per_step("cap", largest * remaining if cap is None else cap, log)
     if not is_traced((low, high)) and not (low <= high).all():
         h = np.argmin(low <= high)
         raise ValueError(f"floor must not exceed cap, but at step {h} they are {low[h]}, {high[h]}")
     mask = _read_mask(available, (H, *phi.shape[-3:-1]))
-    if floor is None:
-        _warn_of_negative_rewards(log)
-    if cap is None:
-        _warn_of_large_rewards(log, "H − h")
     floors, caps = jnp.asarray(low, phi.dtype), jnp.asarray(high, phi.dtype)
 
     def rule(h: Array, mean: Array, bonus: Array) -> tuple[Array, Array]:
@@ -136,7 +135,31 @@ def pessimistic_value_iteration(
         q = jnp.where(mask[h] == 1, jnp.clip(mean - bonus, floors[h], caps[h]), otherwise)
         return q, jnp.where(forbidden.all(axis=1), 0, q.max(axis=1))
 
-    return _iterate(phi, log, bonus_scale, ridge, rule)
+    priors = None
+    if is_traced(least) or least < 0:
+        priors = jnp.clip(floors, lowest.astype(phi.dtype), 0)[:, None] * _weights_of_one(phi)
+    return _iterate(phi, log, bonus_scale, ridge, rule, priors)
+
+
+def _reward_range(log: Log) -> tuple[Array | np.ndarray, Array | np.ndarray]:
+    """Return bounds on the rewards played: 0 and 1, unless the log shows other units."""
+    xp = jnp if is_traced((log.rewards, log.played)) else np
+    rewards = xp.where(log.played, log.rewards, 0).astype(float)
+    least, largest = rewards.min(initial=0), rewards.max(initial=0)
+    size = xp.maximum(largest, -least)
+    unit = xp.where((size > 0) & (size < _SMALL), size, 1)
+    return xp.where(least < 0, least, 0), xp.where(largest > unit, largest, unit)
+
+
+def _weights_of_one(features: Float[Array, "*steps states actions dim"]) -> Array:
+    """Return the w that brings every φ·w nearest to 1. In a linear MDP it is exact."""
+    if features.ndim == 4:
+        return lax.map(_weights_of_one, features)
+    rows = jnp.nan_to_num(features).reshape(
+        -1, features.shape[-1]
+    )  # a forbidden action's may be NaN
+    ridge = jnp.finfo(rows.dtype).eps * lax.stop_gradient(rows**2).max()
+    return ridge_regression(rows, jnp.ones_like(rows[:, 0]), jnp.where(ridge > 0, ridge, 1)).weights
 
 
 def _iterate(
@@ -145,10 +168,12 @@ def _iterate(
     bonus_scale: ArrayLike,
     ridge: ArrayLike,
     rule: Callable[[Array, Array, Array], tuple[Array, Array]],
+    priors: Float[Array, "steps dim"] | None = None,
 ) -> ValueIteration:
-    """Fit r + V(s') at each step from the last, and take Q, V = rule(h, φ·w, bonus)."""
-    if shape := _array("ridge", ridge).shape:
-        raise ValueError(f"ridge must be one number, not shape {shape}")
+    """Fit r + V(s') at each step from the last, and take Q, V = rule(h, φ·w, bonus).
+
+    The ridge pulls w to `priors[h]`, or else to 0.
+    """
     scales = jnp.asarray(_per_step("bonus_scale", bonus_scale, log), features.dtype)
     log = log._replace(rewards=jnp.asarray(log.rewards, features.dtype))
 
@@ -157,10 +182,12 @@ def _iterate(
         table = features[h] if features.ndim == 4 else features
         phi = jnp.where(played[:, None], _or_nan(table, s, a), 0)
         targets = jnp.where(played, r, 0) + jnp.where(goes_on, _or_nan(next_values, s_next), 0)
-        fit = ridge_regression(phi, targets, ridge)
+        prior = jnp.zeros_like(table[0, 0]) if priors is None else priors[h]
+        fit = ridge_regression(phi, targets - dot(phi, prior), ridge)
+        weights = prior + fit.weights
         bonus = elliptical_bonus(table, fit.root, scales[h])
-        q, values = rule(h, dot(table, fit.weights), bonus)
-        return values, ValueIteration(q, fit.weights, bonus)
+        q, values = rule(h, dot(table, weights), bonus)
+        return values, ValueIteration(q, weights, bonus)
 
     return backward(backup, jnp.zeros(features.shape[-3], features.dtype), log.horizon)[1]
 
@@ -260,33 +287,3 @@ def _read_mask(available: Any, shape: tuple[int, ...]) -> Array:
             f"available must hold True or False (or 1 or 0) for each action, not {mask[other][0]:g}"
         )
     return jnp.broadcast_to(mask, shape)
-
-
-def _known_rewards(log: Log) -> np.ndarray:
-    """Return the rewards that were played, or none if tracing hides which those are."""
-    if is_traced((log.rewards, log.played)):
-        return np.zeros(0)
-    return np.asarray(log.rewards[log.played])
-
-
-def _warn_of_large_rewards(log: Log, default: str) -> None:
-    if (most := float(_known_rewards(log).max(initial=0))) > 1 + 1e-6:
-        warnings.warn(
-            f"a reward is {most:g}, but the default cap of {default} suits rewards up to 1, and "
-            f"actions that reach it look alike. Pass cap={most * log.horizon:g}, or the largest "
-            "value that is possible",
-            RuntimeWarning,
-            stacklevel=3,
-        )
-
-
-def _warn_of_negative_rewards(log: Log) -> None:
-    if (least := float(_known_rewards(log).min(initial=0))) < -1e-6:
-        warnings.warn(
-            f"a reward is {least:g}, but the default floor of 0 suits no negative value, and "
-            f"actions that reach it look alike. Pass floor={least * log.horizon:g}, or the least "
-            "value that is possible. An action that was never logged is estimated at 0, so also "
-            "make bonus_scale at least |floor|·√ridge, or it may look best",
-            RuntimeWarning,
-            stacklevel=3,
-        )

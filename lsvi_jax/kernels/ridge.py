@@ -5,6 +5,7 @@ costs. `index` picks one root from a stack.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -16,6 +17,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from lsvi_jax.checks import real_number, whole_number
 from lsvi_jax.kernels.bonus import safe_sqrt, table_variances
 from lsvi_jax.kernels.sampling import normals
+from lsvi_jax.primitives.indexing import check_index
 from lsvi_jax.primitives.precision import (
     in_float64,
     is_packed,
@@ -27,6 +29,8 @@ from lsvi_jax.primitives.precision import (
 from lsvi_jax.primitives.products import dot, matvec, vecmat
 from lsvi_jax.primitives.pytrees import pytree
 from lsvi_jax.primitives.replaceable import replaceable
+
+_MAX_ENTRIES = 2**28  # of a `Ridge`'s root
 
 
 class RidgeFit(NamedTuple):
@@ -50,10 +54,11 @@ def ridge_regression(
     """
     import chex  # slow to import, and most sweeps never come here
 
+    _check_ridge(ridge)
     features, targets, ridge = unshared((features, targets, ridge))
     dtype = jnp.result_type(jnp.asarray(features), jnp.asarray(targets), float)
     features, targets = jnp.asarray(features, dtype), jnp.asarray(targets, dtype)
-    chex.assert_rank([features, targets, jnp.asarray(ridge)], [2, 1, 0])
+    chex.assert_rank([features, targets], [2, 1])
     chex.assert_equal_shape_prefix([features, targets], 1)
     prior = jnp.sqrt(jnp.asarray(ridge, dtype)) * jnp.eye(features.shape[1], dtype=dtype)
     with jax.default_matmul_precision("highest"):
@@ -61,6 +66,13 @@ def ridge_regression(
     root = _inverse_of_lower(triangle.T)
     # The basis holds root·φ_i, more exactly than that product would.
     return RidgeFit(unwhiten(dot(targets, basis[: len(features)]), root), root)
+
+
+def _check_ridge(ridge: ArrayLike) -> None:
+    if np.ndim(ridge):
+        raise ValueError(f"ridge must be one number, not shape {np.shape(ridge)}")
+    if not is_traced(ridge) and real_number("ridge", ridge) <= 0:
+        raise ValueError(f"ridge must be positive, not {ridge}")
 
 
 def _inverse_of_lower(factor: Float[Array, "*steps dim dim"]) -> Float[Array, "*steps dim dim"]:
@@ -133,11 +145,13 @@ class Ridge:
                 methods then have a first axis of that length. `at`, vmap and scan take it apart.
         """
         stack = () if steps is None else (whole_number("steps", steps),)
-        if np.ndim(ridge):
-            raise ValueError(f"ridge must be one number, not shape {np.shape(ridge)}")
-        if not is_traced(ridge) and real_number("ridge", ridge) <= 0:
-            raise ValueError(f"ridge must be positive, not {ridge}")
+        _check_ridge(ridge)
         shape = *stack, whole_number("dim", dim)
+        if (entries := math.prod(shape) * shape[-1]) > _MAX_ENTRIES:
+            raise ValueError(
+                f"steps × dim² is {entries:,}, above the limit of {_MAX_ENTRIES:,} for a Ridge. "
+                "Use shorter vectors"
+            )
         return _call(_prior, not jax.enable_x64.value, (shape,), ridge)
 
     def add(self, x: Float[ArrayLike, " dim"], y: ArrayLike, weight: ArrayLike = 1.0) -> Self:
@@ -171,8 +185,9 @@ class Ridge:
 
     def at(self, step: ArrayLike) -> Self:
         """Return regression number `step` of a stack."""
-        if jax.tree.leaves(self.sums)[0].ndim < 2 + self._in_bits:
+        if (sums := jax.tree.leaves(self.sums)[0]).ndim < 2 + self._in_bits:
             raise ValueError("this is one regression. Ridge.empty(..., steps=n) makes a stack")
+        check_index("step", step, len(sums), from_end=True)
         return jax.tree.map(lambda x: jnp.asarray(x)[step], self)
 
     @property

@@ -1,4 +1,4 @@
-"""Indexing with indices known to be in range.
+"""Indexing, with traced indices that are known to be in range.
 
 An axis of length one answers every index, so a table that is the same at every step, or pooled
 over the steps, needs no copy for each.
@@ -10,9 +10,17 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
+from lsvi_jax.primitives.precision import is_traced
 from lsvi_jax.primitives.replaceable import replaceable
+
+
+def check_index(name: str, index: ArrayLike, size: int, *, from_end: bool = False) -> None:
+    """Refuse a concrete index that is out of range. JAX would take the nearest that is not."""
+    low = -size * from_end
+    if not is_traced(index) and np.any((np.asarray(index) < low) | (np.asarray(index) >= size)):
+        raise IndexError(f"{name} must be between {low:,} and {size - 1:,}, not {index}")
 
 
 def _window(array: Array, index: tuple[Any, ...]) -> tuple[list[Any], list[int], list[int]]:
@@ -24,6 +32,8 @@ def _window(array: Array, index: tuple[Any, ...]) -> tuple[list[Any], list[int],
             i, size = span.start, len(span)
             shape.append(size)
         else:
+            if size > 1 and isinstance(i, int | np.integer):
+                check_index("a step or a state", i, size)
             i, size = 0 if size == 1 else i, 1
         corner.append(np.int32(i) if isinstance(i, int) else lax.convert_element_type(i, np.int32))
         sizes.append(size)
