@@ -1,6 +1,7 @@
 """The public regression statistics, in each of their forms, against NumPy on the raw samples."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -170,3 +171,50 @@ def test_misuse_names_the_cause():
     ):
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.parametrize("form", ["dense", "one-hot", "simulator"])
+@jax.enable_x64(True)
+def test_a_python_step_out_of_range_is_refused(form):
+    mdp = MODELS.get(form, MODELS["dense"])
+    task = as_simulator(mdp).task if form == "simulator" else mdp.task
+    data = lj.Regression.empty(task, 1, episodes=K, keep=["gram"])
+    ones = np.ones(data.weight_shape)
+    for h in (H, -1):
+        for call, given in (
+            (data.fit, data.zero_values()),
+            (data.solve, ones),
+            (data.gram_product, ones),
+            (data.draw, jax.random.key(0)),
+        ):
+            with pytest.raises(IndexError, match=f"between 0 and 3, not {h}"):
+                jax.eval_shape(functools.partial(call, h), given)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"pooled": True, "discount": 0.8}, marks=slow)], ids=str
+)
+@jax.enable_x64(True)
+def test_a_function_of_v_counts_at_the_last_step_and_where_a_simulator_ends(options):
+    mdp = MODELS["dense"]
+    task, (s, a, r, s_next, c) = as_simulator(mdp).task, samples(mdp)
+    ends = np.random.default_rng(2).random((K, H)) < 0.3
+    reached = np.where(ends[..., None, None], 0, mdp.features[s_next])
+    log = lj.Trajectory(mdp.features[s].astype("f4"), a, r, reached.astype("f4"))
+
+    @jax.jit
+    def weights(log):
+        empty = lj.Regression.empty(task, 0.1, episodes=K, **options)
+        data = jax.lax.scan(lambda data, x: (data.add(task, *x), None), empty, (log, c))[0]
+        fit = functools.partial(data.fit, rewards=False)
+        # V is 1 in every state, and 0 after the end.
+        blocks = lambda h, v: fit(h, jnp.exp(v)), lambda h, w, phi: 1 + 0 * phi.width()
+        return lj.backward_pass(task, data, *blocks).extra
+
+    weight = c * options.get("discount", 1) ** np.arange(K - 1, -1, -1.0)[:, None]
+    for h, found in enumerate(weights(log)):
+        step = np.s_[:, :] if options else np.s_[:, h : h + 1]
+        phi, targets = mdp.features[s, a][step], np.where(ends | (h == H - 1), 1, np.e)[step]
+        sigma = 0.1 * np.eye(mdp.dim) + np.einsum("kh,khi,khj->ij", weight[step], phi, phi)
+        b = np.einsum("kh,khi->i", weight[step] * targets, phi)
+        np.testing.assert_allclose(found, np.linalg.solve(sigma, b), atol=1e-5)

@@ -1,12 +1,14 @@
 """`Regression` for a simulator: the features of every next state, stored in pages."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
@@ -16,7 +18,7 @@ from lsvi_jax.blocks.regression import Options, Regression
 from lsvi_jax.blocks.tables import checked_q
 from lsvi_jax.kernels.policy import maxima
 from lsvi_jax.primitives.block_diagonal import spread
-from lsvi_jax.primitives.indexing import add, put, take
+from lsvi_jax.primitives.indexing import add, check_index, put, take
 from lsvi_jax.primitives.precision import is_traced
 from lsvi_jax.primitives.products import grouped_sums, most_of_any_run, vecmat
 from lsvi_jax.primitives.pytrees import pytree, static
@@ -46,6 +48,9 @@ class HistoryRegression(FeatureRegression, form="history"):
     forbidden: Bool[Array, "steps pages actions page"] | None
     # ‖φ‖² in the Σ⁻¹ norm, kept current; None where it is cheaper to rebuild it for each plan.
     variances: Float[Array, "steps pages actions page"] | None
+    # Σ c·φ of the moves after which V is 0: those that ended an episode, and all at the last step.
+    # Pooled, row 0 serves the other steps and row 1 the last.
+    endings: Float[Array, "steps dim"]
     horizon: int = static()
 
     @classmethod
@@ -68,6 +73,7 @@ class HistoryRegression(FeatureRegression, form="history"):
             weights=jnp.zeros((*lead, page), jnp.float64) if options.weighted else None,
             forbidden=jnp.zeros(pairs, bool) if task.masked else None,
             variances=jnp.zeros(pairs, jnp.float64) if track else None,
+            endings=jnp.zeros((max(options.steps, min(2, task.horizon)), task.dim), jnp.float64),
             horizon=task.horizon,
         )
 
@@ -77,7 +83,9 @@ class HistoryRegression(FeatureRegression, form="history"):
         return self.horizon // len(self.taken)
 
     def zero_values(self) -> Array:
-        return jnp.zeros(self.taken.shape[1:3], jnp.float32)
+        # The last column stays 0. It shows what a caller's function of V makes of that.
+        _, pages, page, _ = self.taken.shape
+        return jnp.zeros((pages, page + 1), jnp.float32)
 
     def _over_pages(self, h: Array, body: Callable[[Array, Any], Any], start: Any) -> Any:
         """Loop over the filled pages of the moves that lead to step h."""
@@ -87,8 +95,11 @@ class HistoryRegression(FeatureRegression, form="history"):
         return lax.fori_loop(jnp.int32(0), used, body, start)
 
     def _sums(self, h: Any, next_values: Array, rewards: bool) -> Array:
+        check_index("h", h, self.horizon)
+        h = jnp.asarray(h, jnp.int32)
+
         def accumulate(p: Array, sofar: Array) -> Array:
-            values = take(next_values, p).astype(jnp.float64)
+            values = take(next_values, p, slice(-1)).astype(jnp.float64)
             if self.weights is not None:
                 values *= take(self.weights, h + 1, p)
             if self.played is None:
@@ -97,8 +108,9 @@ class HistoryRegression(FeatureRegression, form="history"):
                 sofar, values, take(self.taken, h + 1, p), take(self.played, h + 1, p)
             )
 
-        zero = jnp.zeros(self.weight_shape, jnp.float64).reshape(-1, self.taken.shape[3])
-        return self._with_rewards(h, self._over_pages(h + 1, accumulate, zero).ravel(), rewards)
+        row = h if self._moves == 1 else h == self.horizon - 1
+        ended = (next_values[0, -1] * take(self.endings, row)).reshape(-1, self.taken.shape[3])
+        return self._with_rewards(h, self._over_pages(h + 1, accumulate, ended).ravel(), rewards)
 
     def _page(self, h: Array, p: Array) -> Points:
         _, _, page, block = self.taken.shape
@@ -124,7 +136,7 @@ class HistoryRegression(FeatureRegression, form="history"):
             shape = self.taken.shape[2], task.actions
             tables = jax.tree.map(lambda x: checked_q(x, shape), q(self._page(h, p)))
             found = value(tables, None if self.forbidden is None else ~take(self.forbidden, h, p))
-            return jax.tree.map(lambda sofar, new: put(sofar, new, p), values, found)
+            return jax.tree.map(lambda sofar, new: put(sofar, new, p, slice(-1)), values, found)
 
         tables = jax.eval_shape(lambda: q(self._page(h, h)))
         zeros = jax.tree.map(lambda _: self.zero_values(), tables)
@@ -148,10 +160,11 @@ class HistoryRegression(FeatureRegression, form="history"):
                     "dataclasses.replace(task, action_dim=None)"
                 )
             psi = jnp.where(whole, psi, jnp.nan)
-        room = (self.episodes + 1) * self._moves <= self.zero_values().size
+        room = (self.episodes + 1) * self._moves <= math.prod(self.taken.shape[1:3])
         rewards = jnp.where(room, seen.rewards, jnp.nan)  # nothing can be raised under jit
         new, gains, leverages = self._observe(psi.astype(jnp.float64), which, rewards, weights)
         goes_on = rows.any(axis=(1, 2))
+        new = new._with_endings(phi, goes_on, weights)
         moves = {"taken": jnp.where(goes_on[:, None], psi, 0), "reached": rows}
         if which is not None:
             moves["played"] = which
@@ -175,6 +188,14 @@ class HistoryRegression(FeatureRegression, form="history"):
             fresh = jax.vmap(row_variances)(jnp.float64(moves["reached"]), new.root_blocks())
             new = new._shrunk(gains, which)._stored({"variances": fresh}, self.episodes)
         return new, leverages
+
+    def _with_endings(self, phi: Array, goes_on: Array, weights: Array | None) -> Self:
+        phi = phi.astype(jnp.float64) if weights is None else weights[:, None] * phi
+        if self._moves == 1:
+            more = jnp.where((goes_on & (np.arange(len(phi)) < len(phi) - 1))[:, None], 0, phi)
+        else:
+            more = jnp.stack([jnp.where(goes_on[:, None], 0, phi).sum(axis=0), phi.sum(axis=0)])
+        return dataclasses.replace(self, endings=self._decayed(self.endings) + more)
 
     def _stored(self, moves: dict[str, Array], position: Array) -> Self:
         page, slot = jnp.divmod(position, self.taken.shape[2])

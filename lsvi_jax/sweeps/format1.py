@@ -89,7 +89,8 @@ def migrated(table: RunTable, piece: Piece, wanted: Named) -> Named:
             return planned(name.removeprefix("standing.plan."), like)
         return old[name]
 
-    known = {k: x for k, x in wanted.items() if k != "agent.played"}  # `in_blocks` adds that
+    later = "agent.played", "agent.endings"  # `resumed_state` adds these
+    known = {k: x for k, x in wanted.items() if k not in later}
     state = {name: np.asarray(one(name, like), like.dtype) for name, like in known.items()}
     listed = old.get("agent.statistics.successors")  # wanted or not, the counts need them
     return state if listed is None else {"agent.successors": listed} | state

@@ -56,6 +56,10 @@ def resumed_state(
         state = _counts_by_state(in_blocks(state, wanted), wanted)
     except ValueError as error:
         raise _refuse(str(error)) from error
+    # Up to 0.2.0 a simulator's regression kept no `endings`. They only count where f(0) is not 0.
+    for name in wanted.keys() - state.keys():
+        if name.endswith(".endings") and name.replace(".endings", ".taken") in state:
+            state[name] = np.zeros(wanted[name].shape, wanted[name].dtype)
     if odd := state.keys() ^ wanted.keys():
         raise _refuse(f"only one of them has {', '.join(sorted(odd))}")
 
