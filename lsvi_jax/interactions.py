@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jax import lax
 from jaxtyping import Array
 
 from lsvi_jax.blocks.plan import Plan
+from lsvi_jax.checks import refuse_masked
 from lsvi_jax.kernels.offline import read_log
 from lsvi_jax.models import values
 from lsvi_jax.models.finite import LinearMDP
@@ -23,6 +25,7 @@ from lsvi_jax.task import Task, Trajectory
 
 __all__ = ["Continuing", "WarmStart"]
 
+_AXES = "seed", "episode", "step"
 _OWN_SEEDS = 2**30  # `tune` and `compare` choose theirs from here on
 
 
@@ -73,8 +76,9 @@ class WarmStart(Episodes):
         env: a model.
         log: `(states, actions, rewards, next_states)`, each [episodes, H] as the offline kernels
             take them; or a `Trajectory`, a dict or a Dataset with those names. With a further
-            first axis there is one log for each seed: of n logs, seed s has number s mod n. A
-            simulator's log is a stack of the trajectories that `lj.play` gives.
+            first axis there is one log for each seed: of n logs, seed s has number s mod n. Axes
+            called seed, episode and step may come in any order. A simulator's log is a stack of
+            the trajectories that `lj.play` gives.
     """
 
     env: Model
@@ -120,28 +124,63 @@ def _own_key(run: Run) -> Array:
 def _checked_log(log: Any, task: Task) -> Trajectory:
     names = Trajectory._fields
     if hasattr(log, "keys") and all(name in log for name in names):
-        log = [getattr(log[name], "values", log[name]) for name in names]
+        log = Trajectory(**{x: log[x] for x in (*names, *Trajectory.__annotations__) if x in log})
     if not isinstance(log, tuple | list) or len(log) != len(names):
         raise TypeError(f"log must be the four arrays ({', '.join(names)}), not {log!r:.60}")
-    if task.states is None:
-        log = log if isinstance(log, Trajectory) else Trajectory(*log)
-        log = jax.tree.map(lambda x: x if is_traced(x) else np.asarray(x), log)
-        if log.states.shape != (wanted := (*log.actions.shape, task.actions, task.dim)):
-            raise ValueError(
-                f"in a simulator's log a state is its features, so states must have shape "
-                f"{wanted}, not {log.states.shape}"
-            )
-    else:
-        log = _finite_log(log, task)
+    log = _in_order(log if isinstance(log, Trajectory) else Trajectory(*log))
+    log = _simulator_log(log, task) if task.states is None else _finite_log(log)
     if log.actions.ndim not in (2, 3) or log.actions.shape[-1] != task.horizon:
         raise ValueError(
             f"a log must have shape [episodes, H] or [seeds, episodes, H] with the model's H = "
             f"{task.horizon}, not {log.actions.shape}"
         )
+    for bad, fault in _faults(log, task):
+        if is_traced(bad):  # nothing can be raised, so the run fails
+            log = log._replace(rewards=jnp.where(bad, jnp.nan, log.rewards))
+        elif bad.any():
+            *seed, episode, h = np.argwhere(bad)[0]
+            which = f"log {seed[0]}" if seed else "the log"
+            raise ValueError(f"step {h} of episode {episode} of {which} {fault}")
     return log
 
 
-def _finite_log(arrays: Any, task: Task) -> Trajectory:
+def _in_order(log: Trajectory) -> Trajectory:
+    """Put xarray's named axes in the order [seeds, episodes, H]. Other names keep their order."""
+    dims = getattr(log.actions, "dims", ())
+    wanted, others = _AXES[-len(dims) :] if dims else (), [x for x in dims if x not in _AXES]
+    if not {*dims} & {*_AXES} <= {*wanted} or len(dims) > len(_AXES):
+        raise ValueError(
+            f"a log's dimensions must be episode and step, and perhaps seed, not {dims}. Select "
+            "one value of any other, or rename it"
+        )
+    order = [name if name in dims else others.pop(0) for name in wanted]
+    return log._replace(
+        **{
+            name: x.transpose(*order, ..., missing_dims="ignore").values
+            for name, x in (log._asdict() | vars(log)).items()
+            if hasattr(x, "dims")
+        }
+    )
+
+
+def _simulator_log(log: Trajectory, task: Task) -> Trajectory:
+    arrays = {name: x for name, x in (log._asdict() | vars(log)).items() if x is not None}
+    steps, state = np.shape(log.actions), (task.actions, task.dim)
+    shapes = {"states": state, "next_states": state, "rewards": (), "next_available": state[:1]}
+    for name, x in arrays.items():
+        refuse_masked(name, x)
+        x = arrays[name] = jnp.asarray(x) if is_traced(x) else np.asarray(x)
+        if name in shapes and x.shape != (wanted := (*steps, *shapes[name])):
+            raise ValueError(
+                f"in a simulator's log a state is its features, so {name} must have shape "
+                f"{wanted}, not {x.shape}"
+            )
+    if not jnp.issubdtype(arrays["actions"].dtype, jnp.integer):
+        raise TypeError(f"actions must be integers, not {arrays['actions'].dtype}")
+    return Trajectory(**arrays)
+
+
+def _finite_log(arrays: Any) -> Trajectory:
     try:
         seeds = np.shape(arrays[0])[:-2]
     except ValueError:  # `read_log` explains
@@ -150,22 +189,32 @@ def _finite_log(arrays: Any, task: Task) -> Trajectory:
         arrays = (x if is_traced(x) else np.ma.array(x) for x in arrays)
         arrays = [x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) for x in arrays]
     log = read_log(*arrays)
-    s, a, r, s_next = log[:4]
-    assert task.states is not None
-    valid = log.goes_on & (a >= 0) & (a < task.actions) & (abs(r) < np.inf)
-    valid &= (s >= 0) & (s < task.states) & (s_next >= 0) & (s_next < task.states)
-    if is_traced(log):  # nothing can be raised, so the run fails
-        r = jnp.where(valid, r, jnp.nan)
+    if is_traced(log.goes_on):
+        log = log._replace(rewards=jnp.where(log.goes_on, log.rewards, jnp.nan))
     elif not log.goes_on.all():
         raise ValueError(
             "the log has padded episodes, but an agent learns only from whole ones. Leave them "
             "out, or fill them with the model's absorbing state"
         )
-    elif not valid.all():
-        episode, h = np.argwhere(~valid)[0]
-        raise ValueError(
-            f"step {h} of episode {episode} of the log does not fit a model of {task.states} "
-            f"states and {task.actions} actions: it is {[x[episode, h].item() for x in log[:4]]}"
-        )
-    shape = *seeds, len(s) // math.prod(seeds), s.shape[-1]
-    return Trajectory(*(x.reshape(shape) for x in (s, a, r, s_next)))
+    shape = *seeds, len(log.states) // math.prod(seeds), log.horizon
+    return Trajectory(*(x.reshape(shape) for x in log[:4]))
+
+
+def _faults(log: Trajectory, task: Task) -> Iterator[tuple[Array | np.ndarray, str]]:
+    """Yield each way in which a step may not fit the model, and the steps that do not."""
+    xp, (s, a, r, s_next) = jnp if is_traced((log, task.available)) else np, log
+    yield (a < 0) | (a >= task.actions), f"does not fit {task.actions} actions, counted from 0"
+    yield ~(abs(r) < np.inf), "has a reward that is not finite"
+    for x in (s, s_next):
+        if task.states is None:
+            yield ~(abs(x) < np.inf).all(axis=(-2, -1)), "has features that are not finite"
+        else:
+            yield (x < 0) | (x >= task.states), f"does not fit {task.states} states, counted from 0"
+    if task.available is not None:
+        steps = np.arange(task.horizon) % len(task.available)
+        yield ~xp.asarray(task.available)[steps, a, s], "plays a forbidden action"
+    elif task.states is None and log.next_available is not None:
+        # The log does not hold the mask of an episode's first state.
+        masks = xp.roll(log.next_available, 1, axis=-2)
+        allowed = xp.take_along_axis(masks, a[..., None], axis=-1)[..., 0]
+        yield (allowed == 0) & (np.arange(task.horizon) > 0), "plays a forbidden action"

@@ -9,7 +9,17 @@ import numpy as np
 import pytest
 import xarray as xr
 from algorithms import PlainUCB
-from support import DENSE, RIVER, final, history, laid_out, random_history, sweep
+from support import (
+    DENSE,
+    RIVER,
+    as_simulator,
+    final,
+    history,
+    laid_out,
+    random_history,
+    sweep,
+    table_of,
+)
 
 import lsvi_jax as lj
 from lsvi_jax import reference
@@ -287,6 +297,52 @@ def test_a_log_for_each_seed():
 def test_a_log_that_does_not_fit(spoil, message):
     with pytest.raises((TypeError, ValueError), match=message):
         WarmStart(DENSE, spoil(random_history(DENSE, 2)))
+
+
+def test_a_log_s_dimensions_are_read_by_name():
+    log = [x.reshape(2, 3, -1) for x in random_history(DENSE, 6)]
+    names, dims = reference.History._fields, ("seed", "episode", "step")
+    logs = xr.Dataset({name: (dims, x) for name, x in zip(names, log, strict=True)})
+    for given in (
+        logs.transpose("episode", "seed", "step"),
+        logs.rename(episode="trial").transpose("step", "trial", "seed"),
+        logs.assign(rewards=logs["rewards"].T),
+        [logs[name].T for name in names],
+    ):
+        np.testing.assert_array_equal(WarmStart(DENSE, given).log, log)
+    for given in (logs.isel(episode=0), logs.expand_dims("ridge")):
+        with pytest.raises(ValueError, match="dimensions must be episode and step"):
+            WarmStart(DENSE, given)
+
+
+def test_a_log_with_a_forbidden_action():
+    log, allowed = random_history(DENSE, 2), np.ones((4, 5, 3), bool)
+    allowed[2, log.states[1, 2], log.actions[1, 2]] = False
+    mdp = lj.from_tables(table_of(DENSE), DENSE.rewards, available=allowed)
+    with pytest.raises(ValueError, match="step 2 of episode 1 of the log plays a forbidden"):
+        WarmStart(mdp, log)
+    traced = jax.jit(lambda log: WarmStart(mdp, log).log.rewards)(log)
+    assert np.argwhere(np.isnan(traced)).tolist() == [[1, 2]]
+
+
+def test_a_simulator_s_log_is_checked_like_a_finite_model_s():
+    env = as_simulator(DENSE, available=lambda s, h: jnp.ones(3, bool))
+    s, a, r, s_next = random_history(DENSE, 2)
+    masks = np.ones((2, 4, 3), bool)
+    log = lj.Trajectory(DENSE.features[s], a, r, DENSE.features[s_next], next_available=masks)
+    assert WarmStart(env, log._asdict() | vars(log)).log.next_available.all()
+    for change, message in (
+        ({"actions": a + 1}, "3 actions, counted from 0"),
+        ({"actions": np.where(np.arange(4) < 3, a, -1)}, "step 3 of episode 0 .* 3 actions"),
+        ({"actions": a + 0.5}, "actions must be integers"),
+        ({"actions": np.ma.masked_equal(a, 0)}, "masked entries"),
+        ({"rewards": r * np.nan}, "reward that is not finite"),
+        ({"rewards": r[:, :1]}, "rewards must have shape"),
+        ({"next_states": log.states * np.nan}, "features that are not finite"),
+        ({"next_available": ~masks}, "step 1 of episode 0 of the log plays a forbidden action"),
+    ):
+        with pytest.raises((TypeError, ValueError), match=message):
+            WarmStart(env, log.replace(**change))
 
 
 def test_a_stream_goes_on_from_where_it_was_and_counts_steps(tmp_path):
