@@ -6,6 +6,7 @@ anything with `features` [S,A,d] or [H,S,A,d], `rewards` [H,S,A], `initial` [S],
 is anything with such `models` and the episodes `at` which they change.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -109,7 +110,7 @@ def run(
     """Run LSVI-UCB once. Return the cumulative regret after each episode, and the history.
 
     Args:
-        model: it must have `transition_factors` [H,d,S].
+        model: a finite or a switching model.
         episodes: the length of the run.
         bonus_scale, ridge: as in `q_values`.
         seed: of NumPy's draws, so a run matches the library's in distribution only.
@@ -122,6 +123,12 @@ def run(
     cap, size = H * max(1.0, means.max()), max(1.0, np.abs(means).max())
     data = History(*(np.zeros((episodes, H), kind) for kind in (int, int, float, int)))
     losses = np.zeros(episodes)
+
+    @functools.cache
+    def table(now: Any, h: int) -> np.ndarray:
+        """Return P_h as [S,A,S]: the expected value of a V that is 1 in one state."""
+        return np.stack([now.backup(h, v) - now.rewards[h] for v in np.eye(S)], axis=2)
+
     for k in range(episodes):
         past = History(*(field[:k] for field in data))
         q = q_values(
@@ -129,10 +136,11 @@ def run(
         )
         policy, now = greedy_policy(q, reward_size=size), _in_force(model, k)
         losses[k] = regret(now, policy)
-        s, factors = rng.choice(S, p=now.initial), now.transition_factors
+        s, factors = rng.choice(S, p=now.initial), getattr(now, "transition_factors", None)
         for h in range(H):
             a = rng.choice(A, p=policy[h, s])
-            p = np.maximum(features[h, s, a] @ factors[h], 0)
+            p = table(now, h)[s, a] if factors is None else features[h, s, a] @ factors[h]
+            p = np.maximum(p, 0)
             s_next = rng.choice(S, p=p / p.sum())
             if now.reward_noise == "bernoulli":
                 r = float(rng.random() < now.rewards[h, s, a])

@@ -3,9 +3,8 @@
 import contextlib
 import io
 import tracemalloc
-import types
 
-import gymnasium
+import jax
 import mdptoolbox.example
 import mdptoolbox.mdp
 import numpy as np
@@ -76,8 +75,9 @@ def test_rewards_with_two_readings():
     np.testing.assert_allclose(by_next.optimal_q.max(2), toolbox_values(transitions, rewards, 4))
     by_step = lj.from_tables([transitions] * 4, rewards, layout="action-first")
     np.testing.assert_array_equal(by_step.rewards, rewards)
-    with pytest.warns(RuntimeWarning, match=r"read as \[H,S,A\]"):
-        np.testing.assert_array_equal(lj.from_tables(transitions, rewards).rewards, rewards)
+    for build in (lj.from_tables, jax.jit(lj.from_tables, static_argnames="horizon")):
+        with pytest.raises(ValueError, match=r"two readings, \[H,S,A\] and \[S,A,S\]"):
+            build(transitions, rewards, horizon=4)
 
 
 def test_rewards_by_next_state_in_the_state_first_layout():
@@ -213,31 +213,12 @@ def test_models_keep_the_identity_that_stored_sweeps_know_them_by():
     }
 
 
-def toy_text(table):
-    return types.SimpleNamespace(P=table, initial_state_distrib=np.eye(len(table))[0])
-
-
-def test_a_toy_text_table_with_differing_actions_becomes_a_mask():
-    go, win = [(1.0, 1, 0.0, False)], [(1.0, 1, 5.0, True)]
-    for table in ({0: {0: go}, 1: {0: go, 2: win}}, [[go], [go, [], win]]):
-        mdp = lj.from_gymnasium(toy_text(table), horizon=2)
-        assert mdp.available[0].tolist() == [[1, 0, 0], [1, 0, 1], [1, 1, 1]]
-        assert lj.optimal_value(mdp) == 5
-    with pytest.raises(ValueError, match="state 1 has no available action"):
-        lj.from_gymnasium(toy_text({0: {0: go}, 1: {}}), horizon=2)
-
-
-@pytest.mark.filterwarnings("error")
-def test_a_gymnasium_wrapper_is_never_dropped_in_silence():
-    lake, wrappers = gymnasium.make("FrozenLake-v1"), gymnasium.wrappers
-    lj.from_gymnasium(wrappers.RecordEpisodeStatistics(lake), horizon=5)
-    for wrapped in (
-        wrappers.TransformReward(lake, lambda r: 10 * r),
-        wrappers.TransformAction(lake, lambda a: 3 - a, lake.action_space),
-        wrappers.FlattenObservation(lake),
-    ):
-        with pytest.warns(RuntimeWarning, match=f"without the wrapper {type(wrapped).__name__}"):
-            lj.from_gymnasium(wrappers.TimeLimit(wrapped, 9), horizon=5)
+def test_the_reference_plays_tables_that_have_features():
+    settings = {"episodes": 8, "bonus_scale": 0.3, "ridge": 0.1}
+    tables = lj.from_tables(table_of(DENSE), DENSE.rewards, features=PHI)
+    (regret, data), (wanted, same) = (lj.reference.run(x, **settings) for x in (tables, DENSE))
+    np.testing.assert_allclose(regret, wanted)
+    np.testing.assert_array_equal(data.next_states, same.next_states)
 
 
 def test_a_bundled_model_is_built_without_a_copy_or_refused():

@@ -5,7 +5,6 @@ sparse tables, which are never made dense, and a reward of −inf, which adds a 
 """
 
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -263,18 +262,15 @@ def _depends_on_next_state(
         return transitions.shape[0] != len(table)
     if horizon not in (None, len(table)):
         return True
-    means = None if is_traced(table) else transitions.mean(rows)
-    if means is None or is_traced(means) or not np.allclose(means, table, rtol=1e-12, atol=0):
-        order, mean = ("[A,S,S]", ".T") if transitions.action_first else ("[S,A,S]", "")
-        message = (
-            f"rewards of shape {table.shape} have two readings, [H,S,A] and {order}. For rewards "
-            "by step, give the transitions a leading axis of steps too. For rewards by next "
-            f"state, pass their means, (transitions * rewards).sum(axis=2){mean}"
-        )
-        if transitions.action_first:
-            raise ValueError(message)
-        warnings.warn(f"{message}. They are read as [H,S,A]", RuntimeWarning, stacklevel=5)
-    return False
+    means = None if is_traced((table, vars(transitions))) else transitions.mean(rows)
+    if len(table) == 1 or (means is not None and np.allclose(means, table, rtol=1e-12, atol=0)):
+        return False  # the readings agree
+    order, mean = ("[A,S,S]", ".T") if transitions.action_first else ("[S,A,S]", "")
+    raise ValueError(
+        f"rewards of shape {table.shape} have two readings, [H,S,A] and {order}. For rewards by "
+        "step, give the transitions a leading axis of steps too. For rewards by next state, pass "
+        f"their means, (transitions * rewards).sum(axis=2){mean}"
+    )
 
 
 def read_tables(
