@@ -2,6 +2,7 @@
 
 import contextlib
 import numbers
+import operator
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import humanfriendly
 import numpy as np
 
-MAX_LISTED_SEEDS = 10**7
+MAX_LISTED = 10**7
 
 
 def whole_number(name: str, value: Any, low: int = 1, high: int = 2**31 - 1) -> int:
@@ -84,6 +85,8 @@ def real_number(name: str, value: Any, low: float = -np.inf, high: float = np.in
 
 def whole_numbers(name: str, values: Any, low: int, high: int) -> np.ndarray:
     """Return a non-empty sequence of distinct whole numbers in [low, high] as int64."""
+    if operator.length_hint(values) > MAX_LISTED:
+        raise ValueError(f"{name} is limited to {MAX_LISTED:,} listed numbers")
     array = np.atleast_1d(real_array(name, values))
     if array.ndim != 1 or not array.size:
         raise ValueError(f"{name} must be a flat, non-empty sequence, not of shape {array.shape}")
@@ -100,13 +103,9 @@ def seeds_of(name: str, seeds: Any) -> int | list[int]:
     """Return a count, which stands for the seeds 0 … n−1, or a list of distinct seeds."""
     if not isinstance(seeds, Iterable) or isinstance(seeds, str) or not getattr(seeds, "ndim", 1):
         return whole_number(name, seeds, high=2**32)
-    if isinstance(seeds, range) and seeds[MAX_LISTED_SEEDS:]:
-        if (seeds.start, seeds.step) == (0, 1):
-            return seeds_of(name, seeds.stop)
-        raise ValueError(
-            f"{name} is limited to {MAX_LISTED_SEEDS:,} seeds that do not count from 0"
-        )
-    listed = seeds if hasattr(seeds, "ndim") else list(seeds)
+    if isinstance(seeds, range) and seeds[MAX_LISTED:] and (seeds.start, seeds.step) == (0, 1):
+        return seeds_of(name, seeds.stop)
+    listed = seeds if hasattr(seeds, "ndim") or isinstance(seeds, range) else list(seeds)
     return whole_numbers(name, listed, 0, 2**32 - 1).tolist()
 
 

@@ -1,6 +1,9 @@
 """The dataset, the random streams, memory, layouts and bad arguments."""
 
+import gc
 import re
+import shutil
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -13,7 +16,7 @@ import lsvi_jax as lj
 from lsvi_jax.backends import executables, tuned
 from lsvi_jax.primitives.memo import Memo
 from lsvi_jax.primitives.precision import float64_scope
-from lsvi_jax.sweeps import driver, machine, program, request, tiling, workers
+from lsvi_jax.sweeps import driver, engine, machine, program, request, tiling, workers
 
 AGENT = lj.LSVIUCB()
 FAMILY = [lj.envs.random_linear(5, 3, 4, 4, seed=seed) for seed in range(3)]
@@ -139,6 +142,40 @@ def test_what_the_compiled_programs_take_stays_within_the_budget(
     assert max(taken) <= budget < unlimited
 
 
+def test_finished_groups_leave_nothing_on_the_device(monkeypatch):
+    def live():
+        return sum(x.nbytes for x in jax.live_arrays())
+
+    def measured(*arguments, advance=engine.Engine.advance):
+        piece = advance(*arguments)
+        taken.append(live() - before)
+        return piece
+
+    monkeypatch.setattr(engine.Engine, "advance", measured)
+    monkeypatch.setattr(machine.joblib, "cpu_count", lambda: 1)
+    gc.collect()
+    taken, before = [], live()
+    sweep(DENSE, dict.fromkeys("abcdefgh", AGENT), episodes=10, seeds=4)
+    assert len(taken) == 8
+    assert max(taken) == taken[0] > 0
+    assert live() <= before
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"env": lambda n: lj.envs.river_swim(n, 4), "grid": {"n": [4, 4000]}, "keep": ["state"]},
+        # 1,000 × 100 × 48 numbers, twice on the disk: 38 MB of Q, and as much again of the bonus.
+        {"agent": {"a": lj.UCBVI(), "b": AGENT}, "keep": ["snapshots"]},
+    ],
+)
+def test_room_is_needed_for_a_later_group_s_output_too(change, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=60e6))
+    usual = {"env": lj.envs.river_swim(6, 4), "agent": AGENT, "episodes": 100, "seeds": 1000}
+    with pytest.raises(ValueError, match="space on the disk"):
+        sweep(**usual | change, out=tmp_path)
+
+
 def test_a_run_s_state_does_not_grow_with_the_episodes_or_hold_one_hot_squares():
     mdp = lj.envs.river_swim(500, 10)
     short, long = (laid_out(mdp, AGENT, k, 1, GPU)[0].footprint(0, 0) for k in (10, 10**7))
@@ -208,6 +245,8 @@ def test_the_progress_bar_shows_rate_and_time_left(capsys):
         ({"device": "card"}, "'cpu' or 'gpu'"),
         ({"shard": "0/2"}, "pass out="),
         ({"seeds": 10**9}, "cannot fit in memory"),
+        ({"env": lambda n: 1 / 0, "grid": {"n": range(10**6)}, "seeds": 1000}, "cannot fit"),
+        ({"episodes": 10**9, "record_at": range(1, 10**9)}, "record_at is limited"),
         ({"seeds": 10**6, "episodes": 10**7, "keep": ["trajectories"]}, "Pass out="),
     ],
 )

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lsvi_jax.checks import MAX_LISTED_SEEDS, seeds_of, whole_number, whole_numbers
+from lsvi_jax.checks import MAX_LISTED, seeds_of, whole_number, whole_numbers
 from lsvi_jax.runs.episodes import Episodes
 from lsvi_jax.studies.entries import Job, Key, Stage
 from lsvi_jax.sweeps.parameters import as_function, fields_of, made_over, parameter_axis, points_of
@@ -138,7 +138,7 @@ def make_jobs(
     problems, agents = _named("problems", problems), _named("agents", agents)
     first, seeds = seeds_of("selection_seeds", selection_seeds), seeds_of("seeds", seeds)
     if isinstance(first, int):
-        first = whole_number("selection_seeds", first, high=MAX_LISTED_SEEDS)
+        first = whole_number("selection_seeds", first, high=MAX_LISTED)
         first = list(range(FIRST_SELECTION_SEED, FIRST_SELECTION_SEED + first))
     if record_at is not None:
         record_at = np.union1d(whole_numbers("record_at", record_at, 1, episodes), episodes)

@@ -46,7 +46,12 @@ class Resources:
 
 
 def lay_out(
-    table: RunTable, machine: Machine, layout: str | None, budget: int, chunk_seconds: float = 0.5
+    table: RunTable,
+    machine: Machine,
+    layout: str | None,
+    budget: int,
+    chunk_seconds: float = 0.5,
+    saved: bool = False,
 ) -> tuple[list[Group], np.ndarray]:
     """Return the groups of runs that share a program, and the group of each agent and problem."""
     counts, groups = table.counts(), []
@@ -56,9 +61,8 @@ def lay_out(
             continue
         first, count = int(used[0]), int(row[used].sum())
         size, stacked = table.footprint(agent, first), table.problems.rows is not None
-        job = Job(
-            table.outline(agent, first), size, count, count // len(used), table.records, stacked
-        )
+        run = table.outline(agent, first)
+        job = Job(run, size, count, count // len(used), table.records, stacked, saved=saved)
         tiling = choose_tiling(job, machine, layout, budget, chunk_seconds)
         group_of[agent, used] = len(groups)
         groups.append(Group(agent, first, tiling, size.digest))
@@ -78,7 +82,7 @@ class Driver:
         machine, seconds = self.workers.machine, self.workers.task_seconds
         self.budget = resources.max_memory or max(1, machine.memory)
         self.groups, self._group_of = lay_out(
-            table, machine, resources.layout, self.budget, seconds
+            table, machine, resources.layout, self.budget, seconds, saved
         )
 
     def _chunks(self, pieces: Iterable[Piece]) -> Iterator[tuple[Group, Piece]]:

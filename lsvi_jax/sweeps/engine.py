@@ -1,9 +1,10 @@
 """Carry runs of one agent, on problems of one structure, forward a tile at a time."""
 
+import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ from lsvi_jax.primitives.precision import float64_scope
 from lsvi_jax.results.pieces import Piece, join
 from lsvi_jax.runs.interaction import Run
 from lsvi_jax.runs.loop import Named
+from lsvi_jax.sweeps.machine import local_devices
 from lsvi_jax.sweeps.program import SPLIT, WHOLE, Program
 from lsvi_jax.sweeps.resuming import resumed_state
 from lsvi_jax.sweeps.table import RunTable
@@ -29,6 +31,26 @@ class Group(NamedTuple):
     digest: str  # of their traced code
 
 
+class Spare:
+    """What tiles leave on the devices for the next ones. All the engines of a sweep share one.
+
+    So a finished group keeps nothing there, and no more states exist than chunks are at work.
+    """
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self.states: list[tuple[Program, Named]] = []
+        self.shared: tuple[Hashable, Any] = None, None  # a group and problem, and their inputs
+
+    def state_for(self, program: Program | None) -> Named | None:
+        """Give up one state, and return it if that program made it."""
+        with contextlib.suppress(IndexError):
+            maker, state = self.states.pop()
+            return state if maker is program else None
+
+
 class Engine:
     """Several threads may use one at once. A piece's state is consumed, unless it is `saved`."""
 
@@ -39,14 +61,15 @@ class Engine:
         devices: Sequence[Any] | None = None,
         *,
         saved: bool = True,
+        spare: Spare | None = None,
     ) -> None:
         self.table, self._run = table, table.outline(group.agent, group.problem)
         self._measure = functools.cache(functools.partial(table.footprint, *group[:2]))
         tiling, self.size = group.tiling, self._measure()
-        self._devices = devices or jax.local_devices(backend=tiling.platform)[: tiling.devices]
+        self._devices = (devices or local_devices(tiling.platform))[: tiling.devices]
         self.program = Program(self._run, self.size, tiling, self._devices)
-        self._fitting, self._spare, self._saved = threading.Lock(), threading.local(), saved
-        self._shared: tuple[Any, Any] = None, None  # a problem, and its inputs on the devices
+        self._fitting, self._spare, self._saved = threading.Lock(), spare or Spare(), saved
+        self._group = group
 
     def compile(self) -> Program:
         """Return the program, with smaller tiles if it needs more memory than it may take."""
@@ -99,7 +122,8 @@ class Engine:
             return Piece(piece.runs, until, records, state=state)
         finals = program.finish(inputs, state, until) if self.size.loop.finals else {}
         if "state" not in table.keep:
-            self._spare.state, state = state, {}
+            self._spare.states.append((program, state))
+            state = {}
         return Piece(piece.runs, until, records, finals, state).on_host()
 
     def _inputs(self, runs: np.ndarray, *, placed: bool) -> Run:
@@ -113,16 +137,17 @@ class Engine:
         )
         inputs.stream[len(runs) :, 0] = PADDING
         problem = table.read(table.problem, runs[:1])[0] if tiling.shared else -1
-        if (shared := self._shared)[0] != problem:
+        if (shared := self._spare.shared)[0] != (owner := (self._group, problem)):
+            shared = self._spare.shared = None, None  # its memory is needed first
             common = inputs.env if tiling.shared else None, inputs.observer
-            shared = self._shared = problem, place(common, WHOLE)
+            shared = self._spare.shared = owner, place(common, WHOLE)
         own = None if tiling.shared else inputs.env, inputs.agent, inputs.stream
         env, agent, stream = place(own, SPLIT) if placed else own
         return Run(shared[1][0] if tiling.shared else env, agent, stream, shared[1][1])
 
     def _blank(self) -> Named:
         """Return memory for a tile's state: that of the last one, as fresh pages are slow."""
-        if (spare := vars(self._spare).pop("state", None)) is not None:
+        if (spare := self._spare.state_for(self.program)) is not None:
             return spare
         zeros = {name: np.zeros(x.shape, x.dtype) for name, x in self.program.state.items()}
         return self.program.place(zeros, SPLIT, may_alias=False)
@@ -135,5 +160,6 @@ class Engine:
         def shapes_at(episodes: int) -> Named:
             return self._measure(episodes).loop.state
 
+        self._spare.state_for(None)  # gives way to this one
         state = resumed_state(self.table, piece, self.program.state, first, shapes_at)
         return self.program.place(state, SPLIT, may_alias=not self._saved)

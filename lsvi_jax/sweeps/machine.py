@@ -11,6 +11,8 @@ import joblib
 import proclimits
 import psutil
 
+_SMALL_CARD = 2**32  # bytes that nearly every GPU has
+
 
 class Machine(NamedTuple):
     backend: str
@@ -30,20 +32,41 @@ class Machine(NamedTuple):
             # XLA keeps a loop on one core, so each core is given its own chunk.
             threads = max(1, (cores or joblib.cpu_count()) // len(devices))
             return cls("cpu", len(devices), threads, min(host, threads * 2**31))
-        # Some allocators report nothing. Nearly every GPU has 4 GiB.
-        limit = min((device.memory_stats() or {}).get("bytes_limit", 2**32) for device in devices)
-        return cls.accelerator(devices[0].platform, len(devices), limit)
+        cards = cls.accelerator(devices[0].platform, len(devices), min(map(_free_on, devices)))
+        return cards._replace(memory=min(cards.memory, host))  # states and records pass through it
 
     @classmethod
-    def accelerator(cls, backend: str, devices: int, limit: int) -> "Machine":
+    def single(cls, backend: str) -> "Machine":
+        """Describe one device with one thread, for runs that stay there."""
+        if backend == "cpu":
+            return cls.local(1, device=backend)._replace(devices=1)
+        free = _SMALL_CARD
+        with contextlib.suppress(ValueError):  # a program may be made for a GPU that is not here
+            free = min(map(_free_on, local_devices(backend)))
+        return cls.accelerator(backend, 1, free)._replace(threads=1)
+
+    @classmethod
+    def accelerator(cls, backend: str, devices: int, free: int) -> "Machine":
         # One thread's chunk runs while the other's records travel to the host.
-        return cls(backend, devices, 2, limit * devices * 3 // 4)
+        return cls(backend, devices, 2, free * devices * 3 // 4)
+
+
+def _free_on(card: Any) -> int:
+    stats = card.memory_stats() or {}
+    limit = stats.get("bytes_limit")  # an allocator without a limit reports 0, or nothing
+    return max(0, limit - stats.get("bytes_in_use", 0)) if limit else _SMALL_CARD
 
 
 def local_devices(device: str | None = None) -> list[Any]:
-    """Return this process's devices of a kind: by default JAX's own choice, if that has float64."""
+    """Return this process's devices of a kind: by default JAX's own choice, if that has float64.
+
+    Inside `jax.default_device` that is the one device named, or all of the kind named.
+    """
+    chosen = jax.config.jax_default_device  # pyright: ignore[reportAttributeAccessIssue]
+    device, chosen = (device or chosen, None) if isinstance(chosen, str) else (device, chosen)
     try:
-        devices = jax.local_devices(backend=device)
+        named = chosen is not None and device in (None, chosen.platform)
+        devices: list[Any] = [chosen] if named else jax.local_devices(backend=device)
     except RuntimeError as error:
         remedy = '. Install the cuda extra: pip install ".[cuda]"' * (device == "gpu")
         raise ValueError(f"JAX has no {device or 'device'} to run on ({error}){remedy}") from error

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -256,6 +257,18 @@ def _stretches(model: Any) -> dict[str, list[Any]]:
     return {"at": list(at), "optimal_values": [float(optimum(x)) for x in models]}
 
 
+def _length(axis: Any) -> int:
+    return 1 if isinstance(axis, str) else operator.length_hint(axis, 1)
+
+
+def _limit_runs(runs: int) -> None:
+    if runs > MAX_RUNS:
+        raise ValueError(
+            f"the output of {runs:,} runs cannot fit in memory: a sweep is limited to "
+            f"{MAX_RUNS:,}. Use fewer seeds or a smaller grid"
+        )
+
+
 def make_request(
     env: Any,
     agent: Any,
@@ -270,7 +283,11 @@ def make_request(
     seeds = seeds_of("seeds", seeds)
     if not isinstance(grid := {} if grid is None else grid, Mapping):
         raise TypeError(f"grid must map field names to values, not {grid!r:.60}")
-    parameters = problem_axes(env, grid, agent.values() if isinstance(agent, Mapping) else [agent])
+    given = list(agent.values()) if isinstance(agent, Mapping) else [agent]
+    count = seeds if isinstance(seeds, int) else len(seeds)
+    # Before any model is made, and again once the instances can be counted.
+    _limit_runs(math.prod(map(_length, (given, *grid.values()))) * count)
+    parameters = problem_axes(env, grid, given)
     problems, family = _problems_over(env, parameters)
     models: Any = problems.members
     agents, keep = _agents_of(agent, models), _keep_of(keep, problems)
@@ -306,11 +323,7 @@ def make_request(
         stacked=problems.rows,
         steps_per_episode=models[0]._steps_per_round,
     )
-    if config.runs > MAX_RUNS:
-        raise ValueError(
-            f"the output of {config.runs:,} runs cannot fit in memory: a sweep is limited to "
-            f"{MAX_RUNS:,}. Use fewer seeds or a smaller grid"
-        )
+    _limit_runs(config.runs)
     for model in models:
         model._check_seeds(seeds)
     return Request(_table(config, problems, agents, axes, observer), config)

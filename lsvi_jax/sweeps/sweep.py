@@ -18,6 +18,7 @@ from tqdm import tqdm
 
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import whole_number
+from lsvi_jax.primitives.pytrees import nbytes
 from lsvi_jax.progress import own_or_shared_bar
 from lsvi_jax.results.config import Config
 from lsvi_jax.results.dataset import Collector, open_netcdf
@@ -138,7 +139,8 @@ def compiling_ahead(requests: Sequence[Request], resources: Resources) -> Iterat
     """Compile the programs of sweeps that are to come, on every core, while the body runs."""
 
     def compile_one(request: Request) -> None:
-        driver = Driver(request.table, resources)
+        with jax.default_device(chosen):  # which JAX keeps for each thread
+            driver = Driver(request.table, resources)
         assert isinstance(driver.workers, Threads)
         for group in driver.groups:
             driver.workers.engine(group).compile()
@@ -146,6 +148,7 @@ def compiling_ahead(requests: Sequence[Request], resources: Resources) -> Iterat
     if resources.client is not None or jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
         yield
         return
+    chosen = jax.config.jax_default_device  # pyright: ignore[reportAttributeAccessIssue]
     pool = compiling_pool(resources.max_memory or Machine.local(device=resources.device).memory)
     try:
         for request in requests:  # a mistake is raised when its own sweep comes
@@ -190,13 +193,19 @@ def shard_of(shard: Any) -> tuple[int, int]:
 
 
 def _require_room(request: Request, directory: Directory | None) -> None:
-    config, size = request.config, request.table.footprint(0, 0)
-    needed = config.runs * size.output(config.records)
+    config, loops = request.config, [x.loop for row in request.traces().values() for x in row]
+    # Every run has room for each array that any run gives.
+    records = {k: x for loop in loops for k, x in (loop.of_state | loop.of_episode).items()}
+    finals = {k: x for loop in loops for k, x in loop.finals.items()}
+    needed = config.runs * (config.records * nbytes(records) + nbytes(finals))
     if directory is None:
         room, place, remedy = free_memory() * 3 // 4, "memory", "Pass out= to use the disk"
     else:
         # The pieces are kept beside the joined file.
-        needed = 2 * needed + config.runs * size.state * ("state" in config.keep)
+        alike = request.table.problems.alike
+        counts = [int(row[group].sum()) for row in request.table.counts() for group in alike]
+        states = sum(n * nbytes(loop.state) for n, loop in zip(counts, loops, strict=True))
+        needed = 2 * needed + states * ("state" in config.keep)
         path = directory.path.absolute()
         room = shutil.disk_usage(next(filter(Path.exists, (path, *path.parents)))).free
         stored = (*directory.pieces.glob("*.npz"), *path.glob("results.nc"))

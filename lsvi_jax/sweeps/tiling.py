@@ -37,6 +37,8 @@ class Job:
     records: int
     stacked: bool = False  # whether the problems are stacked already
     tailored: bool = False  # whether its program is its own anyway
+    saved: bool = False  # whether its states are kept for checkpoints
+    remedy: str = "Raise max_memory, or record or keep less"  # if a run does not fit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,16 +164,17 @@ def choose_tiling(
     stops = 1 << max(0, (2**13 // size.record).bit_length() - 1)
     if layout in ("wide", EAGER):
         stops = min(stops, _power_of_two_above(job.records))
-    # On a CPU a state exists as a call's input, its working copy, its output and the last
-    # checkpoint. This is a first guess: the engine asks the compiled program.
-    copies = 4 * size.state + 3 * size.plan if on_cpu else size.state
+    # A checkpoint stays on the device until the next has taken its place. On a CPU a call also
+    # works on a copy. This is a first guess: the engine asks the compiled program.
+    checkpoints = 2 * size.state * job.saved
+    copies = 4 * size.state + 3 * size.plan if on_cpu else size.state + checkpoints
     working = copies + 2 * stops * size.record + 2 * size.env * (not shared)
-    need = working + 3 * size.output(job.records) * on_cpu
+    need = working + 3 * size.output(job.records)
     fixed = 2 * (size.env * shared + nbytes(job.run.observer))
     if budget < need + fixed:
         raise ValueError(
             f"one run needs about {need + fixed:,} bytes of memory and the budget is {budget:,}. "
-            "Raise max_memory, or record or keep less"
+            f"{job.remedy}"
         )
     devices = 1 if layout == EAGER else min(machine.devices, budget // (need + fixed))
     threads = 1 if layout == EAGER else min(machine.threads, budget // (devices * (need + fixed)))
@@ -197,5 +200,5 @@ def choose_tiling(
     chunk = tile * devices * max(1, min(tiles, room // tile, count // (8 * threads * tile)))
     if layout == "serial":
         chunk = min(chunk, -(-count // threads))
-    sizes = tile, devices, stops, threads, chunk, memory
+    sizes = tile, devices, stops, threads, chunk, memory - tile * checkpoints
     return Tiling(layout, machine.backend, shared, *sizes, seconds / devices)

@@ -16,9 +16,9 @@ import joblib
 from lsvi_jax.primitives.digest import TRACER
 from lsvi_jax.primitives.memo import Memo
 from lsvi_jax.results.pieces import Piece
-from lsvi_jax.sweeps.engine import Engine, Group
+from lsvi_jax.sweeps.engine import Engine, Group, Spare
 from lsvi_jax.sweeps.identity import library_versions
-from lsvi_jax.sweeps.machine import Machine
+from lsvi_jax.sweeps.machine import Machine, local_devices
 from lsvi_jax.sweeps.table import RunTable
 from lsvi_jax.sweeps.tiling import Tiling
 
@@ -53,7 +53,7 @@ class _Held:
 
     def __init__(self, table: RunTable | bytes, threads: int, tracer: str) -> None:
         self._given, self.whole = (table, threads, tracer), isinstance(table, bytes)
-        self.pool = concurrent.futures.ThreadPoolExecutor(threads)
+        self.pool, self.spare = concurrent.futures.ThreadPoolExecutor(threads), Spare()
         self.comparable, self.engines = tracer == TRACER, Memo[Engine](2**20)
 
     @functools.cached_property
@@ -68,7 +68,7 @@ class _Held:
 
 
 def _remote(held: _Held, group: Group, piece: Piece, until: int) -> tuple[Piece, float]:
-    engine = held.engines.get(group, lambda: Engine(held.table, group))
+    engine = held.engines.get(group, lambda: Engine(held.table, group, spare=held.spare))
     # Code that came whole is the right code, although a constant may have rounded differently here.
     if held.comparable and not held.whole and engine.size.digest != group.digest:
         raise StaleCodeError
@@ -104,8 +104,9 @@ class Threads:
     task_seconds = 0.5  # short enough for a lively progress bar and a prompt Ctrl-C
 
     def __init__(self, table: RunTable, device: str | None, saved: bool) -> None:
-        self.machine = Machine.local(device=device)
-        self.engine = functools.cache(functools.partial(Engine, table, saved=saved))
+        self.machine, self._spare = Machine.local(device=device), Spare()
+        options = {"devices": local_devices(device), "saved": saved, "spare": self._spare}
+        self.engine = functools.cache(functools.partial(Engine, table, **options))
         self._pools = [concurrent.futures.ThreadPoolExecutor(self.machine.threads)]
 
     def compile(self, groups: Sequence[Group], budget: int) -> list[Any]:
@@ -129,6 +130,7 @@ class Threads:
     def close(self, futures: Collection[Any]) -> None:
         for pool in reversed(self._pools):
             pool.shutdown(cancel_futures=True)
+        self._spare.clear()
 
 
 class Cluster:
