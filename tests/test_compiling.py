@@ -261,7 +261,6 @@ TO_LOAD = [
     (xla_client, "get_topology_for_devices"),
     (xla_client, "DeviceList"),
     (xla_client, "batched_device_put"),
-    (jax.core, "ShapedArray"),
     (_jax, "ExecuteResults"),
     (_jax.DeviceTopology, "fingerprint"),
     (_jax.Client, "platform_version"),

@@ -16,13 +16,15 @@ import psutil
 import pytest
 import xarray as xr
 from proclimits import _cgroup
-from support import DENSE, sweep
+from support import DENSE, laid_out, sweep
 
 import lsvi_jax as lj
 from lsvi_jax.results import dataset, directory
+from lsvi_jax.sweeps import machine
+from lsvi_jax.sweeps.driver import lay_out
 from lsvi_jax.sweeps.machine import Machine, free_memory
 
-MIB = 2**20
+MIB, GIB = 2**20, 2**30
 
 
 def run(out=None, **changes):
@@ -70,11 +72,44 @@ def test_a_job_s_limit_bounds_the_budget_and_the_output(job):
         run(episodes=1000, seeds=1000)
 
 
-@pytest.mark.parametrize("stats", [None, {}])
-def test_a_gpu_that_reports_no_memory(monkeypatch, stats):
-    device = SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
-    monkeypatch.setattr(jax, "local_devices", lambda backend: [device])
-    assert Machine.local() == Machine("gpu", 1, 2, 3 * 2**30)
+@pytest.fixture
+def card(monkeypatch):
+    """Stand in for a GPU that reports `stats`, on a host with so many GiB free."""
+
+    def install(stats, host=1000):
+        device = SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
+        monkeypatch.setattr(jax, "local_devices", lambda backend: [device])
+        monkeypatch.setattr(machine, "free_memory", lambda: host * GIB)
+
+    return install
+
+
+@pytest.mark.parametrize("stats", [None, {}, {"bytes_limit": 0, "bytes_in_use": 5}])
+def test_a_gpu_that_reports_no_memory(card, stats):
+    card(stats)
+    assert Machine.local() == Machine("gpu", 1, 2, 3 * GIB)
+
+
+@pytest.mark.parametrize(("host", "budget"), [(1000, 7.5), (4, 1)])
+def test_a_gpu_s_budget_is_what_is_free_on_the_card_and_the_host(card, host, budget):
+    card({"bytes_limit": 60 * GIB, "bytes_in_use": 50 * GIB}, host)
+    assert Machine.local().memory == budget * GIB
+
+
+def test_a_gpu_s_tiles_leave_room_for_their_checkpoints(card):
+    card({"bytes_limit": GIB // 16})
+    table, gpu = laid_out(DENSE, lj.LSVIUCB(), 30, 10**6)[0], Machine.local()
+    tiling = lay_out(table, gpu, None, gpu.memory, saved=True)[0][0].tiling
+    states = tiling.tile * table.footprint(0, 0).state
+    assert states < tiling.memory <= gpu.memory / tiling.threads - 2 * states
+
+
+def test_run_asks_the_card_for_its_memory_and_names_a_remedy_that_it_has(card):
+    card({"bytes_limit": 60 * GIB, "bytes_in_use": 60 * GIB - 400})
+    traced = jax.jit(lambda: lj.run(DENSE, lj.LSVIUCB(), jax.random.key(0), episodes=30)).trace()
+    with pytest.raises(ValueError, match=r"budget is 300\. Record less") as refusal:
+        traced.lower(lowering_platforms=("cuda",))
+    assert "max_memory" not in str(refusal.value)
 
 
 def test_a_device_without_float64_leaves_the_runs_to_the_cpu(monkeypatch):

@@ -126,16 +126,71 @@ def test_a_repeated_call_compiles_nothing(compilations):
         (lambda key: run(STACK, AGENT, key), "jax.vmap"),
         (lambda key: run(DENSE, AGENT, 0), "must be a random key"),
         (lambda key: run(DENSE, AGENT, keys(2)), "Use vmap"),
-        (
-            lambda key: jax.grad(lambda a: run(DENSE, a, key)["regret"][-1])(AGENT),
-            "expected_regret",
-        ),
+        (lambda key: run(DENSE, AGENT, key, episodes=2**31 - 1), "Record less, with record_at"),
+        (lambda key: run(DENSE, AGENT, key, record_at=range(1, 10**9)), "record_at is limited"),
         (lambda key: jax.jit(lambda m: sweep(m, AGENT, episodes=1, seeds=1))(DENSE), "lj.run"),
     ],
 )
 def test_a_misuse_names_its_remedy(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(jax.random.key(0))
+
+
+class Counter(lj.Interaction):
+    stride: int = 1
+    pay: float = 1.0
+
+    def init(self, agent, key, *, episodes):
+        return jnp.int64(0)
+
+    def step(self, agent, count, key):
+        return count + self.stride, {"regret": self.pay}
+
+    def report(self, agent, count):
+        return {"count": count}
+
+
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize(
+    "made",
+    [
+        lambda x: (DENSE, AGENT.replace(bonus_scale=x)),
+        lambda x: (DENSE.with_rewards(x * DENSE.rewards), AGENT),
+        lambda x: (Counter(pay=x), AGENT),
+    ],
+    ids=["an agent's field", "rewards", "an interaction's field"],
+)
+def test_a_derivative_is_refused_and_never_silently_zero(made, x64):
+    def regret(x):
+        return run(*made(x), jax.random.key(0))["regret"][-1]
+
+    with jax.enable_x64(x64):
+        for function in (regret, jax.jit(regret)):
+            with pytest.raises(TypeError, match="expected_regret"):
+                jax.grad(function)(1.0)
+        jax.eval_shape(jax.grad(lambda x: x * regret(jax.lax.stop_gradient(x))), 1.0)
+
+
+def test_a_whole_number_is_exact_or_refused():
+    def count(stride):
+        return np.array(lj.run(Counter(stride), AGENT, jax.random.key(0), episodes=2)["count"])
+
+    with pytest.raises(Exception, match="'count' has a whole number that int32 cannot hold"):
+        count(2**30)
+    assert count(2**30 - 1).tolist() == [2**30 - 1, 2**31 - 2]
+    with jax.enable_x64():
+        assert count(2**40 + 1).tolist() == [2**40 + 1, 2**41 + 2]
+
+
+@pytest.mark.slow
+def test_an_export_for_two_platforms_and_for_any_number_of_runs():
+    regrets = jax.jit(jax.vmap(lambda key: run(DENSE, AGENT, key)["regret"]))
+    exported = jax.export.export(regrets, platforms=("cuda", "cpu"))(keys(2))
+    close(exported.call(keys(2)), sweep(DENSE, AGENT, episodes=EPISODES, seeds=2)["regret"])
+    with pytest.raises(TypeError, match="fixed number of runs"):
+        jax.export.export(regrets)(
+            jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), keys(1).dtype)
+        )
 
 
 @pytest.mark.parametrize("seeds", [1, 20])

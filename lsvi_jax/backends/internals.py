@@ -1,16 +1,16 @@
 """Every name of JAX's that a release may move. This module imports nothing of ours.
 
-Each is looked up when it is used, so a missing one breaks only its callers. The `plain` layout
-needs `is_tracer`, `eval_context` and `eval_jaxpr`; the rest serve the tuned layouts.
+Each is looked up when it is used, so a missing one reaches only its callers. docs/architecture.md
+says how they do without it.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+import importlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.core
 import numpy as np
 
 _ELEMENTWISE = """abs add add_any and atan2 ceil clamp clz convert_element_type copy cos div eq erf
@@ -31,21 +31,108 @@ CACHE_NOT_HIT = (
     "/jax/compilation_cache/compile_requests_use_cache",
     "/jax/compilation_cache/cache_misses",
 )
+_NO_MESH = jax.sharding.AbstractMesh((), ())
+
+
+@functools.cache
+def _core(name: str) -> Any:
+    # Importing `jax.extend` lengthens jit's key, as a user context does.
+    for home in ("jax._src.core", "jax.core", "jax.extend.core"):
+        with contextlib.suppress(ImportError, AttributeError):
+            return getattr(importlib.import_module(home), name)
+    raise ImportError(f"JAX {jax.__version__} has no {name}. Install an earlier version")
 
 
 def is_tracer(value: Any) -> bool:
     """Say whether `value` stands for an array under jit, vmap or grad."""
-    return isinstance(value, jax.core.Tracer)
+    return isinstance(value, _core("Tracer"))
 
 
-def eval_context() -> AbstractContextManager[None]:
+def eval_context() -> contextlib.AbstractContextManager[None]:
     """Compute with concrete values, even inside a caller's jit."""
-    return jax.core.eval_context()
+    return _core("eval_context")()
+
+
+@contextlib.contextmanager
+def on_one_device() -> Iterator[None]:
+    """Leave the caller's mesh as well."""
+    with eval_context(), jax.sharding.use_abstract_mesh(_NO_MESH):
+        yield
+
+
+def varies_over(aval: Any) -> frozenset[str]:
+    """Return the axes of a `shard_map` along which the devices hold different values."""
+    return getattr(getattr(aval, "manual_axis_type", None), "varying", frozenset())
+
+
+@functools.cache
+def _retyping() -> Any:
+    from jax.interpreters import ad, batching, mlir
+
+    def typed(x: Any, axes: frozenset[str]) -> Any:
+        sharding = x.sharding.update(mesh=mesh_of([x]))  # a constant's type names none
+        return x.update(
+            sharding=sharding, manual_axis_type=jax.sharding.ManualAxisType(varying=axes)
+        )
+
+    operation = _core("Primitive")("with_varying")
+    operation.def_abstract_eval(typed)
+    mlir.register_lowering(operation, lambda context, x, axes: [x])
+    batching.defvectorized(operation)
+    ad.deflinear2(operation, lambda slope, x, axes: [with_varying(slope, varies_over(x.aval))])
+    return operation
+
+
+def with_varying(x: Any, axes: frozenset[str]) -> Any:
+    """Change only what the type of `x` says of those axes. No device learns of another's value."""
+    return x if varies_over(jax.typeof(x)) == axes else _retyping().bind(x, axes=axes)
+
+
+def mesh_of(avals: Sequence[Any]) -> Any:
+    """Return the mesh in force or else, if there is one, that which some arrays lie on."""
+    meshes = jax.sharding.get_abstract_mesh(), *(x.sharding.mesh for x in avals)
+    return next((mesh for mesh in meshes if not mesh.empty), _NO_MESH)
+
+
+class _Setting:
+    """A user context, kept beside the meshes in a part of jit's key that JAX never reads."""
+
+    def __init__(self, slot: Any, default: Hashable) -> None:
+        self._slot, self._default = slot, default
+
+    def _is_mine(self, entry: Any) -> bool:
+        return isinstance(entry, tuple) and entry[0] is self
+
+    @property
+    def value(self) -> Any:
+        return next((x[1] for x in self._slot.value if self._is_mine(x)), self._default)
+
+    @contextlib.contextmanager
+    def __call__(self, value: Hashable) -> Iterator[None]:
+        entries = {x for x in self._slot.value if not self._is_mine(x)}
+        entries |= set() if value == self._default else {(self, value)}
+        before = self._slot.swap_local(frozenset(entries) or ())
+        try:
+            yield
+        finally:
+            self._slot.set_local(before)
+
+
+def user_context(default: Hashable = None) -> Any:
+    """Do as `jax.make_user_context`, which lengthens jit's key, so that all code compiles again."""
+    with contextlib.suppress(Exception):
+        from jax._src.config import mesh_context_manager, trace_context
+
+        setting, before = _Setting(mesh_context_manager, default), trace_context()
+        with setting(object()):
+            if trace_context() != before:
+                return setting
+    return jax.make_user_context(default)
 
 
 def eval_jaxpr(jaxpr: Any, consts: Sequence[Any], *leaves: Any) -> list[Any]:
     """Run traced code."""
-    return jax.core.eval_jaxpr(jaxpr, consts, *leaves)
+    return _core("eval_jaxpr")(jaxpr, consts, *leaves)
 
 
 def bind(eqn: Any, *inputs: Any) -> Any:
@@ -92,12 +179,47 @@ def make_jaxpr(function: Callable[..., Any], arguments: Any) -> tuple[Any, Any]:
     return jax.make_jaxpr(lambda *x: function(*structure.unflatten(x)), return_shape=True)(*leaves)
 
 
+def off_mesh(code: Any) -> Any:
+    """Return traced code, or a parameter of it, as it would be if traced on one device."""
+    if isinstance(code, jax.NamedSharding):
+        return None
+    if type(code) is tuple:
+        return tuple(map(off_mesh, code))
+    if not hasattr(code, "eqns"):
+        return code
+    if getattr(code, "jaxpr", code) is not code:
+        return code.replace(jaxpr=off_mesh(code.jaxpr))
+    known, eqns = {}, []
+
+    def plain(var: Any) -> Any:
+        aval = _core("ShapedArray")(var.aval.shape, var.aval.dtype, var.aval.weak_type)
+        if is_literal(var):
+            return type(var)(var.val, aval)
+        return known.setdefault(var, type(var)(aval))
+
+    def ends(owner: Any, *names: str) -> dict[str, list[Any]]:
+        return {name: list(map(plain, getattr(owner, name))) for name in names}
+
+    with on_one_device():
+        settings = _core("JaxprEqnContext")()
+    for eqn in code.eqns:
+        if eqn.primitive.name in ("pvary", "reshard", "sharding_constraint"):
+            known[eqn.outvars[0]] = plain(eqn.invars[0])
+        else:
+            params = {name: off_mesh(x) for name, x in eqn.params.items()}
+            eqns.append(eqn.replace(params=params, ctx=settings, **ends(eqn, "invars", "outvars")))
+    kept = {"consts": code.consts} if hasattr(code, "consts") else {}
+    return code.replace(eqns=eqns, **ends(code, "constvars", "invars", "outvars"), **kept)
+
+
 def traced(function: Callable[..., Any], arguments: Any) -> Traced:
     """Trace `function(*arguments)`, and drop whatever its result does not need."""
-    from jax.interpreters.partial_eval import dce_jaxpr
-
     closed, shapes = make_jaxpr(function, arguments)
-    jaxpr, _ = dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars), instantiate=True)
+    jaxpr = closed.jaxpr
+    with contextlib.suppress(ImportError):  # XLA would drop it too, but later
+        from jax.interpreters.partial_eval import dce_jaxpr
+
+        jaxpr, _ = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
     read = {id(var) for eqn in jaxpr.eqns for var in eqn.invars} | set(map(id, jaxpr.outvars))
     reads = [id(var) in read for var in jaxpr.invars]
     return Traced(jaxpr, list(closed.consts), jax.tree.structure(shapes), reads)
@@ -144,7 +266,7 @@ def deserialized(code: bytes, constants: Sequence[Any], device: Any) -> Callable
         leading = jax.device_put(list(constants), device)
 
     sharding = jax.sharding.make_single_device_sharding(device)
-    shaped = functools.cache(jax.core.ShapedArray)
+    shaped = functools.cache(_core("ShapedArray"))
 
     def placed(x: Any) -> Any:  # `jax.device_put` takes ten times as long
         if isinstance(x, jax.Array):
@@ -160,30 +282,70 @@ def deserialized(code: bytes, constants: Sequence[Any], device: Any) -> Callable
     return call
 
 
-def primitive(name: str, **rules: Callable[..., Any]) -> Any:
-    """Return a new operation with several results, from its rules.
+def _as_int64(value: Any) -> Any:
+    from jaxlib.mlir import ir
+    from jaxlib.mlir.dialects import stablehlo
 
-    `eager` runs it on concrete arrays, `shapes` gives those of its results, `batched` and `jvp`
-    answer vmap and grad, and `lowered` writes it out in JAX for a `platform`.
+    return stablehlo.convert(ir.RankedTensorType.get((), ir.IntegerType.get_signless(64)), value)
+
+
+def primitive(name: str, **rules: Callable[..., Any]) -> Callable[..., list[Any]]:
+    """Return a new operation with several results, from its rules. It has no derivative.
+
+    `eager` runs it on concrete arrays, `shapes` gives those of its results, and `batched` answers
+    vmap. `split` shares it among the devices of a `mesh`, and `lowered` writes out one device's
+    share in JAX for a `platform`, as if there were no other.
     """
-    from jax.extend.core import Primitive
-    from jax.interpreters import ad, batching, mlir
+    from jax.interpreters import batching, mlir
+
+    shaped = _core("ShapedArray")
 
     def abstract(*inputs: Any, **parameters: Any) -> list[Any]:
-        found = rules["shapes"](*inputs, **parameters)
-        return [jax.core.ShapedArray(x.shape, x.dtype) for x in found]
+        varying = jax.sharding.ManualAxisType(varying=frozenset().union(*map(varies_over, inputs)))
+        return [
+            shaped(x.shape, x.dtype, sharding=x.sharding, manual_axis_type=varying)
+            for x in rules["shapes"](*inputs, **parameters)
+        ]
 
-    def lowering(context: Any, *inputs: Any, **parameters: Any) -> Any:
-        platform = "cpu" if context.module_context.platforms[0] == "cpu" else "gpu"
-        function = functools.partial(rules["lowered"], platform=platform, **parameters)
-        with jax.enable_x64(True), jax.threefry_partitionable(True):
+    def lowering(platform: str, context: Any, *inputs: Any, **parameters: Any) -> Any:
+        # Exported code hands its platform and symbolic sizes to each function, as default integers.
+        sizes = list(map(_as_int64, context.dim_var_values))
+        mesh, context = mesh_of(context.avals_in), context.replace(dim_var_values=sizes)
+        # With jit's `in_shardings` alone, no array's type tells of the devices.
+        if mesh.empty and (n := getattr(context.module_context.axis_context, "num_devices", 1)) > 1:
+            mesh = jax.sharding.AbstractMesh((n,), ("runs",), (jax.sharding.AxisType.Auto,))
+        if not mesh.empty and not mesh.are_all_axes_manual:
+            function = functools.partial(rules["split"], mesh=mesh, **parameters)
+        else:
+            function = functools.partial(rules["lowered"], platform=platform, **parameters)
+            avals = [shaped(x.shape, x.dtype, x.weak_type) for x in context.avals_in]
+            mesh, context = _NO_MESH, context.replace(avals_in=avals)
+        with (
+            jax.enable_x64(True),
+            jax.threefry_partitionable(True),
+            jax.sharding.use_abstract_mesh(mesh),
+        ):
             return mlir.lower_fun(function, multiple_results=True)(context, *inputs)
 
-    operation = Primitive(name)
+    operation = _core("Primitive")(name)
     operation.multiple_results = True
     operation.def_impl(rules["eager"])
     operation.def_abstract_eval(abstract)
-    mlir.register_lowering(operation, lowering)
+    mlir.register_lowering(operation, functools.partial(lowering, "cpu"), platform="cpu")
+    mlir.register_lowering(operation, functools.partial(lowering, "gpu"))
     batching.primitive_batchers[operation] = rules["batched"]
-    ad.primitive_jvps[operation] = rules["jvp"]
-    return operation
+    return operation.bind
+
+
+def try_primitive() -> None:
+    """Raise now whatever `primitive` would meet later, in a caller's vmap or compilation."""
+    same = primitive(
+        "same",
+        eager=lambda x: [x],
+        shapes=lambda x: [x],
+        batched=lambda inputs, axes: (same(*inputs), axes),
+        split=lambda x, mesh: [x],
+        lowered=lambda x, platform: [x],
+    )
+    with on_one_device():
+        jax.jit(jax.vmap(same)).lower(np.zeros(1, np.int32))

@@ -40,11 +40,15 @@ def build(
         return finish(tuned.over_runs(function, layout, shared, platform), tuned.options(platform))
     except Exception as error:
         built = finish(plain.vmapped(function, shared), {})
-        cause = str(error).strip().partition("\n")[0]
-        warnings.warn(
-            f"the layout {layout!r} does not work here ({type(error).__name__}: {cause:.200}), so "
-            "the slower 'plain' one is used. The results are right. Please report this",
-            SlowLayoutWarning,
-            stacklevel=2,
-        )
+        warn_of_plain(repr(layout), error)
         return built
+
+
+def warn_of_plain(layout: str, error: Exception) -> None:
+    cause = str(error).strip().partition("\n")[0]
+    warnings.warn(
+        f"the layout {layout} does not work here ({type(error).__name__}: {cause:.200}), so "
+        "the slower 'plain' one is used. The results are right. Please report this",
+        SlowLayoutWarning,
+        stacklevel=3,
+    )

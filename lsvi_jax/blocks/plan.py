@@ -24,6 +24,7 @@ from lsvi_jax.kernels.sampling import draw
 from lsvi_jax.kernels.ties import RELATIVE
 from lsvi_jax.primitives.digest import Program
 from lsvi_jax.primitives.indexing import take
+from lsvi_jax.primitives.meshes import on_any_mesh
 from lsvi_jax.primitives.precision import in_float64, is_packed, narrowed, unpacked
 from lsvi_jax.primitives.pytrees import pytree, static
 from lsvi_jax.task import Task, View
@@ -277,6 +278,7 @@ class Closure:
         program, captured = Program.of(function, *examples)
         return cls([jnp.asarray(x) for x in captured], program)
 
+    @on_any_mesh
     def __call__(self, *arguments: Any) -> Any:
         if is_packed(self.captured):  # by an agent that is called with float64 off
             return _call_in_float64(self, *arguments)

@@ -15,6 +15,7 @@ from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.models.values import is_plan, policy_table, require_finite, settled_plan
 from lsvi_jax.primitives.editions import edition_of
 from lsvi_jax.primitives.indexing import take
+from lsvi_jax.primitives.meshes import on_any_mesh
 from lsvi_jax.primitives.precision import is_traced, unshared
 from lsvi_jax.task import Trajectory
 
@@ -38,10 +39,15 @@ def play(
                 "a simulator's states cannot be listed, so its policy must be an agent's plan for "
                 "it, or lj.Plan.from_function(env.task, q)"
             )
-        model, valid = env._prepared, True
-        require_single(model, "play")
-    else:
-        require_single(require_finite(env), "play")
+        env = env._prepared
+    require_single(env if isinstance(env, Simulator) else require_finite(env), "play")
+    return _play(env, policy, key, start)
+
+
+@on_any_mesh
+def _play(env: LinearMDP | Simulator, policy: Any, key: PRNGKeyArray, start: Any) -> Trajectory:
+    model, valid = env, True
+    if isinstance(env, LinearMDP):
         model = env._outline._tables
         start, valid = (None, True) if start is None else _index("start", start, env.states)
     if is_plan(policy):
@@ -57,6 +63,7 @@ def _episode(model: Any, policy: Any, key: PRNGKeyArray, start: Any, valid: Any)
     return seen._replace(rewards=jnp.where(valid, seen.rewards, jnp.nan))
 
 
+@on_any_mesh
 def sample(
     mdp: LinearMDP, step: ArrayLike, state: ArrayLike, action: ArrayLike, key: PRNGKeyArray
 ) -> tuple[Array, Array]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
-from lsvi_jax.backends.internals import eval_context
+from lsvi_jax.backends.internals import on_one_device
 from lsvi_jax.models.loop import Actor, uniforms
 from lsvi_jax.primitives.editions import edition, this_call
 from lsvi_jax.primitives.indexing import take
@@ -108,7 +108,7 @@ def random_episodes(simulator: Any) -> Sample:
         jitted = jax.jit(lambda given: _episodes(recipe.code.recipe.simulator(given), task))
         return jitted.lower(parameters).compile({"xla_backend_optimization_level": 0})
 
-    with eval_context(), float64_scope(), edition(this_call.get()):
+    with on_one_device(), float64_scope(), edition(this_call.get()):
         return jax.device_get(_samplers.get(repr(recipe), compiled)(parameters))
 
 

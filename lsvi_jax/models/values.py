@@ -19,6 +19,7 @@ from lsvi_jax.models.parts import ROW_TOLERANCE, Parts, largest, on_step, scan, 
 from lsvi_jax.models.reading import read_array
 from lsvi_jax.models.switching import Switching
 from lsvi_jax.primitives.editions import edition_of
+from lsvi_jax.primitives.meshes import on_any_mesh
 from lsvi_jax.primitives.precision import is_traced, unshared
 from lsvi_jax.task import Task
 
@@ -40,6 +41,7 @@ def _number(value: Any) -> Any:
     return value if is_traced(value) or np.ndim(value) else float(value)
 
 
+@on_any_mesh
 def optimal_value(mdp: LinearMDP, *, discount: Any = None) -> Any:
     """Return V* under the start distribution: a float or, for a stack of models, an array.
 
@@ -58,6 +60,7 @@ def optimal_value(mdp: LinearMDP, *, discount: Any = None) -> Any:
     return _number((parts.initial * largest(q[..., 0, :, :])).sum(axis=-1))
 
 
+@on_any_mesh
 def optimal_gain(mdp: LinearMDP) -> Any:
     """Return the best mean reward per step in the long run, under the start distribution.
 
@@ -219,6 +222,7 @@ def _from_tables(method: Any, mdp: LinearMDP, plan: Any) -> Any:
         return jnp.where(plan.is_finite(), method(mdp._tables, plan.policy), jnp.nan).astype(float)
 
 
+@on_any_mesh
 def policy_value(mdp: LinearMDP, policy: Any, *, discount: Any = None) -> Any:
     """Return V^π under the start distribution.
 
@@ -254,6 +258,7 @@ def _value(parts: Parts, table: Any) -> Any:
     return (start * values).sum(axis=-1)
 
 
+@on_any_mesh
 def occupancy(mdp: LinearMDP, policy: Any) -> Any:
     """Return the chance that a policy meets each state and action at each step, [H,S,A].
 

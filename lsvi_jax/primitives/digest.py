@@ -15,7 +15,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from lsvi_jax.backends.internals import bind, eval_jaxpr, is_literal, is_tracer, make_jaxpr
+from lsvi_jax.backends.internals import (
+    bind,
+    eval_jaxpr,
+    is_literal,
+    is_tracer,
+    make_jaxpr,
+    mesh_of,
+    off_mesh,
+)
 from lsvi_jax.primitives.pytrees import by_path, is_key
 
 # Operations besides jit that only call a program, and the parameter that holds it.
@@ -61,6 +69,8 @@ class Program:
     def of(cls, function: Callable[..., Any], *arguments: Any) -> tuple["Program", list[Any]]:
         """Trace `function(*arguments)`. Return it, and the arrays that it captured."""
         closed, shapes = make_jaxpr(function, arguments)
+        if not mesh_of([var.aval for var in closed.jaxpr.constvars]).empty:
+            closed = off_mesh(closed)  # it may be run on another, or on none
         return cls(closed, shapes), list(closed.consts)
 
     def __call__(self, constants: Sequence[Any], *arguments: Any) -> Any:

@@ -8,9 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from lsvi_jax.backends.internals import user_context
+
 # JAX remembers the trace of a jitted function or a loop's body, although a global that it read may
 # have changed since. Within `edition(value)` it trusts only traces made under the same value.
-edition = jax.make_user_context()
+edition = user_context()
 # Stands for one call of `sweep`, `compare` or `tune`, during which the user's code does not change.
 this_call: ContextVar[object | None] = ContextVar("this_call", default=None)
 

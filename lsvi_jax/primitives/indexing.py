@@ -7,6 +7,7 @@ over the steps, needs no copy for each.
 import itertools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -55,6 +56,10 @@ def put(array: Array, value: Any, *index: Any) -> Array:
     """Return `array` with array[index] replaced, indexed as in `take`."""
     corner, sizes, _ = _window(array, index)
     block = jnp.asarray(value, array.dtype).reshape(sizes)
+    # Only one may lie on a mesh, if a user's code closes over an array from inside `jax.set_mesh`.
+    if len(meshes := {jax.typeof(x).sharding.mesh for x in (array, block)}) > 1:
+        whole = jax.NamedSharding(max(meshes, key=lambda mesh: mesh.size), jax.P())
+        array, block = jax.reshard((array, block), whole)
     return lax.dynamic_update_slice(array, block, corner, allow_negative_indices=False)
 
 

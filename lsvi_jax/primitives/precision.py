@@ -10,10 +10,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, UInt32
 
-from lsvi_jax.backends.internals import is_tracer
+from lsvi_jax.backends.internals import is_tracer, user_context
 from lsvi_jax.primitives.pytrees import pytree, static
 
-_inside = jax.make_user_context(False)  # which jit's cache sees
+_inside = user_context(False)  # which jit's cache sees
 
 
 @contextlib.contextmanager

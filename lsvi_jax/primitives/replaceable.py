@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, TypeVar
 
-import jax
+from lsvi_jax.backends.internals import user_context
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Forms = Mapping[Callable[..., Any], Callable[..., Any]]
 # Part of the key of jit's cache, so code traced with one layout's forms never serves another.
-_forms = jax.make_user_context(frozenset())
+_forms = user_context(frozenset())
 _as_dict = functools.cache(dict)
 
 

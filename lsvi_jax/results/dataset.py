@@ -18,7 +18,7 @@ import xarray as xr
 from xarray.backends import H5NetCDFStore
 
 from lsvi_jax.results.config import FORMAT_VERSION, Config, require_known_format
-from lsvi_jax.results.pieces import Piece
+from lsvi_jax.results.pieces import Piece, estimated_regret
 
 _TABLE = ("step", "state", "action")
 # The dimensions that follow a run's own. A simulator's states get numbered ones after these.
@@ -87,7 +87,7 @@ def _variables(config: Config, piece: Piece) -> dict[str, np.ndarray]:
     reward = variables["cumulative_reward"]
     if not config.exact_regret and config.optimal_values is not None:
         best = np.array(config.optimal_values)[config.model_of(piece.runs)]
-        variables["regret"] = best[:, None] * config.recorded - reward
+        variables["regret"] = estimated_regret(best, config.recorded, reward)
     return variables | {"failed": np.isnan(reward[:, -1])}
 
 

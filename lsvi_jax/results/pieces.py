@@ -62,6 +62,11 @@ def _widened(x: np.ndarray) -> np.ndarray:
     return x.astype(np.int8 if np.can_cast(x.dtype, np.int8) else np.float32)
 
 
+def estimated_regret(best: Any, episodes: np.ndarray, reward: Any) -> Any:
+    """Return the regret of runs on simulators, from each one's V* and its reward so far."""
+    return best[..., None] * episodes - reward
+
+
 def join(pieces: Sequence[Piece]) -> Piece:
     if len(pieces) == 1:
         return pieces[0]

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from lsvi_jax.backends.internals import on_one_device
 from lsvi_jax.blocks.protocol import overrides
 from lsvi_jax.models.recipes import Recipe
 from lsvi_jax.primitives.digest import digested, hashed
@@ -106,7 +107,12 @@ def _measured(run: Run, keep: frozenset[str], length: int, own: bool) -> Footpri
         return {name: hashed(*(next(results) for _ in x)) for name, x in found.items()}
 
     k, one_block = jax.ShapeDtypeStruct((), np.int32), False
-    with float64_scope(), jax.disable_jit(False), edition(object() if own else None):
+    with (
+        on_one_device(),
+        float64_scope(),
+        jax.disable_jit(False),
+        edition(object() if own else None),
+    ):
         try:
             one_block = _needs_one_block(run, length, k)
             digest, found = digested(one_round, run, k)

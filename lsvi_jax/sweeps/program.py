@@ -14,10 +14,19 @@ from lsvi_jax.primitives.control import when
 from lsvi_jax.primitives.precision import float64_scope
 from lsvi_jax.runs.footprint import Footprint
 from lsvi_jax.runs.interaction import Records, Run
-from lsvi_jax.runs.loop import Named
+from lsvi_jax.runs.loop import Loop, Named
 from lsvi_jax.sweeps.tiling import EAGER, Tiling
 
 SPLIT, WHOLE = PartitionSpec("runs"), PartitionSpec()
+
+
+def _over_runs(function: Function, tiling: Tiling) -> Function:
+    return (plain.in_python if tiling.layout == EAGER else plain.vmapped)(function, tiling.shared)
+
+
+def first_state(loop: Loop, tiling: Tiling, runs: Run) -> Named:
+    """Return the state of a tile of runs before their first round."""
+    return _over_runs(lambda run, *_: (loop.start(run), {}), tiling)(runs, {}, None)[0]
 
 
 class Program:
@@ -83,17 +92,13 @@ class Program:
 
     def _function(self, name: str, advance: Function | None) -> Function:
         """Return a function of a tile, given `advance` in some layout."""
-        loop, over = (
-            self.size.loop,
-            plain.in_python if self.tiling.layout == EAGER else plain.vmapped,
-        )
+        loop, tiling = self.size.loop, self.tiling
         if name == "finish":
-            return over(loop.finish, self.tiling.shared)
-        start = over(lambda run, *_: (loop.start(run), {}), self.tiling.shared)
+            return _over_runs(loop.finish, tiling)
 
         def start_and_advance(runs: Run, state: Named, common: Any) -> Any:
-            state = when(common[0], lambda _: start(runs, {}, None)[0], state)
-            return (advance or over(loop.advance, self.tiling.shared))(runs, state, common[1])
+            state = when(common[0], lambda _: first_state(loop, tiling, runs), state)
+            return (advance or _over_runs(loop.advance, tiling))(runs, state, common[1])
 
         return start_and_advance
 

@@ -1,7 +1,8 @@
 """`run`: one run as a pure function.
 
 It is a JAX primitive, so that it learns of every `vmap` around it before anything is laid out. The
-runs then go through the same loop, in the same tiles, as a sweep's would on one core.
+runs are shared among the caller's devices, and each device's go through the same loop, in the same
+tiles, as a sweep's would on one core.
 """
 
 import dataclasses
@@ -14,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import AbstractMesh
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from lsvi_jax.backends import internals, layouts, plain
@@ -22,17 +24,22 @@ from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import whole_number, whole_numbers
 from lsvi_jax.models.prepare import is_model, prepared
 from lsvi_jax.models.simulator import Simulator
-from lsvi_jax.primitives.precision import float64_scope, is_traced, packed, unpacked
+from lsvi_jax.primitives import meshes
+from lsvi_jax.primitives.precision import float64_scope, in_float64, is_traced, packed, unpacked
 from lsvi_jax.primitives.pytrees import is_key, signature, without_keys
+from lsvi_jax.results.pieces import estimated_regret
 from lsvi_jax.runs.episodes import is_episodic
 from lsvi_jax.runs.footprint import Footprint, footprint
 from lsvi_jax.runs.interaction import Records, Run
 from lsvi_jax.runs.observers import Episode, Observer
 from lsvi_jax.sweeps.driver import Resources
-from lsvi_jax.sweeps.machine import Machine, free_memory
+from lsvi_jax.sweeps.machine import Machine
 from lsvi_jax.sweeps.problems import Problem, as_interaction, check_agent, is_family, ready
+from lsvi_jax.sweeps.program import first_state
 from lsvi_jax.sweeps.request import observer_of
 from lsvi_jax.sweeps.tiling import EAGER, Job, choose_tiling
+
+_REMEDY = "Record less, with record_at, or use lj.sweep, which can be given more memory"
 
 
 def run(
@@ -44,7 +51,9 @@ def run(
     record_at: ArrayLike | None = None,
     observe: Observer | Callable[[Episode], Mapping[str, ArrayLike]] | None = None,
 ) -> dict[str, Array]:
-    """Play one run. It works under any nesting of `jit` and `vmap` over env, agent and key.
+    """Play one run. It works under any nesting of `jit`, `vmap` and `shard_map`.
+
+    Those may map over env, agent and key. If the keys are sharded, each device plays its own.
 
     Args:
         env: a model or an `Interaction`.
@@ -108,14 +117,29 @@ def run_with(
     )
     known = without_keys(known)
     given = Run(known, ready(agent.replace()), _stream(one_key(key)), observer)
+    given = jax.tree.map(lambda x: x if is_traced(x) else packed(x), given)
     leaves, structure = jax.tree.flatten(packed(given))
-    with float64_scope():
+    with internals.on_one_device(), float64_scope():
         shapes = jax.eval_shape(lambda *x: _inside(structure.unflatten(x)), *map(_shape, leaves))
     size, x64 = footprint(shapes, frozenset(), episodes), jax.enable_x64.value
     marks = None if record_at is None else tuple(record_at.tolist())
     identity = size.program, signature(leaves), episodes, marks, resources, x64
     call = _Call(identity, structure, shapes, size, marks, resources, x64)
-    return dict(zip(call.results, _run_p.bind(*leaves, call=call, axes=0), strict=True))
+    return dict(zip(call.results, _played(call, given), strict=True))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _played(call: "_Call", given: Run) -> list[Array]:
+    """Traced numbers are packed only behind this rule: bits have the derivative 0."""
+    return _primitive()(*jax.tree.leaves(packed(given)), call=call, axes=0)
+
+
+@_played.defjvp
+def _no_derivative(*_: Any) -> Any:
+    raise TypeError(
+        "a run has no useful derivative, since its actions are discrete. Differentiate "
+        "lj.expected_regret, or put jax.lax.stop_gradient on the arguments of lj.run"
+    )
 
 
 def one_key(key: Any) -> PRNGKeyArray:
@@ -157,8 +181,8 @@ class _Call:
     x64: bool = dataclasses.field(compare=False, repr=False)
 
     @property
-    def recorded(self) -> np.ndarray:
-        return np.array(self.record_at or range(1, self.size.loop.episodes + 1), np.int32)
+    def records(self) -> int:
+        return len(self.record_at) if self.record_at else self.size.loop.episodes
 
     @property
     def estimates_regret(self) -> bool:
@@ -171,8 +195,8 @@ class _Call:
         found |= {"regret": found["cumulative_reward"]} if self.estimates_regret else {}
         with jax.enable_x64(self.x64):
             dtypes = {name: jax.dtypes.canonicalize_dtype(x.dtype) for name, x in found.items()}
-        count = len(self.record_at or range(self.size.loop.episodes))
-        return {k: jax.ShapeDtypeStruct((count, *found[k].shape), dtypes[k]) for k in sorted(found)}
+        shapes = {name: (self.records, *found[name].shape) for name in sorted(found)}
+        return {name: jax.ShapeDtypeStruct(shape, dtypes[name]) for name, shape in shapes.items()}
 
 
 def _batch_shape(arrays: Any, axes: int) -> tuple[int, ...]:
@@ -193,22 +217,30 @@ def _over_tiles(*leaves: Array, call: _Call, axes: int, platform: str) -> list[A
     problems, observers = (
         _batch_shape(x, axes) for x in ((given.env, given.observer), given.observer)
     )
-    each, recorded = count // math.prod(problems), call.recorded
-    job = Job(call.shapes, call.size, count, each, len(recorded), stacked=True, tailored=True)
+    each = count // math.prod(problems)
+    job = Job(
+        call.shapes,
+        call.size,
+        count,
+        each,
+        call.records,
+        stacked=True,
+        tailored=True,
+        remedy=_REMEDY,
+    )
     if math.prod(observers) > 1:
         job = dataclasses.replace(job, count=each)
-    machine = Machine(platform, 1, 1, min(free_memory() // 4, 2**31))
-    if platform != "cpu":
-        machine = Machine.accelerator(platform, 1, 2**33)._replace(threads=1)
+    machine = Machine.single(platform)
     budget = call.resources.max_memory or machine.memory
     tiling = choose_tiling(job, machine, call.resources.layout, budget, 0)
+    recorded = np.array(call.record_at or np.arange(1, call.records + 1), np.int32)
     tile, stops = 1 if tiling.layout == "serial" else tiling.tile, min(tiling.stops, len(recorded))
     order = np.argsort(places(problems), kind="stable").reshape(
         -1, each if tiling.shared else count
     )
     tiles = np.pad(order, ((0, 0), (0, -order.shape[1] % tile)), "edge").reshape(-1, tile)
     edges = np.pad(recorded, (0, -len(recorded) % stops), "edge").reshape(-1, stops)
-    edges = np.column_stack([np.append(0, edges[:-1, -1]), edges]).astype(np.int32)
+    edges = np.column_stack([np.append(np.int32(0), edges[:-1, -1]), edges])
     turns = np.minimum(stops, len(recorded) - stops * np.arange(len(edges))).astype(np.int32)
 
     def read(x: Array, runs: Array) -> Array:
@@ -225,16 +257,15 @@ def _over_tiles(*leaves: Array, call: _Call, axes: int, platform: str) -> list[A
         )
         in_axes: Any = None if tiling.shared else 0, 0, 0, None
         inputs = jax.vmap(_inside, (Run(*in_axes),), Run(*in_axes))(Run(*parts))
-        start = plain.vmapped(lambda run, *_: (call.size.loop.start(run), {}), tiling.shared)
-        first = start(inputs, {}, None)[0]
+        first = first_state(call.size.loop, tiling, inputs)
         _, blocks = lax.scan(functools.partial(advance, inputs), first, (turns, edges))
         found = {
             k: lax.collapse(x.swapaxes(0, 1), 1, 3)[:, : len(recorded)] for k, x in blocks.items()
         }
         if call.estimates_regret:
-            best = jnp.asarray(inputs.env.env.optimal_value, jnp.float64)[..., None]
-            found["regret"] = best * recorded - found["cumulative_reward"]
-        return {name: found[name].astype(x.dtype) for name, x in call.results.items()}
+            best = jnp.asarray(inputs.env.env.optimal_value, jnp.float64)
+            found["regret"] = estimated_regret(best, recorded, found["cumulative_reward"])
+        return {name: _within(name, found[name], x.dtype) for name, x in call.results.items()}
 
     def play_all(advance: plain.Function, options: Any = None) -> Records:
         return lax.map(functools.partial(play_tile, advance), jnp.asarray(tiles, jnp.int32))
@@ -252,29 +283,56 @@ def _over_tiles(*leaves: Array, call: _Call, axes: int, platform: str) -> list[A
         ]
 
 
+def _within(name: str, x: Array, dtype: np.dtype) -> Array:
+    """Return `x` in the caller's type. A whole number has no NaN, so one that wraps must raise."""
+
+    def refuse(wrapped: Array) -> np.ndarray:
+        if wrapped:  # under vmap, cond takes both ways
+            raise OverflowError(
+                f"{name!r} has a whole number that {dtype} cannot hold. Record it as a float, or "
+                "turn on jax_enable_x64"
+            )
+        return zero
+
+    narrow, zero = x.astype(dtype), np.zeros((), dtype)
+    if x.dtype == dtype or not jnp.issubdtype(dtype, jnp.integer):
+        return narrow
+    wrapped = (narrow != x).any()
+    refusal = functools.partial(jax.pure_callback, refuse, zero, wrapped, vmap_method="sequential")
+    return narrow + lax.cond(wrapped, refusal, lambda: zero)
+
+
+# The primitive's rules
+
+
 def _results(*leaves: Any, call: _Call, axes: int) -> list[jax.ShapeDtypeStruct]:
-    batch = _batch_shape(leaves, axes)
-    return [jax.ShapeDtypeStruct(batch + x.shape, x.dtype) for x in call.results.values()]
+    batch, sharding = _batch_shape(leaves, axes), meshes.sharding_of(leaves, axes)
+    shaped = functools.partial(jax.ShapeDtypeStruct, sharding=sharding)
+    return [shaped(batch + x.shape, x.dtype) for x in call.results.values()]
 
 
 def _batched(leaves: Any, dims: Any, *, call: _Call, axes: int) -> tuple[Any, list[int]]:
-    moved = (
+    moved = [
         x[None] if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(leaves, dims, strict=True)
-    )
-    results = _run_p.bind(*moved, call=call, axes=axes + 1)
+    ]
+    if not all(isinstance(x.shape[0], int) for x in moved):
+        raise TypeError(
+            "lj.run lays out its runs when it is compiled, so their number cannot be symbolic. "
+            "Export it for a fixed number of runs"
+        )
+    results = _primitive()(*moved, call=call, axes=axes + 1)
     return results, [0] * len(results)
 
 
-def _no_derivative(*_: Any, **__: Any) -> Any:
-    raise TypeError(
-        "a run has no useful derivative, since its actions are discrete. Differentiate "
-        "lj.expected_regret, or put jax.lax.stop_gradient on the arguments of lj.run"
-    )
+def _split(*leaves: Array, call: _Call, axes: int, mesh: AbstractMesh) -> list[Array]:
+    share = functools.partial(_primitive(), call=call, axes=axes)
+    keys = _batch_shape(call.structure.unflatten(leaves).stream, axes)
+    return meshes.split(share, leaves, _batch_shape(leaves, axes), keys, mesh)
 
 
 @functools.partial(jax.jit, static_argnames=("call", "axes"))
 def _compiled(*leaves: Array, call: _Call, axes: int) -> list[Array]:
-    return _run_p.bind(*leaves, call=call, axes=axes)
+    return _primitive()(*leaves, call=call, axes=axes)
 
 
 def _eager(*leaves: Array, **parameters: Any) -> list[Array]:
@@ -283,11 +341,20 @@ def _eager(*leaves: Array, **parameters: Any) -> list[Array]:
     return _compiled(*leaves, **parameters)
 
 
-_run_p = internals.primitive(
-    "lsvi_run",
-    eager=_eager,
-    shapes=_results,
-    lowered=_over_tiles,
-    batched=_batched,
-    jvp=_no_derivative,
-)
+@meshes.on_any_mesh
+@functools.partial(jax.jit, static_argnames=("call", "axes"))
+def _plain(*leaves: Array, call: _Call, axes: int) -> list[Array]:
+    """Play one run without the primitive, and leave any more to the caller's own vmap."""
+    call = dataclasses.replace(call, resources=dataclasses.replace(call.resources, layout="plain"))
+    return in_float64(functools.partial(_over_tiles, call=call, axes=axes, platform="cpu"))(*leaves)
+
+
+@functools.cache
+def _primitive() -> Callable[..., list[Array]]:
+    try:
+        internals.try_primitive()
+    except Exception as error:
+        layouts.warn_of_plain("of lj.run", error)
+        return _plain
+    rules = {"shapes": _results, "batched": _batched, "split": _split, "lowered": _over_tiles}
+    return internals.primitive("lsvi_run", eager=_eager, **rules)

@@ -17,7 +17,7 @@ from lsvi_jax.models.prepare import is_model
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.primitives.precision import is_traced, packed, unpacked
 from lsvi_jax.primitives.pytrees import signature, with_keys
-from lsvi_jax.results.pieces import Piece
+from lsvi_jax.results.pieces import Piece, estimated_regret
 from lsvi_jax.sweeps.driver import Driver, Resources
 from lsvi_jax.sweeps.problems import Problems, members_of, ready
 from lsvi_jax.sweeps.request import optimum
@@ -77,7 +77,7 @@ def final_values(
         return values
     members: Any = problems.members
     best = np.array([optimum(x.env) for x in members], np.float64).T.ravel()
-    return episodes * best[places] - values
+    return estimated_regret(best[places], table.recorded, values[:, None])[:, 0]
 
 
 def _require_measure(name: str, shapes: dict[str, tuple[int, ...]]) -> None:
