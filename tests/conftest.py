@@ -39,17 +39,30 @@ def compilations(monkeypatch):
 
 
 @pytest.fixture
-def played(monkeypatch):
-    """The episodes that sweeps really compute."""
+def replayed():
+    """The episodes that sweeps compute again to check a directory, if `played` is counting."""
+    return []
+
+
+@pytest.fixture
+def played(monkeypatch, replayed):
+    """The other episodes that sweeps really compute."""
+    from lsvi_jax.sweeps import replay
     from lsvi_jax.sweeps.engine import Engine
 
-    counts, advance = [], Engine.advance
+    counts, advance, differing = [], Engine.advance, replay._Stored.differing
 
     def counted(engine, piece, until):
         counts.append(len(piece.runs) * (until - piece.done))
         return advance(engine, piece, until)
 
+    def apart(*arguments):
+        before, found = len(counts), differing(*arguments)
+        replayed.extend(counts.pop() for _ in counts[before:])
+        return found
+
     monkeypatch.setattr(Engine, "advance", counted)
+    monkeypatch.setattr(replay._Stored, "differing", apart)
     return counts
 
 

@@ -328,8 +328,9 @@ def test_the_command_and_the_stored_sample_agree(cli, played):
     assert Path("new/sensitivity.pdf").read_bytes().startswith(b"%PDF")
     json.loads(Path("new/study.json").read_text(), parse_constant=pytest.fail)
 
-    played.clear()
-    assert (cli("compare study.toml --out old --no-progress")[0], played) == (0, [])
+    for replayed in (3 * 8 * 30, 0):  # its three sweeps are checked, once
+        played.clear()
+        assert (cli("compare study.toml --out old --no-progress")[0], sum(played)) == (0, replayed)
     assert cli("report old --statistic iqm --level 0.8 --figsize column")[0] == 0
     assert "Interquartile mean" in (text := Path("report.md").read_text("utf-8"))
     assert "80% bootstrap" in text

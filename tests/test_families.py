@@ -45,14 +45,28 @@ def test_forty_instances_compile_their_samples_and_their_runs_once(uncached, com
     np.testing.assert_allclose(together["regret"][39, 1], alone, atol=1e-5)
 
 
-def test_a_user_s_closures_and_what_a_directory_knows_of_them(tmp_path, uncached, compilations):
+def test_a_user_s_closures(uncached, compilations):
     family, others = [toll(i, start=i % 2) for i in range(6)], [toll(i, i % 3) for i in range(6, 9)]
     compilations.clear()
-    result = sweep(family, IDLE, out=tmp_path, **SIZES)
+    result = sweep(family, IDLE, **SIZES)
     np.testing.assert_allclose(final(result).mean("seed") / 5, [0, 2, 2, 4, 4, 6])
     np.testing.assert_allclose(final(sweep(others, IDLE, **SIZES)).mean("seed") / 5, [6, 8, 10])
     assert len(compilations) == 2
-    assert sweep(family, IDLE, out=tmp_path, **SIZES).identical(result)
+
+
+def test_a_directory_knows_an_instance_s_array_where_no_run_goes(tmp_path):
+    def family(last):
+        def one(table):
+            step = lambda key, x, a, h: (x, jnp.asarray(table)[x], False)  # noqa: E731
+            return lj.Simulator(lambda key: 0, step, lj.features.one_hot(2, 2), horizon=2)
+
+        return list(map(one, np.array([[0.0, 0.0], [1.0, last]])))
+
+    assert sweep(family(1), IDLE, out=tmp_path, **SIZES).identical(
+        sweep(family(1), IDLE, out=tmp_path, **SIZES)
+    )
+    with pytest.raises(ValueError, match="behind the model has changed"):
+        sweep(family(0.5), IDLE, out=tmp_path, **SIZES)
 
 
 def test_what_the_instances_have_in_common_is_not_copied_for_each():

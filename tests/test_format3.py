@@ -10,8 +10,6 @@ from support import sweep
 
 import lsvi_jax as lj
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*cannot be compared")
-
 
 @pytest.fixture
 def root(tmp_path):

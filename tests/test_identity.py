@@ -1,7 +1,6 @@
 """The user's own code is part of an experiment. It is run from text here, as in a notebook."""
 
 import dataclasses
-import json
 import shutil
 import sys
 import warnings
@@ -176,23 +175,15 @@ def test_code_that_reads_the_episodes_can_still_be_extended(tmp_path):
         assert last_arm(defined(text)["Mine"](), out=tmp_path, episodes=episodes) == 9
 
 
-def test_code_that_another_jax_traced_cannot_be_compared(stored, tmp_path):
-    out = shutil.copytree(stored, tmp_path / "out")
-    manifest = json.loads((out / "sweep.json").read_text())
-    manifest["code"]["tracer"] = "jax 0.1"
-    (out / "sweep.json").write_text(json.dumps(manifest))
-    with pytest.warns(RuntimeWarning, match="cannot be compared.*jax 0.1"):
-        last_arm(defined(AGENT)["Mine"](), out=out)
-
-
-def test_python_behind_a_callback_is_run_as_it_is_now_and_cannot_be_compared(tmp_path):
+def test_python_behind_a_callback_is_run_as_it_is_now_and_judged_by_a_replay(tmp_path):
     called = "jax.pure_callback(lambda: np.float32(DRAWN), np.float32(0), vmap_method='sequential')"
     scope = defined(edited(AGENT, "] + DRAWN", f"] + {called}"))
     assert last_arm(scope["Mine"](), out=tmp_path) == 9
+    assert last_arm(scope["Mine"](), out=tmp_path, seeds=3) == 9
     scope["DRAWN"] = 0
     assert last_arm(scope["Mine"]()) == 6
-    with pytest.warns(RuntimeWarning, match="calls back into Python"):
-        last_arm(scope["Mine"](), out=tmp_path)
+    with pytest.raises(ValueError, match="Mine no longer computes its stored runs"):
+        last_arm(scope["Mine"](), out=tmp_path, seeds=3)
 
 
 def test_an_edited_agent_of_a_study_or_a_tuning(tmp_path):

@@ -17,7 +17,6 @@ from support import sweep
 
 import lsvi_jax as lj
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*cannot be compared")
 FORMAT2 = Path(__file__).parent / "samples" / "format2"
 MARK = 64
 

@@ -123,6 +123,7 @@ def test_a_check_is_recognised_and_gives_the_same_numbers(tmp_path, cli):
             xr.testing.assert_allclose(tree[name].to_dataset()[list(old)], old, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_runs_that_the_release_got_wrong_are_not_extended(tmp_path):
     out, settings = shutil.copytree(FORMAT1 / "dense", tmp_path / "a"), EXPERIMENTS["dense"]
 
@@ -131,7 +132,9 @@ def test_runs_that_the_release_got_wrong_are_not_extended(tmp_path):
             return state
 
     agents = settings["agent"] | {"every": LSVIUCB(0.5, 1, cap=0.3)}
-    with pytest.raises(ValueError, match="ignored a method"):
+    with pytest.raises(
+        ValueError, match=r"LSVIUCB \(agent 'every'\) no longer computes its stored runs"
+    ):
         sweep(**settings | {"agent": agents}, episodes=12, out=out)
     assert lj.load(out).sizes["episode"] == 5
 

@@ -152,7 +152,7 @@ def test_a_stored_sample_resumes(tmp_path, played):
     """It holds the first five of twelve iterations."""
     shutil.copy(Path(__file__).parent / "samples/descent2.npz", tmp_path / "descent.npz")
     found = tune(DENSE, lj.LSVIUCB(), out=tmp_path, **QUICK)
-    assert sum(played) == (7 * 4 + 2 * 8) * 40
+    assert sum(played) == ((2 + 7) * 4 + 2 * 8) * 40  # two stored iterations are replayed
     xr.testing.assert_allclose(found.history, tune(DENSE, lj.LSVIUCB(), **QUICK).history, rtol=1e-4)
 
 

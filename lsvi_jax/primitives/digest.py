@@ -175,7 +175,7 @@ def _source_digest() -> str:
     return hashed(*(path.read_text("utf-8") for path in paths))[:16]
 
 
-# What a trace depends on besides the user's code. Digests made with another cannot be compared.
+# What a trace depends on besides the user's code. With another, only equal digests say much.
 TRACER = f"jax {jax.__version__}, lsvi_jax {_source_digest()}"
 
 

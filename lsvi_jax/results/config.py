@@ -3,16 +3,15 @@
 import dataclasses
 import json
 import math
-import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
 FORMAT_VERSION = 3
-# Digests of code that formats 1 and 2 keep in the description of an agent or a model.
-_RETIRED = ("code digests", "constants")
+# Digests in a simulator's description, which an upgrade of JAX can change. `code` covers them.
+_OF_CONSTANTS = ("constants", "available", "observe")
 # Describes the code of an experiment of so many episodes, as `Config.code` does.
 CodeAt = Callable[[int], dict[str, Any]]
 
@@ -78,8 +77,8 @@ class Config:
     # For an interaction, which of the `observed` names are summed over rounds. None for episodes.
     totals: list[str] | None = None
     steps_per_episode: int | None = None  # if the episodes are stretches of one unbroken stream
-    # `tracer`, `episodes`, and for each agent the `digest` of its traced runs, the digests of the
-    # `parts` that the user wrote, and whether something `opaque` escapes them.
+    # `tracer`, `episodes`, a digest of the tasks' `scales`, and for each agent the `digest` of its
+    # traced runs, those of the `parts` that the user wrote, and whether something `opaque` escapes.
     code: dict[str, Any] | None = None
 
     def to_json(self) -> str:
@@ -203,10 +202,11 @@ class Config:
 
     def require_same(
         self, stored: "Config", place: object, code_at: CodeAt | None, also: Sequence[str] = ()
-    ) -> None:
+    ) -> list[str]:
         """Refuse a place that holds another experiment. This is the one rule for all stored work.
 
         Without `code_at` the code is taken on trust. `also` lists the caller's own differences.
+        Return the agents of whose code the digests say nothing, and whose runs need a replay.
         """
         if found := [*self.differences(stored), *also]:
             more = f"; and {len(found) - 5} more" if len(found) > 5 else ""
@@ -214,38 +214,30 @@ class Config:
                 f"{place} holds a different experiment: {'; '.join(found[:5])}{more}. "
                 "Choose another directory"
             )
-        if code_at is not None and (found := self._edits(stored, place, code_at)):
-            raise ValueError(
-                f"{place} holds a different experiment: {'; '.join(found[:5])}. Choose another "
-                "directory or, if the results cannot have changed, pass same_code=True "
-                "(--same-code) once"
-            )
-
-    def _edits(self, stored: "Config", place: object, code_at: CodeAt) -> list[str]:
-        old, new, doubt = stored.code, code_at(self.episodes), None
-        if old is None:
-            doubt = "it was written by an earlier lsvi_jax"
-        elif old["tracer"] != new["tracer"]:
-            doubt = f"it was written with {old['tracer']}, and this is {new['tracer']}"
-        elif any(agent["opaque"] for agent in new["agents"].values()):
-            doubt = "it calls back into Python"
-        if doubt and any(agent["parts"] for agent in new["agents"].values()):
-            warnings.warn(
-                f"your code cannot be compared with that behind {place}: {doubt}. The stored runs "
-                "are kept. If you have edited it since, choose another directory",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        if old is None or old["tracer"] != new["tracer"]:
-            return []
-        found = []
-        for name, now in code_at(old["episodes"])["agents"].items():
-            if (then := old["agents"][name])["digest"] != now["digest"]:
+        if code_at is None or (old := stored.code) is None:
+            return [] if code_at is None else list(self.agents)
+        new, edits, doubted = code_at(old["episodes"]), [], []
+        for name, now in new["agents"].items():
+            edited = (then := old["agents"][name])["digest"] != now["digest"]
+            if edited and old["tracer"] == new["tracer"]:
                 # A part is fed by those before it, so the first that differs is the edited one.
                 parts = (k for k, x in now["parts"].items() if then["parts"].get(k) != x)
                 part = next(parts, self.agents[name]["type"])
-                found.append(f"the code or data behind {part} has changed")
-        return list(dict.fromkeys(found))
+                edits.append(f"the code or data behind {part} has changed")
+            elif edited or now["opaque"] or old.get("scales", new["scales"]) != new["scales"]:
+                doubted.append(name)
+        _refuse_edits(place, edits)
+        return doubted
+
+    def require_replayed(self, place: object, refused: Mapping[str, np.ndarray]) -> None:
+        """Refuse the agents whose replay failed, given which of each one's runs differed."""
+        faults = [
+            f"{self.agents[name]['type']}{f' (agent {name!r})' if name else ''} no longer computes "
+            f"its stored runs: {differs.sum():,} of the {len(differs):,} replayed differ. Its code "
+            "or the problem's has changed, or long runs round differently here"
+            for name, differs in refused.items()
+        ]
+        _refuse_edits(place, faults)
 
     def losses(self, stored: "Config") -> list[str]:
         """Say what finished results of `stored` this sweep would not reproduce."""
@@ -269,6 +261,15 @@ class Config:
         return np.setdiff1d(stored.recorded, self.recorded)
 
 
+def _refuse_edits(place: object, faults: list[str]) -> None:
+    if faults:
+        raise ValueError(
+            f"{place} holds a different experiment: {'; '.join([*dict.fromkeys(faults)][:5])}. "
+            "Choose another directory or, if the code computes the same, pass same_code=True "
+            "(--same-code) once"
+        )
+
+
 def vars_of(instance: Any) -> dict[str, Any]:
     """Return a dataclass's fields, without the deep copy that `asdict` makes."""
     return {field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)}
@@ -280,9 +281,14 @@ def _numbers(values: Any) -> Any:
     return float(values) if values in ("inf", "-inf") else values
 
 
-def _current(description: dict[str, Any]) -> dict[str, Any]:
-    is_model = "type" not in description  # an agent may have a field called `constants`
-    return {k: x for k, x in description.items() if k not in _RETIRED[: 1 + is_model]}
+def _current(description: Any) -> Any:
+    """Leave out the digests of code, among them those that formats 1 and 2 stored."""
+    if isinstance(description, list):
+        return list(map(_current, description))
+    if not isinstance(description, dict):
+        return description
+    digests = "code digests", *_OF_CONSTANTS * ("behaviour" in description and "dim" in description)
+    return {k: _current(x) for k, x in description.items() if k not in digests}
 
 
 def differences(old: Any, new: Any) -> list[str]:

@@ -15,7 +15,7 @@ import time
 import uuid
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,6 +33,8 @@ DESCENT = "descent.npz"  # a tuning's own file
 _OUTPUTS = (RESULTS, "summary.csv", "regret.png", "pieces")
 _WINDOWS_PATH = 248  # the length at which it refuses a folder; a file may have 12 more characters
 _ABANDONED_SECONDS = 24 * 3600
+# Plays stored runs of some agents again. Returns which of them differ, for each that it refuses.
+Replay = Callable[["Directory", Config, list[str]], dict[str, np.ndarray]]
 
 
 class IncompleteSweepError(ValueError):
@@ -155,9 +157,20 @@ class Directory:
         except (ValueError, KeyError):
             return None
 
-    def _admit(
-        self, config: Config, code_at: CodeAt | None = None
-    ) -> tuple[Config | None, Config | None]:
+    def joined(self, runs: np.ndarray) -> list[Piece]:
+        """Return some runs of the joined dataset, each as a piece without a state."""
+        result, config = open_netcdf(self.results), self.finished()
+        assert config is not None
+
+        def piece(run: int) -> Piece:
+            own = result.isel(dict(zip(config.sizes, np.unravel_index(run, shape), strict=True)))
+            records = {str(k): x.values[None] for k, x in own.items() if "episode" in x.dims}
+            return Piece(np.array([run]), config.episodes, records)
+
+        shape = tuple(config.sizes.values())
+        return list(map(piece, runs))
+
+    def _admit(self, config: Config) -> tuple[Config | None, Config | None]:
         """Refuse what would mix or lose runs. Return the latest and the finished configuration."""
         finished = self.finished()
         try:
@@ -175,7 +188,7 @@ class Directory:
                     )
         else:
             config.require_same(finished or stored, self.path, None)
-            config.require_same(stored, self.path, code_at)
+            config.require_same(stored, self.path, None)
         if finished is not None and (lost := config.losses(finished)):
             raise ValueError(
                 f"{self.path} holds a larger sweep, and this one would drop {' and '.join(lost)}. "
@@ -184,23 +197,46 @@ class Directory:
         return stored, finished
 
     @contextlib.contextmanager
-    def claimed(self, config: Config, owner: str, code_at: CodeAt | None) -> Iterator[Config]:
-        """Register `config` and yield it as stored, holding the lock of the shard `owner`."""
+    def claimed(
+        self, config: Config, owner: str, code_at: CodeAt | None, replay: Replay
+    ) -> Iterator[Config]:
+        """Register `config` and yield it as stored, holding the lock of the shard `owner`.
+
+        Shards take turns at this, so only the first one replays.
+        """
         if self.path.exists() and not self.path.is_dir():
             raise ValueError(f"{self.path} is a file; the output must be a directory")
         self._admit(config)  # before anything is created in what may be a stranger's directory
         with _explaining_long_paths():
             self.pieces.mkdir(parents=True, exist_ok=True)
-        with self._lock(owner, blocking=False):
+        with contextlib.ExitStack() as running:
             with self._lock("directory") as alone:
-                if (stored := self._admit(config, code_at)[0]) is not None:
+                if (stored := self._admit(config)[0]) is not None:
+                    if doubted := config.require_same(stored, self.path, code_at):
+                        self._require_idle(config, stored)
+                        config.require_replayed(self.path, replay(self, stored, doubted))
                     config = dataclasses.replace(config, format1_versions=stored.format1_versions)
+                running.enter_context(self._lock(owner, blocking=False))
                 leftovers = (*self.path.glob(".join-*.part"), *self.pieces.glob(f".{owner}-*"))
                 for leftover in leftovers if alone else ():
                     _remove_if_abandoned(leftover)
                 with atomic(self.manifest, "join") as temporary:
                     temporary.write_text(config.to_json(), "utf-8")
             yield config
+
+    def _require_idle(self, config: Config, stored: Config) -> None:
+        """Refuse while another version is at work here: its unsaved runs cannot be replayed."""
+        if config.code and stored.code and config.code["tracer"] == stored.code["tracer"]:
+            return
+        for name in {path.stem[1:] for path in self.pieces.glob(".*.lock")} - {"directory"}:
+            try:
+                with self._lock(name, blocking=False):
+                    pass
+            except ValueError:
+                raise ValueError(
+                    f"a process with another lsvi_jax or JAX is still running in {self.path}. Wait "
+                    "for it or, if the code computes the same, pass same_code=True (--same-code)"
+                ) from None
 
     def save(self, piece: Piece, config: Config, owner: str) -> Path:
         path = self.pieces / f"{owner}-{uuid.uuid4().hex[:16]}.npz"

@@ -102,8 +102,9 @@ class Driver:
         accept: Callable[[Piece], None],
         bar: tqdm,
         agents: Collection[int] | None = None,
+        ends: np.ndarray | None = None,
     ) -> None:
-        """Carry `pieces`, which are all of these `agents`, to the last episode.
+        """Carry `pieces`, all of these `agents`, to the last episode or to their runs' `ends`.
 
         Every stage goes to `accept`, which may read an unfinished one's state only if it is
         `saved`. That state is exact, so where blocks are cut never changes a result.
@@ -113,11 +114,14 @@ class Driver:
         pace = {group: group.tiling.episode_seconds for group in self.groups}  # of one run
         known = set(library_versions().items())
 
+        def end(piece: Piece) -> int:
+            return episodes if ends is None else int(ends[piece.runs[0]])
+
         def submit(group: Group, piece: Piece) -> None:
             seconds = pace[group] * len(piece.runs)
             # A block begins by copying the state, so a costly one runs longer to make up for it.
             block = int(max(1, workers.task_seconds / seconds, min(100, _LONGEST_BLOCK / seconds)))
-            until = episodes if episodes - piece.done <= 2 * block else piece.done + block
+            until = end(piece) if end(piece) - piece.done <= 2 * block else piece.done + block
             busy[workers.submit(group, dataclasses.replace(piece, records={}), until)] = (
                 group,
                 piece,
@@ -135,7 +139,7 @@ class Driver:
             if other := piece.libraries - known:
                 _warn_of_versions(other)
                 known.update(other)
-            if (piece := _extended(old, piece)).done < episodes:
+            if (piece := _extended(old, piece)).done < end(piece):
                 submit(group, piece)
             accept(piece)
             bar.update(played)

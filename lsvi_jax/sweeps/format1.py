@@ -1,4 +1,4 @@
-"""Read the state in a checkpoint of format 1, and know which of its results were wrong.
+"""Read the state in a checkpoint of format 1.
 
 Its arrays have the runs on their first axis, and these names after `state/`:
 
@@ -17,14 +17,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from lsvi_jax.agents.lin_ucb import LinUCB
-from lsvi_jax.agents.lsvi import Agent
-from lsvi_jax.agents.lsvi_ucb import LSVIUCB
-from lsvi_jax.blocks.protocol import Algorithm, overrides
 from lsvi_jax.kernels.policy import greedy
-from lsvi_jax.models.finite import LinearMDP
 from lsvi_jax.results.pieces import Piece
-from lsvi_jax.runs.interaction import models_in
 from lsvi_jax.runs.loop import Named
 from lsvi_jax.sweeps.per_action import repaged
 from lsvi_jax.sweeps.table import RunTable
@@ -94,32 +88,3 @@ def migrated(table: RunTable, piece: Piece, wanted: Named) -> Named:
     state = {name: np.asarray(one(name, like), like.dtype) for name, like in known.items()}
     listed = old.get("agent.statistics.successors")  # wanted or not, the counts need them
     return state if listed is None else {"agent.successors": listed} | state
-
-
-def corrections(table: RunTable) -> list[str]:
-    """Say which results of format 1 were wrong for these runs, and must not meet new ones."""
-    found = []
-    if "weights" in table.keep and any(map(_perturbs, table.agents)):
-        found.append("its `weights` are random draws and not the fitted ones")
-    if any(map(_was_ignored, table.agents)):
-        found.append("it ignored a method that the agent overrides")
-    for model in models_in(table.problems.members):
-        rewards = (
-            model._parts.rewards
-            if isinstance(model, LinearMDP)
-            else getattr(model, "max_reward", 0)
-        )
-        then = np.maximum(1, [np.max(rewards), np.abs(rewards).max()])
-        if (then != [model.task.max_reward, model.task.reward_size]).any():
-            return [*found, "its cap or its ties followed rewards of an unusual size"]
-    return found
-
-
-def _perturbs(agent: Algorithm) -> bool:
-    return isinstance(agent, Agent) and overrides(agent, "_draw_weights", Agent)
-
-
-def _was_ignored(agent: Algorithm) -> bool:
-    declared = isinstance(agent, LSVIUCB | LinUCB) or overrides(agent, "_has_bonus", Agent)
-    unseen_bonus = overrides(agent, "_bonus_scales", Agent) and not declared
-    return unseen_bonus or any(overrides(agent, name, Agent) for name in ("plan", "act", "update"))

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import importlib.metadata
 import platform
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import Any
 
 import jax
@@ -12,11 +12,14 @@ import numpy as np
 
 from lsvi_jax import __version__
 from lsvi_jax.models.prepare import is_model
+from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.primitives.digest import TRACER, array_digest, hashed
 from lsvi_jax.primitives.pytrees import by_path, is_key
 from lsvi_jax.results.config import vars_of
 from lsvi_jax.runs.episodes import Episodes
 from lsvi_jax.runs.footprint import Footprint
+from lsvi_jax.runs.interaction import models_in
+from lsvi_jax.sweeps.problems import Problems
 
 _LISTED = 10_000  # a larger array is described by its digest
 
@@ -73,19 +76,29 @@ def describe_model(problem: Any) -> dict[str, Any]:
     return describe_agent(arrays, (), listed=16)
 
 
-def describe_code(traces: dict[str, list[Footprint]], episodes: int) -> dict[str, Any]:
+def describe_code(
+    traces: dict[str, list[Footprint]], problems: Problems, episodes: int
+) -> dict[str, Any]:
     """Describe each agent's traced runs, one for each structure of problem."""
+    # Two kinds of input follow from code: a family's constants, and what is derived for a task.
+    simulators = [x for x in models_in(problems.members) if isinstance(x, Simulator)]
+    constants = [array_digest(x) for model in simulators for x in model._parameters.values()]
+    firsts = models_in([problems.one(alike[0], solved=False) for alike in problems.alike])
+    scales = [float(x) for x in jax.tree.leaves([x.task for x in firsts]) if not np.ndim(x)]
+
+    def digest(each: Iterable[str | None]) -> str:
+        return hashed(*dict.fromkeys(each), *constants)
 
     def one(found: list[Footprint]) -> dict[str, Any]:
         names = dict.fromkeys(name for size in found for name in size.parts)
         return {
-            "digest": hashed(*dict.fromkeys(size.digest for size in found)),
-            "parts": {k: hashed(*dict.fromkeys(x.parts.get(k) for x in found)) for k in names},
+            "digest": digest(size.digest for size in found),
+            "parts": {k: digest(size.parts.get(k) for size in found) for k in names},
             "opaque": any(size.opaque for size in found),
         }
 
     agents = {name: one(found) for name, found in traces.items()}
-    return {"tracer": TRACER, "episodes": episodes, "agents": agents}
+    return {"tracer": TRACER, "episodes": episodes, "scales": hashed(*scales), "agents": agents}
 
 
 @functools.cache

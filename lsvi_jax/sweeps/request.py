@@ -196,7 +196,7 @@ class Request:
         }
 
     def code_at(self, episodes: int) -> dict[str, Any]:
-        return describe_code(self.traces(episodes), episodes)
+        return describe_code(self.traces(episodes), self.table.problems, episodes)
 
     @functools.cached_property
     def traced(self) -> Config:

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import os
 import re
 import shutil
@@ -29,9 +30,9 @@ from lsvi_jax.runs.observers import Episode, Observer
 from lsvi_jax.sweeps.advice import advise
 from lsvi_jax.sweeps.checkpoints import Saver
 from lsvi_jax.sweeps.driver import Driver, Resources
-from lsvi_jax.sweeps.format1 import corrections
 from lsvi_jax.sweeps.machine import Machine, free_memory
 from lsvi_jax.sweeps.problems import Env
+from lsvi_jax.sweeps.replay import replay
 from lsvi_jax.sweeps.request import Request, make_request
 from lsvi_jax.sweeps.workers import Threads, compiling_pool
 
@@ -76,8 +77,8 @@ def sweep(
             The result is empty until the last share is done.
         layout: "plain", "serial", "lanes", "tiled" or "wide", to override how runs are laid on
             the hardware.
-        same_code: declare that the edits to your own code since `out` was written change no
-            result. Without it such a directory is refused.
+        same_code: declare that the code still computes the runs stored in `out`. Without it, an
+            edit is refused, and after an upgrade a few of those runs are replayed to find out.
         observe: a function from an episode to named arrays, which are recorded too, or an
             `Observer`.
         device: "cpu" or "gpu"; by default a GPU if JAX has one.
@@ -108,8 +109,9 @@ def sweep(
         run([Piece(np.arange(config.runs))], collector.accept)
         return _reported(collector.dataset())
 
-    _refuse_mixing(request, config, directory)
-    with directory.claimed(config, owner, None if same_code else request.code_at) as config:
+    shown = not progress.disable if isinstance(progress, tqdm) else progress
+    again = functools.partial(replay, request.table, resources, shown)
+    with directory.claimed(config, owner, None if same_code else request.code_at, again) as config:
         survey, wanted = directory.survey(config), np.zeros(config.runs, bool)
         wanted[share.start : share.stop] = True
         begun = int(survey.done[wanted].sum())
@@ -156,21 +158,6 @@ def compiling_ahead(requests: Sequence[Request], resources: Resources) -> Iterat
         yield
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def _refuse_mixing(request: Request, config: Config, directory: Directory) -> None:
-    """Add no runs to stored ones that are now known to be wrong."""
-    try:
-        stored = directory.requested()
-    except ValueError:
-        stored = directory.finished()
-    if stored is None or stored.format1_versions is None or config.differences(stored):
-        return
-    for fault in corrections(request.table):
-        message = f"{directory.path} was written by an earlier lsvi_jax, and {fault}"
-        if (directory.survey(config).done < config.episodes).any():
-            raise ValueError(f"{message}. New runs would not match it: choose another directory")
-        warnings.warn(f"{message}. Run it in another directory", RuntimeWarning, stacklevel=4)
 
 
 def _share(config: Config, shard: Any) -> tuple[range, str]:

@@ -68,7 +68,12 @@ class _Held:
 
 
 def _remote(held: _Held, group: Group, piece: Piece, until: int) -> tuple[Piece, float]:
-    engine = held.engines.get(group, lambda: Engine(held.table, group, spare=held.spare))
+    try:
+        engine = held.engines.get(group, lambda: Engine(held.table, group, spare=held.spare))
+    except Exception as error:
+        if held.whole:
+            raise
+        raise StaleCodeError from error  # the caller could trace it, so its code is another
     # Code that came whole is the right code, although a constant may have rounded differently here.
     if held.comparable and not held.whole and engine.size.digest != group.digest:
         raise StaleCodeError

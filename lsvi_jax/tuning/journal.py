@@ -18,6 +18,7 @@ from lsvi_jax.results.config import (
     strict_json,
 )
 from lsvi_jax.results.directory import DESCENT, atomic
+from lsvi_jax.sweeps.replay import FEW, is_rounding
 from lsvi_jax.tuning.estimator import Values
 
 _SAVE_SECONDS = 2.0
@@ -43,7 +44,8 @@ class Journal:
     """`config` describes the problems and the agent as a sweep's does, and `settings` the rest.
 
     `models_at(point)` describes the problems elsewhere on the path, which shows an edit to env.
-    Without `code_at` the code is taken on trust.
+    Without `code_at` the code is taken on trust. If its digests say nothing, the iterations in
+    `doubted` must be played again and pass `confirm`.
     """
 
     def __init__(
@@ -58,20 +60,24 @@ class Journal:
         if self.directory.exists() and not self.directory.is_dir():
             raise ValueError(f"{self.directory} is a file; the output must be a directory")
         self._path, self._config, self._settings = self.directory / DESCENT, config, settings
-        self._models_at, stored = models_at, self._stored(code_at)
+        self._models_at, (stored, doubted) = models_at, self._stored(code_at)
         self._points, self._losses = (list(stored.get(k, ())) for k in ("points", "losses"))
         self._last_models = stored.get("last_models") if code_at else None
+        self._end = stored.get("end")
+        count = len(self._losses) * doubted
+        spaced = np.linspace(count - 1, 0, min(count, max(2, -(-FEW // settings["batch"]))))
+        self.doubted: set[int] = set(spaced.round().astype(int).tolist())
+        self._differs: list[np.ndarray] = []
         self._last: Values = {}
         self._unsaved, self._saved_at = True, 0.0
         self.directory.mkdir(parents=True, exist_ok=True)
 
-    def _stored(self, code_at: CodeAt | None) -> dict[str, np.ndarray]:
+    def _stored(self, code_at: CodeAt | None) -> tuple[dict[str, np.ndarray], bool]:
         if not self._path.exists():
-            return {}
+            return {}, False
         config, settings, arrays = read_journal(self._path)
         also = differences(_as_given(settings), _as_given(self._settings))
-        self._config.require_same(config, self.directory, code_at, also)
-        return arrays
+        return arrays, bool(self._config.require_same(config, self.directory, code_at, also))
 
     def _refuse(self, faults: list[str]) -> None:
         self._config.require_same(self._config, self.directory, None, faults)
@@ -91,6 +97,21 @@ class Journal:
                     self._refuse(["the code or data behind env has changed"])
         return self._losses[iteration]
 
+    def confirm(self, iteration: int, losses: np.ndarray) -> None:
+        """Take a doubted iteration's losses as they come out now. After the last, decide."""
+        stored = self._losses[iteration]
+        self._differs.append(~np.isclose(losses, stored, 1e-5, 1e-6 * np.abs(stored).max()))
+        if self.doubted == {iteration}:
+            differs = np.concatenate(self._differs)
+            if not is_rounding(differs, np.arange(len(differs)) // len(losses)):
+                self._config.require_replayed(self.directory, {"": differs})
+        self.doubted.remove(iteration)
+
+    def end(self, point: Values) -> Values:
+        """Return the end that the stored evaluation judged, if `point` is that but for rounding."""
+        same = self._end is not None and np.allclose(self._end, flat(point), 1e-6, 1e-12)
+        return unflat(np.asarray(self._end), point) if same else point
+
     def add(self, point: Values, losses: np.ndarray) -> None:
         self._points.append(flat(point))
         self._losses.append(losses)
@@ -100,10 +121,10 @@ class Journal:
 
     def save(self, **finished: Any) -> None:
         """Write what is new. `finished` are the further arrays of a descent that has ended."""
-        if not (self._unsaved or finished) or not self._last:
+        if not (self._unsaved or finished) or not self._last or self.doubted:
             return
         # Another process may be at work here.
-        if len(self._stored(None).get("losses", ())) <= len(self._losses):
+        if len(self._stored(None)[0].get("losses", ())) <= len(self._losses):
             with atomic(self._path) as temporary, temporary.open("wb") as file:
                 np.savez(
                     file,

@@ -149,6 +149,7 @@ def tune(
         _Probe(instances, agent, tuple(start), space, *how), descent, iterations, rng, progress
     )
     if journal:
+        descent.values = journal.end(descent.values)
         slopes = np.array([flat(row[2]) for row in rows])
         journal.save(end=flat(descent.values), slopes=slopes, level=level)
     tuned = agent.replace(**{k: x for k, x in descent.values.items() if k not in start})
@@ -218,12 +219,15 @@ class _Probe:
         def losses_at(values: Values) -> np.ndarray:
             nonlocal losses
             self._advise(values)
-            if losses is not None:
+            if losses is None:
+                losses = self._played(drawn(), values, np.repeat(seeds, 2), bar)
+                if self.journal:
+                    self.journal.add(point, losses)
+            elif self.journal and iteration in self.journal.doubted:
+                again = self._played(drawn(), values, np.repeat(seeds, 2), bar)
+                self.journal.confirm(iteration, again)
+            else:
                 bar.update(len(losses) * self.episodes)
-                return losses
-            losses = self._played(drawn(), values, np.repeat(seeds, 2), bar)
-            if self.journal:
-                self.journal.add(point, losses)
             return losses
 
         spreads = {name: axis.spread for name, axis in self.space.items()}
