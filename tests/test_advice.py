@@ -4,10 +4,11 @@ import io
 import sys
 import warnings
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import DENSE, RIVER, finish, history, python, rank_deficient, sweep, table_of
+from support import DENSE, RIVER, finish, history, python, random_history, rank_deficient, sweep
 
 import lsvi_jax as lj
 from lsvi_jax.progress import progress_bar
@@ -18,7 +19,6 @@ U = lj.LSVIUCB()
 LONG = lj.LinearMDP(
     DENSE.features * 1e6, DENSE.transition_factors / 1e6, DENSE.reward_weights / 1e6
 )
-RICH = lj.from_tables(table_of(RIVER)[0], 4 * RIVER.rewards[0], horizon=10)  # the cap is 40
 
 
 def advice(env, agent, **grid):
@@ -28,13 +28,33 @@ def advice(env, agent, **grid):
     return " ".join(str(warning.message) for warning in caught)
 
 
-def test_a_setting_outside_the_accuracy_promise():
-    assert "‖φ‖²/ridge is 1e+16" in advice(RIVER, U.replace(ridge=1e-16))
-    assert "ridge 1e-12" in advice(DENSE, U, ridge=[1, 1e-12])
-    assert "agent 'b'" in advice([DENSE, LONG], {"a": U.replace(ridge=1e8), "b": lj.RLSVI()})
-    with pytest.warns(RuntimeWarning, match="promised only up to") as caught:
-        sweep(DENSE, U.replace(ridge=1e-10), episodes=30, seeds=2)
-    assert caught[0].filename == __file__
+def test_a_setting_that_would_lose_accuracy_is_refused():
+    with pytest.raises(ValueError, match=r"ridge 1e-12 .* at most 1e\+09"):
+        advice(DENSE, U, ridge=[1, 1e-12])
+    with pytest.raises(ValueError, match=r"RLSVI has ridge 0\.001"):
+        advice([DENSE, LONG], {"a": U.replace(ridge=1e8), "b": lj.RLSVI()})
+    key = jax.random.key(0)
+    with pytest.raises(ValueError, match="scale the features down"):
+        lj.run(LONG, U, key, episodes=30)
+    with pytest.raises(ValueError, match="scale the features down"):
+        lj.expected_regret(LONG, U, key, episodes=30, runs=2)
+    with pytest.raises(ValueError, match="scale the features down"):
+        lj.tune(LONG, U, episodes=30, budget=8)
+
+
+@pytest.mark.parametrize("options", [{}, {"pooled": True}, {"discount": 0.9}, {"plan_every": 99}])
+def test_any_regression_that_would_lose_accuracy_gives_nan(options):
+    steady = lj.LinearMDP(LONG.features, LONG.transition_factors[0], np.zeros(4), horizon=4)
+    seen = lj.Trajectory(*(x[0] for x in random_history(steady, 1)))
+
+    def fitted(ridge):
+        data = lj.Regression.empty(steady.task, ridge, **options).add(steady.task, seen)
+        return data.fit(0, data.zero_values())
+
+    with jax.enable_x64():
+        weights = jax.jit(jax.vmap(fitted))(np.array([1e-4, 1e4]))
+    assert np.isnan(weights[0]).all()
+    assert np.isfinite(weights[1]).all()
 
 
 def test_a_simulator_is_judged_by_its_sample_episodes():
@@ -42,31 +62,27 @@ def test_a_simulator_is_judged_by_its_sample_episodes():
         return state + 1, 0.0, False
 
     env = lj.Simulator(lambda key: 0, step, lambda s, h: 1e3 * s * jnp.eye(2), horizon=3)
-    assert "‖φ‖ = 2e+03" in advice(env, U)
+    with pytest.raises(ValueError, match=r"‖φ‖ = 2e\+03"):
+        advice(env, U)
 
 
-def test_ordinary_settings_get_no_warning():
+def test_ordinary_settings_pass_in_silence():
     agents = {str(i): x for i, x in enumerate([U, lj.RLSVI(), lj.LSVIPHE(), lj.EpsilonGreedy()])}
-    assert advice(DENSE, agents) == advice(RIVER, U, ridge=[1e-8, 10], bonus_scale=[0.01]) == ""
+    assert advice(DENSE, agents) == advice(RIVER, U, ridge=[1e-16, 10], bonus_scale=[0.01]) == ""
     assert advice(LONG, U.replace(ridge=1e8)) == ""
 
 
-def test_a_bonus_too_small_for_the_rewards():
-    assert "is 30 and Q can reach 40" in advice(RICH, U)
-    assert "scaled_to" in advice(RICH, U.replace(cap=np.inf), bonus_scale=[0.1, 0.2])
-    for enough in (U.replace(bonus_scale=0.4), U.replace(cap=25), lj.EpsilonGreedy()):
-        assert advice(RICH, enough) == ""
-    assert advice(RICH, U, bonus_scale=[0.1, 1]) == ""
-
-
 @pytest.mark.slow
-def test_q_is_accurate_at_the_last_setting_without_a_warning():
+def test_q_is_accurate_at_the_last_setting_that_is_allowed():
     mdp = rank_deficient(DENSE)
     ridge = (mdp.features**2).sum(axis=-1).max() / MAX_CONDITION
     keep = ["trajectories", "q_values"]
-    run = sweep(mdp, U.replace(ridge=ridge), episodes=3000, seeds=1, keep=keep).isel(seed=0)
-    expected = lj.reference.q_values(mdp.features, history(run), bonus_scale=0.3, ridge=ridge)
-    assert np.abs(run["q_values"] - expected).max() < 0.001 * mdp.horizon
+    grid = {"bonus_scale": [0.3, mdp.horizon]}
+    result = sweep(mdp, U.replace(ridge=ridge), episodes=3000, seeds=1, keep=keep, grid=grid)
+    for scale in grid["bonus_scale"]:
+        run = result.sel(seed=0, bonus_scale=scale)
+        q = lj.reference.q_values(mdp.features, history(run), bonus_scale=scale, ridge=ridge)
+        assert np.abs(run["q_values"] - q).max() < 0.001 * mdp.horizon
 
 
 @pytest.mark.parametrize("terminal", [False, True])

@@ -37,7 +37,8 @@ def test_a_simulator_is_stationary_if_it_ignores_the_step(change, stationary):
 
 def test_the_sample_plays_every_available_action_and_no_other():
     masked = counter(available=lambda s, h: jnp.arange(3) != s)
-    assert [set(step) for step in random_episodes(masked).actions.T] == [{1, 2}, {0, 2}, {0, 1}]
+    sample = random_episodes(masked, masked.task)
+    assert [set(step) for step in sample.actions.T] == [{1, 2}, {0, 2}, {0, 1}]
 
 
 def test_a_state_after_the_end_needs_no_action():

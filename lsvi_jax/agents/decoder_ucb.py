@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from lsvi_jax.blocks.by_hand import callable_by_hand
-from lsvi_jax.blocks.fields import COUNT, NON_NEGATIVE, POSITIVE, traced
+from lsvi_jax.blocks.fields import COUNT, NON_NEGATIVE, POSITIVE, Default, traced
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import whole_number
@@ -87,7 +87,7 @@ class DecoderUCB(Algorithm):
     LSVI-UCB plans on all the stored transitions. The simulator's own features are never read.
 
     Args:
-        bonus_scale: the multiplier of ‖φ‖ in the Σ⁻¹ norm.
+        bonus_scale: the multiplier of ‖φ‖ in the Σ⁻¹ norm; by default half a unit of reward.
         ridge: Σ starts at ridge·I.
         learning_rate: Adam's rate, times the root of an observation's size.
         round_length: the episodes between plans.
@@ -98,7 +98,7 @@ class DecoderUCB(Algorithm):
         train_steps: Adam's steps in one training of one decoder.
     """
 
-    bonus_scale: Any = traced(default=0.5, valid=NON_NEGATIVE)
+    bonus_scale: Any = traced(default=Default(0.5), valid=NON_NEGATIVE)
     ridge: Any = traced(default=0.03, valid=POSITIVE)
     learning_rate: Any = traced(default=1.0, valid=POSITIVE, kw_only=True)
     round_length: Any = traced(default=200, valid=COUNT, kw_only=True)
@@ -111,6 +111,9 @@ class DecoderUCB(Algorithm):
         super().__post_init__()
         for name in ("latents", "slots", "train_steps"):
             object.__setattr__(self, name, whole_number(name, getattr(self, name)))
+
+    def _units(self, task: Task) -> dict[str, Any]:
+        return {"bonus_scale": task.reward_unit}
 
     def check(self, task: Task) -> None:
         super().check(task)
@@ -142,7 +145,7 @@ class DecoderUCB(Algorithm):
 
         Args:
             old: the step's decoder so far.
-            samples: the transitions stored for that step.
+            samples: the transitions stored for that step, with rewards in the task's unit.
             key: for any random draws.
         """
         return trained(old, samples, key, self.train_steps, jnp.asarray(self.learning_rate))
@@ -162,13 +165,13 @@ class DecoderUCB(Algorithm):
 
         def refit(i: Array, decoders: Decoder) -> Decoder:
             h = (explored - i) % horizon  # the two steps that the last round stored
-            new = self.fit_decoder(
-                _at(decoders, h), _at(state.samples, h), jax.random.fold_in(key, i)
-            )
+            samples = _at(state.samples, h)
+            samples = samples._replace(rewards=samples.rewards / jnp.float32(task.reward_unit))
+            new = self.fit_decoder(_at(decoders, h), samples, jax.random.fold_in(key, i))
             return jax.tree.map(lambda stack, x: stack.at[h].set(x), decoders, new)
 
         decoders = lax.fori_loop(jnp.int32(0), jnp.int32(2), refit, state.decoders)
-        cap = jnp.asarray(horizon * task.max_reward, jnp.float32)
+        cap = jnp.asarray(horizon * task.reward_bound, jnp.float32)
         ridge = jnp.asarray(self.ridge, jnp.float32)
 
         def z(h: Array, x: Array) -> Array:

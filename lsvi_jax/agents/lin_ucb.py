@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from lsvi_jax.agents.lsvi import Agent
-from lsvi_jax.blocks.fields import ANY, NON_NEGATIVE, OPEN_PROBABILITY, POSITIVE, traced
+from lsvi_jax.blocks.fields import ANY, NON_NEGATIVE, OPEN_PROBABILITY, POSITIVE, Default, traced
 from lsvi_jax.blocks.regression import Regression
 from lsvi_jax.task import Task
 
@@ -19,8 +19,8 @@ class LinUCB(Agent):
     noise = 0 it is frozen, and this is `LSVIUCB` without a cap.
 
     Args:
-        noise: σ, the sub-Gaussian scale of the reward noise.
-        weight_bound: a bound on ‖θ‖.
+        noise: σ, the sub-Gaussian scale of the reward noise; by default one unit of reward.
+        weight_bound: a bound on ‖θ‖; by default the largest mean reward.
         delta: the chance allowed for the confidence set ever to miss θ.
         ridge: Σ starts at ridge·I.
         cap, tight_cap, pooled: as in `Agent`.
@@ -28,13 +28,16 @@ class LinUCB(Agent):
         discount, restart_every: ways to forget old data, as in `Agent`. Rewards are not discounted.
     """
 
-    noise: Any = traced(default=1.0, valid=NON_NEGATIVE)
-    weight_bound: Any = traced(default=1.0, valid=NON_NEGATIVE)
+    noise: Any = traced(default=Default(1.0), valid=NON_NEGATIVE)
+    weight_bound: Any = traced(default=Default(1.0), valid=NON_NEGATIVE)
     delta: Any = traced(default=0.05, valid=OPEN_PROBABILITY)
     ridge: Any = traced(default=1.0, valid=POSITIVE)
     cap: Any = traced(default=math.inf, valid=ANY, kw_only=True)
 
     keep: ClassVar[tuple[str, ...]] = ("log_det",)
+
+    def _units(self, task: Task) -> dict[str, Any]:
+        return {"noise": task.reward_unit, "weight_bound": task.reward_bound}
 
     def check(self, task: Task) -> None:
         super().check(task)

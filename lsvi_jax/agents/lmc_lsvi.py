@@ -9,7 +9,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from lsvi_jax.blocks.backward import backward_pass
 from lsvi_jax.blocks.by_hand import callable_by_hand
-from lsvi_jax.blocks.fields import FRACTION, POSITIVE, Range, traced
+from lsvi_jax.blocks.fields import FRACTION, POSITIVE, Default, Range, traced
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.blocks.regression import Regression
@@ -33,7 +33,8 @@ class LMCLSVI(Algorithm):
     at once, so the cost does not grow with J. Q is φ·w, between `floor` and the steps left.
 
     Args:
-        inverse_temperature: β. A long chain draws from about N(Σ⁻¹b, Σ⁻¹/2β).
+        inverse_temperature: β, by default 50 over the square of the unit of reward. A long chain
+            draws from about N(Σ⁻¹b, Σ⁻¹/2β).
         ridge: Σ starts at ridge·I.
         updates: J. A value between whole numbers interpolates.
         step_size: 2η times the largest eigenvalue of Σ.
@@ -41,11 +42,14 @@ class LMCLSVI(Algorithm):
             the least reward times the steps left.
     """
 
-    inverse_temperature: Any = traced(default=50.0, valid=POSITIVE)
-    ridge: Any = traced(default=1e-3, valid=POSITIVE)
+    inverse_temperature: Any = traced(default=Default(50.0), valid=POSITIVE)
+    ridge: Any = traced(default=Default(1e-3), valid=POSITIVE)
     updates: Any = traced(default=1e4, valid=POSITIVE, kw_only=True)
     step_size: Any = traced(default=0.5, valid=FRACTION, kw_only=True)
     floor: Any = traced(default=None, valid=_FLOOR, kw_only=True)
+
+    def _units(self, task: Task) -> dict[str, Any]:
+        return self._with_ridge(task, inverse_temperature=task.reward_unit**-2)
 
     def init(self, task: Task, *, episodes: int | None = None) -> Chain:
         data = Regression.empty(task, self.ridge, episodes=episodes, keep=["gram"], weighted=False)
@@ -69,7 +73,7 @@ class LMCLSVI(Algorithm):
             left = task.horizon - h
             floor = left * state.worst if self.floor is None else self.floor
             return jnp.clip(
-                phi.predict(weights), jnp.float32(floor), jnp.float32(left * task.max_reward)
+                phi.predict(weights), jnp.float32(floor), jnp.float32(left * task.reward_bound)
             )
 
         return backward_pass(task, data, fit, Elementwise(q))

@@ -7,7 +7,7 @@ from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from lsvi_jax.blocks.by_hand import callable_by_hand
-from lsvi_jax.blocks.fields import ABOVE_ONE, NON_NEGATIVE, POSITIVE, Range, traced
+from lsvi_jax.blocks.fields import ABOVE_ONE, NON_NEGATIVE, POSITIVE, Default, Range, traced
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.blocks.regression import Regression
@@ -25,7 +25,7 @@ class LSCVIUCB(Algorithm):
     It is made for `interactions.Continuing`, on a finite model that is the same at every step.
 
     Args:
-        bonus_scale: β, the multiplier of ‖φ‖ in the Σ⁻¹ norm.
+        bonus_scale: β, the multiplier of ‖φ‖ in the Σ⁻¹ norm; by default one unit of reward.
         ridge: Σ starts at ridge·I.
         lookahead: 1/(1 − γ), for the factor γ by which a later step's reward counts less. A plan
             takes five times this many backups. No data is ever forgotten.
@@ -34,13 +34,16 @@ class LSCVIUCB(Algorithm):
         replan_determinant: plan again when det Σ has grown by more than this factor.
     """
 
-    bonus_scale: Any = traced(default=1.0, valid=NON_NEGATIVE)
-    ridge: Any = traced(default=0.01, valid=POSITIVE)
+    bonus_scale: Any = traced(default=Default(1.0), valid=NON_NEGATIVE)
+    ridge: Any = traced(default=Default(0.01), valid=POSITIVE)
     lookahead: Any = traced(default=100.0, valid=_LOOKAHEAD, kw_only=True)
     span: Any = traced(default=None, valid=POSITIVE, kw_only=True)
     replan_determinant: Any = traced(default=2.0, valid=ABOVE_ONE, kw_only=True)
 
     _rare_long_plans: ClassVar[bool] = True
+
+    def _units(self, task: Task) -> dict[str, Any]:
+        return self._with_ridge(task, bonus_scale=task.reward_unit)
 
     def check(self, task: Task) -> None:
         super().check(task)
@@ -56,7 +59,7 @@ class LSCVIUCB(Algorithm):
 
     def plan(self, task: Task, state: Regression, key: PRNGKeyArray) -> Plan:
         gamma = jnp.float32(1 - 1 / self.lookahead)
-        cap = jnp.float32(self.lookahead * task.max_reward)
+        cap = jnp.float32(self.lookahead * task.reward_bound)
         phi, available = state.points(task, 0), task.available_at(0)
         bonus = jnp.float32(self.bonus_scale) * phi.width()
 

@@ -81,7 +81,7 @@ class Agent(Algorithm):
     `_bonus_scales`, `_draw_weights` and `_random_share`.
 
     Args:
-        cap: the upper limit of Q; by default H·max(1, largest mean reward).
+        cap: the upper limit of Q; by default H times the largest mean reward.
         tight_cap: shrink the cap with the steps that remain, to cap·(H − h)/H.
         pooled: fit every step on the data of all steps. Needs a stationary problem.
         replan_every: plan only before every n-th episode.
@@ -194,7 +194,7 @@ class Agent(Algorithm):
 
     def caps(self, task: Task) -> Float[Array, " steps"]:
         """Return the upper limit of Q at each step of `task`."""
-        cap = task.horizon * task.max_reward if self.cap is None else self.cap
+        cap = task.horizon * task.reward_bound if self.cap is None else self.cap
         remaining = jnp.arange(task.horizon, 0, -1, dtype=jnp.float64) / task.horizon
         return jnp.broadcast_to(cap * remaining if self.tight_cap else cap, (task.horizon,))
 

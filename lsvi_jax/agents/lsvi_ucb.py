@@ -4,15 +4,12 @@ import math
 from typing import Any, Self
 
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from lsvi_jax.agents.lsvi import Agent
-from lsvi_jax.blocks.fields import NON_NEGATIVE, POSITIVE, traced
+from lsvi_jax.blocks.fields import NON_NEGATIVE, POSITIVE, Default, traced
 from lsvi_jax.blocks.regression import Regression
 from lsvi_jax.checks import probability_level, real_number, whole_number
-from lsvi_jax.models.loop import _reachable_rewards
-from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.task import Task
 
 
@@ -20,7 +17,7 @@ class LSVIUCB(Agent):
     """Least-squares value iteration with an optimistic bonus.
 
     Args:
-        bonus_scale: the multiplier of ‖φ‖ in the Σ⁻¹ norm.
+        bonus_scale: the multiplier of ‖φ‖ in the Σ⁻¹ norm; by default 0.3 units of reward.
         ridge: Σ starts at ridge·I. An untried action looks best only if bonus_scale/√ridge is
             about the cap.
         step_scales: a further multiplier of the bonus for each step, [H].
@@ -31,10 +28,13 @@ class LSVIUCB(Agent):
         discount, restart_every: ways to forget old data, as in `Agent`. Rewards are not discounted.
     """
 
-    bonus_scale: Any = traced(default=0.3, valid=NON_NEGATIVE)
-    ridge: Any = traced(default=1e-4, valid=POSITIVE)
+    bonus_scale: Any = traced(default=Default(0.3), valid=NON_NEGATIVE)
+    ridge: Any = traced(default=Default(1e-4), valid=POSITIVE)
     step_scales: Any = traced(default=None, valid=NON_NEGATIVE, per_step=True, kw_only=True)
     bonus_growth: Any = traced(default=None, valid=POSITIVE, kw_only=True)
+
+    def _units(self, task: Task) -> dict[str, Any]:
+        return self._with_ridge(task, bonus_scale=task.reward_unit)
 
     def _bonus_scales(
         self, task: Task, state: Regression, episode: Array
@@ -62,21 +62,11 @@ class LSVIUCB(Agent):
 
     @classmethod
     def scaled_to(cls, model: Any, **options: Any) -> Self:
-        """Return a setting in a model's units of reward: `bonus_scale` is a quarter of the cap.
-
-        That is cautious. It suits outcomes that are noisy on the scale of the values.
+        """Return the agent with its defaults written out as numbers in a model's units of reward.
 
         Args:
-            model: its unit is the largest mean reward that can be met, and the cap is H units. If
-                no reward is positive, the unit is the median cost.
+            model: the problem.
             options: any other fields.
         """
-        if isinstance(model, Simulator):
-            rewards = np.array([model.max_reward])
-        else:
-            members = getattr(model, "models", [model])  # of a switching one
-            rewards = np.nan_to_num(np.hstack([_reachable_rewards(x._checked) for x in members]))
-        costs = -rewards[rewards < 0]
-        unit = rewards.max() if rewards.max() > 0 else np.median(costs) if costs.size else 1
-        cap = model.horizon * float(unit)
-        return cls(bonus_scale=cap / 4, cap=cap).replace(**options)
+        cap = model.horizon * model.task.reward_bound
+        return cls(**{"cap": cap} | options).in_units(model.task).replace()

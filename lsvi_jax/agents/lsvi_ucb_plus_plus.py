@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from lsvi_jax.blocks.backward import backward_pass
 from lsvi_jax.blocks.by_hand import callable_by_hand
-from lsvi_jax.blocks.fields import NON_NEGATIVE, POSITIVE, traced
+from lsvi_jax.blocks.fields import NON_NEGATIVE, POSITIVE, Default, traced
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.blocks.regression import Regression
@@ -44,7 +44,7 @@ class LSVIUCBPlusPlus(Algorithm):
     """LSVI-UCB that weights each sample by its inverse variance, with a Q that only falls.
 
     The paper's constants make every weight negligible in a run of any feasible length, so they are
-    fields here. Its values are in brackets.
+    fields here. Its values are in brackets. The defaults follow the unit of reward.
 
     Args:
         bonus_scale: β. Since Q never rises again, too small a value does lasting harm.
@@ -54,27 +54,40 @@ class LSVIUCBPlusPlus(Algorithm):
         error_scale: the multiplier of E, the variance estimate's own error (1).
         gap_scale: the multiplier in D, which grows with the gap between Q and Q̌ (d³H²).
         width_scale: σ̄ is at least this times the root of the width (2d³H²).
-        variance_floor: is added to the variance, and is the least σ̄ (H).
+        variance_floor: is added to the variance (H).
+        least_deviation: the least σ̄; by default the same number (H).
         memory: on a simulator, Q is the least of this many latest bounds (all).
     """
 
     bonus_scale: Any = traced(default=1.0, valid=NON_NEGATIVE)
-    ridge: Any = traced(default=1e-4, valid=POSITIVE)
+    ridge: Any = traced(default=Default(1e-4), valid=POSITIVE)
     lower_scale: Any = traced(default=None, valid=NON_NEGATIVE, kw_only=True)
     square_scale: Any = traced(default=None, valid=NON_NEGATIVE, kw_only=True)
     error_scale: Any = traced(default=0.003, valid=NON_NEGATIVE, kw_only=True)
-    gap_scale: Any = traced(default=0.001, valid=NON_NEGATIVE, kw_only=True)
-    width_scale: Any = traced(default=0.1, valid=NON_NEGATIVE, kw_only=True)
-    variance_floor: Any = traced(default=0.03, valid=POSITIVE, kw_only=True)
+    gap_scale: Any = traced(default=Default(0.001), valid=NON_NEGATIVE, kw_only=True)
+    width_scale: Any = traced(default=Default(0.1), valid=NON_NEGATIVE, kw_only=True)
+    variance_floor: Any = traced(default=Default(0.03), valid=POSITIVE, kw_only=True)
+    least_deviation: Any = traced(default=None, valid=POSITIVE, kw_only=True)
     memory: int = static(default=4, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "memory", whole_number("memory", self.memory, high=1024))
 
+    def _units(self, task: Task) -> dict[str, Any]:
+        unit = task.reward_unit  # the weights, and so Σ, are in 1/unit²
+        units = {"gap_scale": unit, "width_scale": unit**0.5, "variance_floor": unit**2}
+        return units | {"ridge": task.rarity / unit**2}
+
+    def in_units(self, task: Task) -> Self:
+        new = super().in_units(task)
+        if "variance_floor" in self._defaults and self.least_deviation is None:
+            vars(new)["least_deviation"] = self.variance_floor * task.reward_unit
+        return new
+
     def init(self, task: Task, *, episodes: int | None = None) -> State:
         data = Regression.empty(task, self.ridge, episodes=episodes, keep=["widths", "log_det"])
-        cap = jnp.float32(task.horizon * task.max_reward)
+        cap = jnp.float32(task.horizon * task.reward_bound)
         if task.states is None:
             return State(
                 data, RecentEnvelope.loose(task, cap, self.memory), jnp.zeros(task.horizon)
@@ -109,14 +122,15 @@ class LSVIUCBPlusPlus(Algorithm):
 
     def _deviations(self, task: Task, fits: Fits, phi: Any) -> Float[Array, " steps"]:
         """Return σ̄ for the pairs played."""
-        H, u, (beta, beta_bar) = task.horizon * task.max_reward, phi.width(), self._scales()
+        H, u, (beta, beta_bar) = task.horizon * task.reward_bound, phi.width(), self._scales()
         beta_tilde = H * beta if self.square_scale is None else self.square_scale
         mean, square = phi.predict(fits.upper), phi.predict(fits.square)
         v = jnp.clip(square, 0, H**2) - jnp.clip(mean, -H, H) ** 2
         E = jnp.minimum(beta_tilde * u, H**2) + jnp.minimum(2 * H * beta_bar * u, H**2)
         D = jnp.minimum(4 * (mean - phi.predict(fits.lower) + 2 * beta_bar * u), H)
         variance = jnp.maximum(v + self.error_scale * E + self.gap_scale * D, 0)
-        least = jnp.maximum(self.variance_floor, self.width_scale * jnp.sqrt(u))
+        least = self.variance_floor if self.least_deviation is None else self.least_deviation
+        least = jnp.maximum(least, self.width_scale * jnp.sqrt(u))
         return jnp.maximum(jnp.sqrt(variance + self.variance_floor), least)
 
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from lsvi_jax.agents.ucbvi import require_tabular
 from lsvi_jax.blocks.backward import backward_pass
 from lsvi_jax.blocks.by_hand import callable_by_hand
-from lsvi_jax.blocks.fields import POSITIVE, Range, traced
+from lsvi_jax.blocks.fields import POSITIVE, Default, Range, traced
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.kernels.gamma import dirichlet, log_gamma
@@ -38,7 +38,7 @@ class PSRL(Algorithm):
     Steps share one posterior if the model is the same at every step, and else have one each.
 
     Args:
-        noise_scale: σ, the standard deviation assumed of a reward.
+        noise_scale: σ, the standard deviation assumed of a reward; by default 0.1 units.
         prior_mean, prior_count: a mean reward has the prior N(prior_mean, σ²/prior_count).
             By default prior_mean is 0.
         concentration: each next state has the Dirichlet prior concentration/S.
@@ -46,11 +46,15 @@ class PSRL(Algorithm):
             noise_count/2 and the mean 1/noise_scale².
     """
 
-    noise_scale: Any = traced(default=0.1, valid=POSITIVE)
+    noise_scale: Any = traced(default=Default(0.1), valid=POSITIVE)
     prior_mean: Any = traced(default=None, valid=_FINITE, kw_only=True)
-    prior_count: Any = traced(default=0.01, valid=POSITIVE, kw_only=True)
+    prior_count: Any = traced(default=Default(0.01), valid=POSITIVE, kw_only=True)
     concentration: Any = traced(default=1.0, valid=POSITIVE, kw_only=True)
     noise_count: Any = traced(default=None, valid=POSITIVE, kw_only=True)
+
+    def _units(self, task: Task) -> dict[str, Any]:
+        rarity = task.rarity if "noise_scale" in self._defaults else 1
+        return {"noise_scale": task.reward_unit, "prior_count": rarity}
 
     def check(self, task: Task) -> None:
         super().check(task)

@@ -6,24 +6,28 @@ import jax
 from jaxtyping import Array, PRNGKeyArray
 
 from lsvi_jax.agents.lsvi import Agent, Noise
-from lsvi_jax.blocks.fields import NON_NEGATIVE, POSITIVE, traced
+from lsvi_jax.blocks.fields import NON_NEGATIVE, POSITIVE, Default, traced
 from lsvi_jax.checks import whole_number
 from lsvi_jax.primitives.pytrees import static
+from lsvi_jax.task import Task
 
 
 class RLSVI(Agent):
     """Randomised LSVI (Osband, Van Roy and Wen, 2016).
 
     Args:
-        noise_scale: σ. Each step's weights are drawn from N(w, σ²·Σ⁻¹).
+        noise_scale: σ, by default 0.1 units of reward. Weights are drawn from N(w, σ²·Σ⁻¹).
         ridge: Σ starts at ridge·I.
         cap, tight_cap, pooled: as in `Agent`.
         replan_every, replan_growth, replan_determinant: when to plan, as in `Agent`.
         discount, restart_every: ways to forget old data, as in `Agent`. Rewards are not discounted.
     """
 
-    noise_scale: Any = traced(default=0.1, valid=NON_NEGATIVE)
-    ridge: Any = traced(default=1e-3, valid=POSITIVE)
+    noise_scale: Any = traced(default=Default(0.1), valid=NON_NEGATIVE)
+    ridge: Any = traced(default=Default(1e-3), valid=POSITIVE)
+
+    def _units(self, task: Task) -> dict[str, Any]:
+        return self._with_ridge(task, noise_scale=task.reward_unit)
 
     def _draw_weights(self, weights: Array, noise: Noise, key: PRNGKeyArray) -> Array:
         return (weights + self.noise_scale.astype(weights.dtype) * noise(key))[None]
@@ -33,7 +37,7 @@ class LSVIPHE(Agent):
     """LSVI-PHE (Ishfaq et al., 2021).
 
     Args:
-        noise_scale: σ. Weights are drawn from N(w, σ²·Σ⁻¹).
+        noise_scale: σ, by default 0.1 units of reward. Weights are drawn from N(w, σ²·Σ⁻¹).
         ridge: Σ starts at ridge·I.
         samples: Q is the maximum over this many draws.
         cap, tight_cap, pooled: as in `Agent`.
@@ -41,13 +45,16 @@ class LSVIPHE(Agent):
         discount, restart_every: ways to forget old data, as in `Agent`. Rewards are not discounted.
     """
 
-    noise_scale: Any = traced(default=0.1, valid=NON_NEGATIVE)
-    ridge: Any = traced(default=1e-4, valid=POSITIVE)
+    noise_scale: Any = traced(default=Default(0.1), valid=NON_NEGATIVE)
+    ridge: Any = traced(default=Default(1e-4), valid=POSITIVE)
     samples: int = static(default=4)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "samples", whole_number("samples", self.samples, high=256))
+
+    def _units(self, task: Task) -> dict[str, Any]:
+        return self._with_ridge(task, noise_scale=task.reward_unit)
 
     def _draw_weights(self, weights: Array, noise: Noise, key: PRNGKeyArray) -> Array:
         draws = jax.lax.map(noise, jax.random.split(key, self.samples))

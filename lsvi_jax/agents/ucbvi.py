@@ -7,7 +7,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from lsvi_jax.blocks.backward import backward_pass
 from lsvi_jax.blocks.by_hand import callable_by_hand
-from lsvi_jax.blocks.fields import NON_NEGATIVE, traced
+from lsvi_jax.blocks.fields import NON_NEGATIVE, Default, traced
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.blocks.regression import Regression
@@ -30,11 +30,15 @@ class UCBVI(Algorithm):
     """Optimistic value iteration on the observed frequencies of a tabular model.
 
     Args:
-        bonus_scale: the multiplier of min(1/√n + m/n, m), for n visits and m steps left. An
-            untried pair has the bonus m. Both grow with a largest mean reward above 1.
+        bonus_scale: the multiplier of min(1/√n + m/n, m), for n visits and m steps left, and
+            of a largest mean reward above 1. By default the bonus is 0.1 of the largest reward.
+            An untried pair's is m times that reward.
     """
 
-    bonus_scale: Any = traced(default=0.1, valid=NON_NEGATIVE)
+    bonus_scale: Any = traced(default=Default(0.1), valid=NON_NEGATIVE)
+
+    def _units(self, task: Task) -> dict[str, Any]:
+        return {"bonus_scale": task.reward_bound / task.max_reward}
 
     def check(self, task: Task) -> None:
         super().check(task)
@@ -45,6 +49,7 @@ class UCBVI(Algorithm):
 
     def plan(self, task: Task, state: Regression, key: PRNGKeyArray) -> Plan:
         scale, unit = jnp.float32(self.bonus_scale), jnp.float32(task.max_reward)
+        bound = jnp.float32(task.reward_bound)
 
         def backup(h: Array, next_values: Array) -> Array:
             # With one-hot features and a ridge of 1, Σ is diagonal and holds n + 1.
@@ -52,8 +57,8 @@ class UCBVI(Algorithm):
             m = jnp.float32(task.horizon - h)
             bonus = scale * jnp.minimum(1 / jnp.sqrt(n) + m / n, m)
             tried = state.sums(h, next_values) / n + unit * bonus
-            untried = next_values.mean() + unit * m
-            return jnp.minimum(unit * task.horizon, jnp.where(n > 0, tried, untried))
+            untried = next_values.mean() + bound * m
+            return jnp.minimum(bound * task.horizon, jnp.where(n > 0, tried, untried))
 
         plan = backward_pass(task, state, backup, Elementwise(lambda h, q, phi: phi.predict(q)))
         return plan.replace(extra=None)

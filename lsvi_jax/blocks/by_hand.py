@@ -18,6 +18,7 @@ from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import whole_number
 from lsvi_jax.primitives.editions import edition_of
+from lsvi_jax.primitives.meshes import on_any_mesh
 from lsvi_jax.primitives.precision import (
     float64_scope,
     in_float64,
@@ -86,10 +87,11 @@ def _update(method: Method) -> Method:
     return update
 
 
+@on_any_mesh
 def _call(method: Method, agent: Algorithm, task: Task, *arguments: Any) -> Any:
     if in_scope():
         with edition_of(agent, *arguments):
-            return method(agent, task, *arguments)
+            return method(agent.in_units(task), task, *arguments)
     as_bits = not jax.enable_x64.value or is_packed(arguments[:1])
     if as_bits and arguments and not is_traced(arguments[0]):
         with jax.enable_x64():  # the state may have been made with it on
@@ -104,7 +106,8 @@ def _compiled(method: Method, as_bits: bool) -> Method:
             agent, task = map_reals(lambda x: jnp.asarray(x, jnp.float64), (agent, task))
             if (table := task.features) is not None:
                 table = replace(table, columns=table.columns.astype(jnp.float32))
-            result = method(agent, replace(task, features=table), *unpacked(arguments))
+            task = replace(task, features=table)
+            result = method(agent.in_units(task), task, *unpacked(arguments))
             if as_bits and isinstance(result, Plan):
                 result = result.replace(extra=narrowed(result.extra))
             return packed(result) if as_bits else result

@@ -17,6 +17,8 @@ from lsvi_jax.primitives.products import dot, vecmat
 from lsvi_jax.primitives.pytrees import pytree, static
 from lsvi_jax.task import Task
 
+MAX_CONDITION = 1e9  # the largest ‖φ‖²/ridge at which Q is accurate
+
 
 @pytree
 class FeatureRegression(Regression):
@@ -129,9 +131,12 @@ class FeatureRegression(Regression):
         if self.roots is not None and self.discount is None:
             learnt = _learn_in_turn if pooled else _learn
             (roots, sums), found = learnt((self.roots, self.reward_sums), samples)
+            leverages = found[1].max(keepdims=True) if pooled else found[1]
+            sums = _if_accurate(sums, leverages[:, None])
             return dataclasses.replace(new, roots=roots, reward_sums=sums), *found
         # The roots come from factorising Σ: now under a discount, and else at the next plan.
-        targets = rewards if weights is None else weights * rewards
+        c = 1 if weights is None else weights
+        targets = _if_accurate(c * rewards, c * jnp.sum(psi**2, axis=1) / self.ridge)
         earned = spread(psi, which, dim) * targets[:, None]
         sums = self._decayed(self.reward_sums) + (earned.sum(axis=0) if pooled else earned)
         new = dataclasses.replace(new, reward_sums=sums)
@@ -149,6 +154,11 @@ class FeatureRegression(Regression):
         assert roots is not None
         diagonals = jnp.sum(roots * identity(*roots.shape[1:]), axis=2)
         return -2 * jnp.log(diagonals * jnp.sqrt(self.ridge)).sum(axis=1)
+
+
+def _if_accurate(x: Array, condition: Array) -> Array:
+    """Return NaN in the place of `x` if a sample has shrunk Σ⁻¹ by more than float64 can follow."""
+    return jnp.where(condition > 1.001 * MAX_CONDITION, jnp.nan, x)
 
 
 Pair = tuple[Array, Array]

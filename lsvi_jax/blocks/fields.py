@@ -40,6 +40,10 @@ COUNT = Range(
 )
 
 
+class Default(float):
+    """A default for rewards of about 1. `Algorithm.in_units` turns it into a task's units."""
+
+
 class Traced(NamedTuple):
     """What a traced field accepts. One declared without `traced` takes any pytree of arrays."""
 
@@ -93,14 +97,14 @@ def map_reals(function: Callable[[Any], Any], tree: T) -> T:
 
 def checked(agent: T) -> T:
     """Return the agent with NumPy leaves. Values that arrived by tree arithmetic are checked."""
-    rebuilt = dataclasses.replace(agent)  # pyright: ignore[reportArgumentType]
+    rebuilt = agent.replace()  # pyright: ignore[reportAttributeAccessIssue]
     return jax.tree.map(lambda x: x if is_traced(x) else np.asarray(x), rebuilt)
 
 
 def checked_value(name: str, field: Traced, value: Any) -> Any:
     """Return a field's value, with its real numbers in float64. Traced values cannot be checked."""
-    if value is None and field.optional:
-        return None
+    if (value is None and field.optional) or isinstance(value, Default):
+        return value
     try:
         if field.any_shape and isinstance(value, bool):
             raise TypeError(f"{name} must hold real numbers, not {value}")
@@ -144,6 +148,10 @@ def _as_given(name: str, leaf: Any) -> Any:
     return array
 
 
+def _plain(value: Any) -> Any:
+    return float(value) if isinstance(value, Default) else value
+
+
 def make_pytree(cls: Any) -> None:
     """Make `cls` a frozen dataclass, and a pytree of its traced fields."""
     # A subclass may give a new default, even without an annotation. The field keeps its kind.
@@ -158,8 +166,11 @@ def make_pytree(cls: Any) -> None:
     # The fields are read on each call: a class sent to a cluster gets them only after this.
     def flatten(agent: Any) -> Any:
         leaves = traced_fields(cls)
-        children = [(jax.tree_util.GetAttrKey(name), getattr(agent, name)) for name in leaves]
-        names = (f.name for f in dataclasses.fields(cls) if f.name not in leaves)
+        children = [
+            (jax.tree_util.GetAttrKey(name), _plain(getattr(agent, name))) for name in leaves
+        ]
+        names = [f.name for f in dataclasses.fields(cls) if f.name not in leaves]
+        names += ["_defaults"] * bool(getattr(agent, "_defaults", ()))
         return children, tuple((name, getattr(agent, name)) for name in names)
 
     def unflatten(options: Any, children: Any) -> Any:

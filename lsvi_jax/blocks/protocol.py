@@ -1,6 +1,7 @@
 """What a sweep asks of an algorithm."""
 
 import dataclasses
+from collections.abc import Collection
 from typing import Any, ClassVar, Self, dataclass_transform
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from lsvi_jax.blocks.fields import checked_value, make_pytree, traced, traced_fields
+from lsvi_jax.blocks.fields import Default, checked_value, make_pytree, traced, traced_fields
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.primitives.pytrees import static
 from lsvi_jax.task import Task, Trajectory
@@ -27,6 +28,8 @@ class Algorithm:
 
     # Whether a plan costs many episodes' work, and comes at times that differ from run to run.
     _rare_long_plans: ClassVar[bool] = False
+    # The fields that hold a `Default`, or a multiple of one that tree arithmetic has made.
+    _defaults: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -35,6 +38,8 @@ class Algorithm:
     def __post_init__(self) -> None:
         for name, field in traced_fields(self).items():
             object.__setattr__(self, name, checked_value(name, field, getattr(self, name)))
+        marked = (k for k in traced_fields(self) if isinstance(getattr(self, k), Default))
+        vars(self)["_defaults"] = tuple(marked)
 
     def init(self, task: Task, *, episodes: int) -> Any:
         """Return the state before any data: any pytree of arrays.
@@ -119,7 +124,39 @@ class Algorithm:
 
     def replace(self, **fields: Any) -> Self:
         """Return a copy with some fields changed."""
-        return dataclasses.replace(self, **fields)
+        new = dataclasses.replace(self, **fields)
+        kept = {*self._defaults} - fields.keys() | {*new._defaults}
+        vars(new)["_defaults"] = tuple(name for name in traced_fields(new) if name in kept)
+        return new
+
+    def in_units(self, task: Task) -> Self:
+        """Return a copy whose defaults are numbers in the units of a task's rewards.
+
+        The built-in agents do this themselves. A number that you gave stays as it is.
+
+        Args:
+            task: the problem, such as `mdp.task`.
+        """
+        if not self._defaults:
+            return self
+        new = self._as_given(self._defaults)
+        units = self._units(task).items()
+        vars(new).update({k: getattr(new, k) * x for k, x in units if k in self._defaults})
+        return new
+
+    def _units(self, task: Task) -> dict[str, Any]:
+        """Return the factor of each field that has a `Default`."""
+        return {}
+
+    def _with_ridge(self, task: Task, **units: Any) -> dict[str, Any]:
+        """Add the ridge's factor, which makes up for a default scale and for no given one."""
+        return units | {"ridge": task.rarity if units.keys() <= {*self._defaults} else 1}
+
+    def _as_given(self, names: Collection[str]) -> Self:
+        """Return a copy in which these fields mean what they say. Nothing is checked."""
+        new = jax.tree.map(lambda x: x, self)
+        vars(new)["_defaults"] = tuple(name for name in self._defaults if name not in names)
+        return new
 
     @property
     def keeps_plans(self) -> bool:

@@ -67,4 +67,6 @@ def mountain_car(
 
         return lax.fori_loop(0, repeat, once, (state, jnp.float32(0), jnp.asarray(False)))
 
-    return Simulator(reset, step, features, horizon=horizon, observe=lambda state, h: state)
+    car = Simulator(reset, step, features, horizon=horizon, observe=lambda state, h: state)
+    vars(car)["_normalised"] = True  # the unit is the cost of one of Gymnasium's steps
+    return car

@@ -1,6 +1,5 @@
 """Explain what is wrong with a simulator's functions, and tell one simulator from another."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -133,7 +132,15 @@ def require_actions(features: Function, observation: Any, actions: int) -> None:
         )
 
 
-def check_episodes(sample: Sample, max_reward: float, optimal_value: float | None) -> None:
+class Findings(NamedTuple):
+    """What random episodes show of a simulator."""
+
+    behaviour: dict[str, list[float]]
+    rewards: np.ndarray  # NaN after an episode's end
+    square: float  # the largest ‖φ‖²
+
+
+def findings(sample: Sample, optimal_value: float | None) -> Findings:
     """Check a stack of episodes of the uniform policy."""
     phi, rewards = np.asarray(sample.features), np.asarray(sample.rewards)
     for _, h, a, i in np.argwhere(~np.isfinite(phi))[:1]:
@@ -157,18 +164,16 @@ def check_episodes(sample: Sample, max_reward: float, optimal_value: float | Non
     returns = rewards.sum(axis=1)
     # Six standard errors, so that noisy rewards raise no false alarm.
     at_least = returns.mean() - 6 * returns.std(ddof=1) / np.sqrt(len(returns))
-    cap = rewards.shape[1] * max(1.0, max_reward)
-    for name, bound in (("horizon × max_reward", cap), ("optimal_value", optimal_value)):
-        if bound is not None and at_least > bound + 1e-5 * (1 + abs(bound)):
-            warnings.warn(
-                f"random actions earn about {returns.mean():.4g} an episode in this simulator, "
-                f"more than its {name} of {bound:.4g}. Raise that",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+    if isinstance(best := optimal_value, float) and at_least > best + 1e-5 * abs(best):
+        raise ValueError(
+            f"random actions earn about {returns.mean():.4g} an episode in this simulator, more "
+            f"than its optimal_value of {best:.4g}. Correct that, or leave it out"
+        )
+    square = np.einsum("...d,...d", phi, phi, dtype=np.float64).max()
+    return Findings(_behaviour(sample), np.where(sample.over, np.nan, rewards), float(square))
 
 
-def behaviour(sample: Sample) -> dict[str, list[float]]:
+def _behaviour(sample: Sample) -> dict[str, list[float]]:
     """Return sums with irregular weights. Unlike a digest, they survive a machine's rounding."""
 
     def sketch(values: Any) -> list[float]:

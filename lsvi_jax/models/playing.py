@@ -11,6 +11,7 @@ from lsvi_jax.checks import whole_number
 from lsvi_jax.kernels.policy import TablePolicy
 from lsvi_jax.models.finite import LinearMDP, require_single
 from lsvi_jax.models.loop import LoopTables, uniforms
+from lsvi_jax.models.sample import NO_ACTION, OVERPAID, OVERPAYS
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.models.values import is_plan, policy_table, require_finite, settled_plan
 from lsvi_jax.primitives.editions import edition_of
@@ -54,13 +55,19 @@ def _play(env: LinearMDP | Simulator, policy: Any, key: PRNGKeyArray, start: Any
         policy = settled_plan(model.task, policy)
     else:
         policy = TablePolicy(policy_table(env, policy).mT)  # pyright: ignore[reportArgumentType]
-    return _call(_episode, _compiled_episode, model, policy, key, start, valid)
+    seen = _call(_episode, _compiled_episode, model, policy, key, start, valid)
+    if not is_traced(seen) and (seen.rewards == OVERPAID).any():
+        raise ValueError(OVERPAYS)
+    return seen
 
 
 def _episode(model: Any, policy: Any, key: PRNGKeyArray, start: Any, valid: Any) -> Trajectory:
-    seen, _ = model.play(policy.act, key, start)
+    fitted = {"capped": True} if hasattr(getattr(policy, "function", None), "fits") else {}
+    seen, _ = model.play(policy.act, key, start, **fitted)
     valid &= policy.is_finite() if is_plan(policy) else policy.is_defined()
-    return seen._replace(rewards=jnp.where(valid, seen.rewards, jnp.nan))
+    return seen._replace(
+        rewards=jnp.where(valid & (seen.rewards != NO_ACTION), seen.rewards, jnp.nan)
+    )
 
 
 @on_any_mesh

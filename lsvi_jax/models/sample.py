@@ -4,19 +4,29 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from lsvi_jax.backends.internals import on_one_device
 from lsvi_jax.models.loop import Actor, uniforms
+from lsvi_jax.models.recipes import Recipe
 from lsvi_jax.primitives.editions import edition, this_call
 from lsvi_jax.primitives.indexing import take
 from lsvi_jax.primitives.memo import Memo
-from lsvi_jax.primitives.precision import float64_scope, unshared
+from lsvi_jax.primitives.meshes import on_any_mesh
+from lsvi_jax.primitives.precision import float64_scope, namespace, unshared
 from lsvi_jax.task import Task, Trajectory, View
 
 _EPISODES = 16
 _samplers: Memo[Any] = Memo(32)
+# A reward that is not finite fails a run. These two say why, and NaN stands for any other cause.
+OVERPAID, NO_ACTION = np.inf, -np.inf
+OVERPAYS = (
+    "the simulator pays more than its max_reward, which is 1 unless given, so an agent's values "
+    "would be clipped. Give the Simulator the largest mean reward of a step as max_reward="
+)
+_REDRAWS, _LEEWAY = 1024, 1.02
 
 
 def episode(
@@ -41,10 +51,15 @@ def episode(
         with jax.enable_x64(simulator._x64):
             moved, reward, done = simulator.step(key, state, action, h)
             moved = jax.tree.map(lambda old, new: jnp.where(was_over, old, new), state, moved)
-            reward = jnp.where(was_over, 0, jnp.where(legal, jnp.asarray(reward, float), jnp.nan))
+            reward = jnp.where(legal & jnp.isfinite(reward), jnp.asarray(reward, float), jnp.nan)
+            if view.available is not None:
+                reward = jnp.where(view.available.any(), reward, NO_ACTION)
+            reward = jnp.where(was_over, 0, reward)
             over = was_over | jnp.asarray(done, bool)
             if not task.stationary:  # or else the last move teaches the other steps too
                 over = over | (h == horizon - 1)
+            elif simulator.available is not None:  # the last state of all needs no action
+                over = over | ((h == horizon - 1) & ~jnp.any(simulator.available(moved, h)))
             # Never ask for the features of step H, which does not exist.
             after = _view(simulator, moved, jnp.minimum(h + 1, horizon - 1), over)
         seen = Trajectory(
@@ -60,6 +75,36 @@ def episode(
         state = state if start is None else _like(state, start)
         first = state, _view(simulator, state, jnp.int32(0), over), over
     return lax.scan(step, first, (jnp.arange(horizon, dtype=jnp.int32), keys[:horizon], u))[1]
+
+
+def overpays(
+    simulator: Any, cap: Array, seen: Trajectory, states: Any, over: Array, key: Array
+) -> Array:
+    """Say whether the mean rewards of an episode's moves add up to more than `cap`.
+
+    What they paid may be luck, so they are drawn again for as long as their mean stays above it.
+    """
+    steps, cap = jnp.arange(len(over), dtype=jnp.int32), (_LEEWAY * cap).astype(seen.rewards.dtype)
+
+    def again(carry: Any) -> Any:
+        count, total, squares = carry
+        keys = jax.random.split(jax.random.fold_in(key, ~count), len(steps))
+        with jax.enable_x64(simulator._x64):
+            moves = keys, states, seen.actions, steps
+            paid = lax.map(lambda move: jnp.asarray(simulator.step(*move)[1], float), moves)
+        excess = jnp.where(over, 0, paid).sum(dtype=cap.dtype) - cap
+        return count + 1, total + excess, squares + excess**2
+
+    excess = seen.rewards.sum() - cap
+    first = jnp.uint32(0), jnp.where(excess > 0, jnp.finfo(cap.dtype).tiny, 0 * cap), 0 * cap
+    _, total, squares = lax.while_loop(lambda c: (c[0] < _REDRAWS) & (c[1] > 0), again, first)
+    return total > 6 * jnp.sqrt(squares)
+
+
+def without_causes(rewards: Any) -> Any:
+    """Return NaN in the place of `OVERPAID` and `NO_ACTION`."""
+    xp = namespace(rewards)
+    return xp.where(xp.isinf(rewards), np.nan, rewards)
 
 
 def _view(simulator: Any, state: Any, h: Array, over: Array) -> View:
@@ -99,10 +144,9 @@ class Sample(NamedTuple):
     finite_observation: Any
 
 
-def random_episodes(simulator: Any) -> Sample:
+def random_episodes(simulator: Any, task: Task) -> Sample:
     """Play the uniform policy. Stored sweeps are matched by these episodes: their draws stay."""
-    task, recipe = simulator.task, simulator._recipe  # the first checks the shapes
-    parameters = unshared(simulator._parameters)
+    recipe, parameters = simulator._recipe, unshared(simulator._parameters)
 
     def compiled() -> Any:
         jitted = jax.jit(lambda given: _episodes(recipe.code.recipe.simulator(given), task))
@@ -110,6 +154,18 @@ def random_episodes(simulator: Any) -> Sample:
 
     with on_one_device(), float64_scope(), edition(this_call.get()):
         return jax.device_get(_samplers.get(repr(recipe), compiled)(parameters))
+
+
+def random_rewards(recipe: Recipe, parameters: Any, task: Task) -> Array:
+    """Return the rewards of `random_episodes` for traced parameters, and NaN after an end."""
+
+    def rewards(given: Any) -> Array:
+        sample = _episodes(recipe.code.recipe.simulator(given), task)
+        return jnp.where(sample.over, jnp.nan, sample.rewards)
+
+    with jax.enable_x64(recipe.x64), edition(this_call.get()):
+        jitted = _samplers.get((repr(recipe), "traced"), lambda: jax.jit(rewards))
+        return on_any_mesh(jitted)(lax.stop_gradient(parameters))
 
 
 def _episodes(simulator: Any, task: Task) -> Sample:

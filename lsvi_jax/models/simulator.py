@@ -8,25 +8,27 @@ from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from lsvi_jax.backends.internals import eval_context
 from lsvi_jax.checks import real_number, whole_number
-from lsvi_jax.models.conformance import Traced, behaviour, check_episodes, check_functions
+from lsvi_jax.kernels.ties import reward_units
+from lsvi_jax.models.conformance import Findings, Traced, check_functions, findings
 from lsvi_jax.models.loop import Actor, reward_scales
 from lsvi_jax.models.parts import digest
 from lsvi_jax.models.recipes import FUNCTIONS, Recipe, closure_converted
-from lsvi_jax.models.sample import episode, random_episodes
+from lsvi_jax.models.sample import OVERPAID, episode, overpays, random_episodes, random_rewards
 from lsvi_jax.primitives.digest import ClosedOverTracerError
 from lsvi_jax.primitives.editions import edition, this_call
-from lsvi_jax.primitives.precision import float64_scope, is_traced
+from lsvi_jax.primitives.precision import float64_scope, is_traced, namespace
 from lsvi_jax.primitives.pytrees import is_key
 from lsvi_jax.task import Task, Trajectory
 
 T = TypeVar("T")
 _LEAVES = "_parameters", "task", "max_reward", "optimal_value"
-_KNOWN = "_source", "_traced", "_behaviour"  # what need not be found again once it is prepared
+_KNOWN = "_source", "_traced", "_sampled"  # what need not be found again once it is prepared
 MAX_STEP_NUMBERS = 2**26  # what a run holds before any history: Σ, and an episode's features
 
 
@@ -44,7 +46,8 @@ class Simulator:
         step: `step(key, state, action, h) -> (state, reward, done)`.
         features: `features(state, h) -> [A,d]`, what an agent sees of a state.
         horizon: the most steps in an episode.
-        max_reward: the largest mean reward of a step, which sets the default cap.
+        max_reward: the largest mean reward of a step, which sets the agents' defaults. A run
+            that shows it to be too small fails.
         optimal_value: V*, if known. Results then hold regret estimated from the rewards.
         available: `available(state, h) -> bool[A]`, the actions that may be played; by default all.
         observe: `observe(state, h) -> array`, a raw observation that an algorithm may keep.
@@ -63,6 +66,7 @@ class Simulator:
         init=False, repr=False, default_factory=lambda: jax.enable_x64.value
     )
 
+    _normalised = False  # whether its unit of reward is 1, whatever it pays
     _is_prepared = False  # then its leaves and `_recipe` say all there is to know
 
     def __post_init__(self) -> None:
@@ -109,7 +113,7 @@ class Simulator:
             _ = self._traced  # explains the fault
             raise
         vars(self)["_recipe"] = recipe  # only now, since another thread may be here too
-        for name in () if unchanged else ("_traced", "_behaviour", "task"):
+        for name in () if unchanged else ("_traced", "_sampled", "task"):
             vars(self).pop(name, None)
         vars(self)["_refreshed_in"] = call
 
@@ -179,7 +183,7 @@ class Simulator:
         return function(self)
 
     def play(
-        self, act: Actor, key: PRNGKeyArray, start: Any = None
+        self, act: Actor, key: PRNGKeyArray, start: Any = None, *, capped: bool = False
     ) -> tuple[Trajectory, tuple[Any, Any]]:
         """Play one episode. Return what the agent saw, and the true states and next states.
 
@@ -189,10 +193,17 @@ class Simulator:
             act: `act(step, state, u)` returns the action for a uniform draw u.
             key: decides the draws.
             start: the first state, in place of a drawn one.
+            capped: whether the agent relies on `max_reward`. If the episode shows that to be too
+                small, its rewards are `OVERPAID`.
         """
         code = self._recipe.code if self._is_prepared else None
         made = self if code is None else code.recipe.simulator(self._parameters)
-        return episode(made, self.task, act, key, start)[:2]
+        seen, states, over = episode(made, self.task, act, key, start)
+        if capped:
+            cap = self.horizon * jnp.maximum(self.task.reward_bound, self.max_reward)
+            wrong = overpays(made, cap, seen, states[0], over, key)
+            seen = seen._replace(rewards=jnp.where(wrong, OVERPAID, seen.rewards))
+        return seen, states
 
     @functools.cached_property
     def _traced(self) -> Traced:
@@ -211,12 +222,11 @@ class Simulator:
         return traced
 
     @functools.cached_property
-    def _behaviour(self) -> dict[str, list[float]]:
+    def _sampled(self) -> Findings:
         if self._stack:
-            return self._first._behaviour
-        sample = random_episodes(self)
-        check_episodes(sample, self.max_reward, self.optimal_value)
-        found = vars(vars(self).get("_original", self))["_behaviour"] = behaviour(sample)
+            return self._first._sampled
+        found = findings(random_episodes(self, self._stated_task()), self.optimal_value)
+        vars(vars(self).get("_original", self))["_sampled"] = found
         return found
 
     def check(self) -> None:
@@ -225,7 +235,7 @@ class Simulator:
         Sweeps do this first.
         """
         self._refresh()
-        _ = self._behaviour
+        _ = self._sampled
 
     @property
     def actions(self) -> int:
@@ -244,7 +254,19 @@ class Simulator:
 
     @functools.cached_property
     def task(self) -> Task:
-        """What an agent may know: the sizes and the reward bound."""
+        """What an agent may know: the sizes, and the units of the rewards."""
+        task, recipe, parameters = self._stated_task(), self._recipe, self._parameters
+        try:
+            _ = recipe.code
+        except ClosedOverTracerError:
+            recipe, parameters = closure_converted(recipe)
+        traced = is_traced(parameters)
+        met = random_rewards(recipe, parameters, task) if traced else self._sampled.rewards
+        units = reward_units(_with_costs(self.max_reward, met.ravel()), 0, self._normalised)
+        names = "reward_unit", "reward_bound", "rarity"
+        return dataclasses.replace(task, **dict(zip(names, units, strict=True)))
+
+    def _stated_task(self) -> Task:
         traced = self._traced
         return Task(
             None,
@@ -267,11 +289,23 @@ class Simulator:
             return self._first._identity | stack
         settings = jax.tree.map(float, settings)
         code = {"actions": self.actions, "dim": self.dim, **self._traced.digests}
-        return {"horizon": self.horizon, **settings, **code, "behaviour": self._behaviour}
+        return {"horizon": self.horizon, **settings, **code, "behaviour": self._sampled.behaviour}
 
     def __repr__(self) -> str:
         step = getattr(self.step, "__qualname__", type(self.step).__name__)
         return getattr(self, "_source", f"Simulator(step={step}, horizon={self.horizon})")
+
+
+def _with_costs(max_reward: float, met: Any) -> Any:
+    """Return rewards that show a simulator's units: its largest, and what random moves have cost.
+
+    Their gains say little, since the largest are the hardest to find.
+    """
+    xp, moves = namespace(met), (met == met).sum()
+    only_costs = (2 * (met < -1.25).sum() > moves) & ~(met > 0).any()
+    largest = xp.where(only_costs & (max_reward == 1), 0, max_reward)  # 1 is only the default
+    costly = (4 * (met < 0).sum() > 3 * moves) | (largest <= 0)  # and not just noise around zero
+    return xp.append(xp.where(costly, xp.minimum(met, 0), np.nan), largest)
 
 
 def _call(recipe: Recipe, parameters: dict[str, Any], name: str, *arguments: Any) -> Any:

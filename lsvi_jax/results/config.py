@@ -77,6 +77,8 @@ class Config:
     # For an interaction, which of the `observed` names are summed over rounds. None for episodes.
     totals: list[str] | None = None
     steps_per_episode: int | None = None  # if the episodes are stretches of one unbroken stream
+    # Whether the agents' defaults follow the unit of reward. `agents` holds the numbers either way.
+    scaled_defaults: bool = False
     # `tracer`, `episodes`, a digest of the tasks' `scales`, and for each agent the `digest` of its
     # traced runs, those of the `parts` that the user wrote, and whether something `opaque` escapes.
     code: dict[str, Any] | None = None

@@ -157,6 +157,12 @@ class Directory:
         except (ValueError, KeyError):
             return None
 
+    def stored(self) -> Config | None:
+        """Return whichever of the two is there and readable."""
+        with contextlib.suppress(ValueError):
+            return self.requested() or self.finished()
+        return self.finished()
+
     def joined(self, runs: np.ndarray) -> list[Piece]:
         """Return some runs of the joined dataset, each as a piece without a state."""
         result, config = open_netcdf(self.results), self.finished()

@@ -65,6 +65,14 @@ def is_episodic(env: Interaction) -> bool:
     )
 
 
+def in_units(run: Run) -> Run:
+    """Turn the agent's defaults into numbers, so that it shares the program of one that has some.
+
+    Only an interaction's own code knows which task its agent meets, so there the agent does it.
+    """
+    return run._replace(agent=run.agent.in_units(run.env.env.task)) if is_episodic(run.env) else run
+
+
 class KeptPlan(NamedTuple):
     plan: Plan
     regret: Float[Array, ""]  # of one episode; 0 in a simulator; NaN if the plan is not finite
@@ -77,7 +85,7 @@ class RunState(NamedTuple):
     agent: Any
     standing: KeptPlan | None  # the plan in force; None if the agent plans before every episode
     regret: Float[Array, ""]
-    reward: Float[Array, ""]  # NaN once the run has failed
+    reward: Float[Array, ""]  # not finite once the run has failed
     memory: Any = None  # the observer's
     position: Int[Array, ""] | None = None  # the state in which the next episode begins
 
@@ -100,19 +108,28 @@ def play(run: Run, state: RunState, episode: Array) -> tuple[RunState, Episode]:
     model, key = run.env.env, episode_key(run, episode, planning=False)
     kept, replanned = _plan_in_force(run, state, episode)
     act, regret = _behaviour(run, kept, episode, key)
-    trajectory, true_states = model.during(episode, lambda m: m.play(act, key, state.position))
+    if simulated := model.task.states is None:
+        capped = getattr(run.agent, "cap", None) is None
+        trajectory, true_states = model.play(act, key, capped=capped)
+    else:
+        trajectory, true_states = model.during(episode, lambda m: m.play(act, key, state.position))
     learnt = run.agent.update(model.task, state.agent, trajectory, kept.plan)
 
     regret = run.env._episode_regret(regret, trajectory)
     reward = state.reward + trajectory.rewards.sum()
     sound = jnp.isfinite(regret + reward) & jnp.isfinite(trajectory.states).all()
+    lost = jnp.nan
+    if simulated:  # an infinite reward says why the run failed, and the first cause stays
+        first = jnp.argmin(jnp.isfinite(trajectory.rewards))
+        lost = jnp.where(jnp.isfinite(state.reward), trajectory.rewards[first], state.reward)
+        lost = jnp.where(jnp.isinf(lost), lost, jnp.nan)
     before = episode + 1, model.task, run.agent, state.agent, kept.plan, replanned
     played = Episode(*before, trajectory, learnt, regret, true_states)
     return RunState(
         learnt,
         None if state.standing is None else kept,
         jnp.where(sound, state.regret + regret, jnp.nan),
-        jnp.where(sound, reward, jnp.nan),
+        jnp.where(sound, reward, lost),
         None if run.observer is None else run.observer.update(state.memory, played),
         None if state.position is None else trajectory.next_states[-1],
     ), played

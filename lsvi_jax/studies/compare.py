@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from lsvi_jax.checks import probability_level, whole_number
 from lsvi_jax.progress import progress_bar
-from lsvi_jax.results.config import vars_of
+from lsvi_jax.results.config import Config, vars_of
 from lsvi_jax.results.curves import Maximize, Measures, resolve_measure, scalar_curves, side_by_side
 from lsvi_jax.runs.footprint import unchanging_code
 from lsvi_jax.studies.entries import Entry, Job, Stage, at_choice, choose, relabelled
@@ -20,6 +20,7 @@ from lsvi_jax.studies.plan import blamed, make_jobs
 from lsvi_jax.studies.storage import StudyDirectory
 from lsvi_jax.studies.study import Study, Unit, checked_unit
 from lsvi_jax.sweeps.driver import Resources
+from lsvi_jax.sweeps.problems import with_defaults_of
 from lsvi_jax.sweeps.request import Request, make_request
 from lsvi_jax.sweeps.sweep import compiling_ahead, shard_of, sweep
 
@@ -152,7 +153,9 @@ class _Runner:
                 if selection is None:
                     return None
             chosen = choose(job.grid, selection, *next(iter(self.measures.items())))
-            judged = self._sweep(job, "evaluation", chosen, job.evaluation)
+            stored = None if selection is None else selection.attrs["config"]
+            with with_defaults_of(stored and Config.from_json(stored, job.key)):
+                judged = self._sweep(job, "evaluation", chosen, job.evaluation)
             if judged is None:
                 return None
             for name in filter(None, self.measures):  # now, and not after all the other jobs

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from lsvi_jax.backends.layouts import LAYOUTS
 from lsvi_jax.checks import whole_number
+from lsvi_jax.models.sample import NO_ACTION, OVERPAID, OVERPAYS, without_causes
 from lsvi_jax.progress import say_compiling
 from lsvi_jax.results.pieces import Piece
 from lsvi_jax.sweeps.engine import Group
@@ -134,6 +135,7 @@ class Driver:
             except StaleCodeError:
                 workers.send_code()
                 return submit(group, old)
+            piece = _explained(piece) if self._table.problems.episodic else piece
             played = len(piece.runs) * (piece.done - old.done)
             pace[group] = seconds / played
             if other := piece.libraries - known:
@@ -162,6 +164,23 @@ class Driver:
             finally:
                 say_compiling(bar, False)
                 workers.close(busy)
+
+
+def _explained(piece: Piece) -> Piece:
+    """Tell why a simulator has failed a run, which its reward shows, and leave NaN there."""
+    rewards = piece.records["cumulative_reward"]
+    if (rewards == OVERPAID).any():
+        raise ValueError(OVERPAYS)
+    if not (rewards == NO_ACTION).any():
+        return piece
+    warnings.warn(
+        "a run has failed because the simulator has no available action in a state that it met. "
+        "Every state needs one, unless the step into it returns done",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    records = piece.records | {"cumulative_reward": without_causes(rewards)}
+    return dataclasses.replace(piece, records=records)
 
 
 def _warn_of_versions(other: frozenset[tuple[str, str]]) -> None:

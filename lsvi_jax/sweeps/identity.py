@@ -11,6 +11,8 @@ import jax
 import numpy as np
 
 from lsvi_jax import __version__
+from lsvi_jax.blocks.fields import Default
+from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.models.prepare import is_model
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.primitives.digest import TRACER, array_digest, hashed
@@ -20,6 +22,7 @@ from lsvi_jax.runs.episodes import Episodes
 from lsvi_jax.runs.footprint import Footprint
 from lsvi_jax.runs.interaction import models_in
 from lsvi_jax.sweeps.problems import Problems
+from lsvi_jax.task import Task
 
 _LISTED = 10_000  # a larger array is described by its digest
 
@@ -30,7 +33,7 @@ def _written(value: Any, listed: int = _LISTED) -> Any:
         if not is_key(value) and value.size <= listed and value.dtype.kind in "biufU":
             return np.asarray(value).tolist()
         return f"<array {list(value.shape)} {array_digest(value)}>"
-    if value is None or type(value) in (bool, int, float, str):
+    if value is None or type(value) in (bool, int, float, str, Default):
         return value
     if is_model(value):
         return value._identity
@@ -65,6 +68,18 @@ def describe_agent(agent: Any, grid: Container[str], listed: int = _LISTED) -> d
         "field type" if k == "type" else k: x for k, x in vars_of(agent).items() if k not in grid
     }
     return {"type": type(agent).__name__} | {k: _written(x, listed) for k, x in fields.items()}
+
+
+def numbers_used(agent: Algorithm, task: Task | None) -> dict[str, Any]:
+    """Return what the agent's defaults come to: a number, or else one for each problem."""
+
+    def written(x: Any) -> Any:  # another machine may round the rewards differently
+        distinct, places = np.unique(x, return_inverse=True)
+        rounded = np.array([float(f"{one:.12g}") for one in distinct])
+        return rounded[places if len(rounded) > 1 else 0].tolist()
+
+    used = {} if task is None else vars_of(agent.in_units(task))
+    return {name: written(used[name]) for name in agent._defaults if name in used}
 
 
 def describe_model(problem: Any) -> dict[str, Any]:

@@ -1,9 +1,12 @@
 """What is given as `env`, checked and numbered: models or interactions, one or a family."""
 
+import contextlib
+import copy
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, Self
 
 import jax
@@ -16,9 +19,11 @@ from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.primitives.memo import Memo
 from lsvi_jax.primitives.precision import is_traced
 from lsvi_jax.primitives.pytrees import by_path, signature, stacked, without_keys
+from lsvi_jax.results.config import Config, vars_of
 from lsvi_jax.runs.episodes import Episodes, is_episodic
 from lsvi_jax.runs.interaction import Interaction, models_in
 from lsvi_jax.runs.mistakes import require_methods
+from lsvi_jax.task import Task
 
 Problem = Model | Interaction
 # A problem, a family of equally shaped ones, or a function that makes either from named parameters.
@@ -102,12 +107,37 @@ def ready(tree: Any, *, solved: bool = True) -> Any:
     return jax.tree.map(array, without_keys((prepared if solved else outline_of)(tree)))
 
 
+_scaled_defaults = ContextVar("scaled_defaults", default=True)
+
+
+@contextlib.contextmanager
+def with_defaults_of(stored: Config | None) -> Iterator[None]:
+    """Let work that was stored before defaults had units carry on with the numbers that it had."""
+    token = _scaled_defaults.set(_scaled_defaults.get() and (not stored or stored.scaled_defaults))
+    try:
+        yield
+    finally:
+        _scaled_defaults.reset(token)
+
+
+def _in_units_of_one(node: Any) -> Any:
+    if isinstance(node, Task):
+        one = np.ones_like(node.rarity)
+        return dataclasses.replace(node, reward_unit=one, reward_bound=node.max_reward, rarity=one)
+    if isinstance(node, Simulator):  # nor was it held to its max_reward
+        node = copy.copy(node)
+        unlimited = np.full_like(node.max_reward, np.inf)
+        vars(node).update(task=_in_units_of_one(node.task), max_reward=unlimited)
+    return node
+
+
 @dataclasses.dataclass(frozen=True)
 class Problems:
     """Problem i is row i // len(members) of member i % len(members). A stack stays stacked."""
 
     members: list[Interaction]
     rows: int | None = None  # in each member, if they are stacks
+    scaled_defaults: bool = dataclasses.field(default_factory=_scaled_defaults.get)
 
     @classmethod
     def of(cls, made: Sequence[Any]) -> Self:
@@ -149,7 +179,31 @@ class Problems:
         """Prepare a member once, however many threads ask. A simulator has nothing to solve."""
         member = self.members[i]
         solved = solved and not all(isinstance(x, Simulator) for x in models_in(member))
-        return self._ready.get((i, solved), lambda: ready(member, solved=solved))
+
+        def prepare() -> Interaction:
+            found = ready(member, solved=solved)
+            if self.scaled_defaults:
+                return found
+            return jax.tree.map(
+                _in_units_of_one, found, is_leaf=lambda x: isinstance(x, Task | Simulator)
+            )
+
+        return self._ready.get((i, solved), prepare)
+
+    @functools.cached_property
+    def units(self) -> Task | None:
+        """A task whose units are arrays over the problems; None if each of them is 1 or unknown.
+
+        Of several models in an interaction, only its own code knows which the agent meets.
+        """
+        models = [models_in(self._member(i, False)) for i in range(len(self.members))]
+        if not self.scaled_defaults or any(len(found) != 1 for found in models):
+            return None
+        names = "reward_unit", "reward_bound", "rarity", "max_reward"
+        tasks = [model.task for (model,) in models]
+        units = {k: np.transpose([getattr(x, k) for x in tasks]).ravel() for k in names}
+        ones = (units["reward_unit"] == 1) & (units["rarity"] == 1)
+        return None if ones.all() else dataclasses.replace(tasks[0], **units)
 
     def one(self, problem: int, *, solved: bool = True) -> Interaction:
         row, i = divmod(int(problem), len(self.members))
@@ -165,4 +219,4 @@ class Problems:
         return jax.tree.map(lambda x: x[rows], self._member(0, True))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"members": self.members, "rows": self.rows}  # a worker prepares its own
+        return vars_of(self)  # a worker prepares its own

@@ -29,6 +29,7 @@ from lsvi_jax.sweeps.identity import (
     describe_model,
     fields_at_defaults,
     library_versions,
+    numbers_used,
 )
 from lsvi_jax.sweeps.parameters import as_function, fields_of, made_over, problem_axes
 from lsvi_jax.sweeps.problems import Problems, check_agent, is_family, ready, shape_of
@@ -299,13 +300,17 @@ def make_request(
     else:
         recorded = np.union1d(whole_numbers("record_at", record_at, 1, episodes), [episodes])
     observer = observer_of(observe, problems.episodic)
+    agents = {name: one._as_given(axes) for name, one in agents.items()}
     config = Config(
         models=[describe_model(model) for model in models],
         model_names=[repr(x.env if type(x) is Episodes else x) for x in models],
         optimal_values=None,
         exact_regret=problems.episodic and not isinstance(models[0].env, Simulator),
         family=family,
-        agents={name: describe_agent(one, axes) for name, one in agents.items()},
+        agents={
+            name: describe_agent(one, axes) | numbers_used(one, problems.units)
+            for name, one in agents.items()
+        },
         named_agents=isinstance(agent, Mapping),
         grid={name: (axes | parameters)[name].tolist() for name in grid},
         problem_parameters=list(parameters),
@@ -321,6 +326,7 @@ def make_request(
         },
         observer=observer and describe_agent(observer, ()),
         stacked=problems.rows,
+        scaled_defaults=problems.scaled_defaults,
         steps_per_episode=models[0]._steps_per_round,
     )
     _limit_runs(config.runs)

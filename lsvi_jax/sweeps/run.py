@@ -23,15 +23,17 @@ from lsvi_jax.blocks.fields import map_reals, traced_fields
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import whole_number, whole_numbers
 from lsvi_jax.models.prepare import is_model, prepared
+from lsvi_jax.models.sample import without_causes
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.primitives import meshes
 from lsvi_jax.primitives.precision import float64_scope, in_float64, is_traced, packed, unpacked
 from lsvi_jax.primitives.pytrees import is_key, signature, without_keys
 from lsvi_jax.results.pieces import estimated_regret
-from lsvi_jax.runs.episodes import is_episodic
+from lsvi_jax.runs.episodes import in_units, is_episodic
 from lsvi_jax.runs.footprint import Footprint, footprint
-from lsvi_jax.runs.interaction import Records, Run
+from lsvi_jax.runs.interaction import Records, Run, models_in
 from lsvi_jax.runs.observers import Episode, Observer
+from lsvi_jax.sweeps.advice import require_accuracy
 from lsvi_jax.sweeps.driver import Resources
 from lsvi_jax.sweeps.machine import Machine
 from lsvi_jax.sweeps.problems import Problem, as_interaction, check_agent, is_family, ready
@@ -116,6 +118,7 @@ def run_with(
         is_leaf=is_model,
     )
     known = without_keys(known)
+    require_accuracy(agent, {}, models_in(known) if is_episodic(env) else [])
     given = Run(known, ready(agent.replace()), _stream(one_key(key)), observer)
     given = jax.tree.map(lambda x: x if is_traced(x) else packed(x), given)
     leaves, structure = jax.tree.flatten(packed(given))
@@ -165,7 +168,8 @@ def _shape(x: Any) -> jax.ShapeDtypeStruct:
 def _inside(given: Run) -> Run:
     """Return one run's inputs as a sweep would have them. Needs float64 enabled."""
     env, agent, stream, observer = unpacked(given)
-    return Run(prepared(env), map_reals(lambda x: x.astype(jnp.float64), agent), stream, observer)
+    agent = map_reals(lambda x: x.astype(jnp.float64), agent)
+    return in_units(Run(prepared(env), agent, stream, observer))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -262,6 +266,8 @@ def _over_tiles(*leaves: Array, call: _Call, axes: int, platform: str) -> list[A
         found = {
             k: lax.collapse(x.swapaxes(0, 1), 1, 3)[:, : len(recorded)] for k, x in blocks.items()
         }
+        if is_episodic(inputs.env):
+            found["cumulative_reward"] = without_causes(found["cumulative_reward"])
         if call.estimates_regret:
             best = jnp.asarray(inputs.env.env.optimal_value, jnp.float64)
             found["regret"] = estimated_regret(best, recorded, found["cumulative_reward"])

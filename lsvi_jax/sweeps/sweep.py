@@ -31,7 +31,7 @@ from lsvi_jax.sweeps.advice import advise
 from lsvi_jax.sweeps.checkpoints import Saver
 from lsvi_jax.sweeps.driver import Driver, Resources
 from lsvi_jax.sweeps.machine import Machine, free_memory
-from lsvi_jax.sweeps.problems import Env
+from lsvi_jax.sweeps.problems import Env, with_defaults_of
 from lsvi_jax.sweeps.replay import replay
 from lsvi_jax.sweeps.request import Request, make_request
 from lsvi_jax.sweeps.workers import Threads, compiling_pool
@@ -87,15 +87,16 @@ def sweep(
         `regret` and `cumulative_reward` over (agent?, instance?, *grid, seed, episode),
         `optimal_value`, `failed`, and whatever was kept. An interaction gives its own measures.
     """
-    request = make_request(env, agent, episodes, seeds, grid, record_at, keep, observe)
+    directory = None if out is None else Directory(out)
+    with with_defaults_of(directory and directory.stored()):
+        request = make_request(env, agent, episodes, seeds, grid, record_at, keep, observe)
     resources = Resources(max_memory, client, layout, device)
     config = request.traced
     if out is None and (shard is not None or "state" in config.keep):
         raise ValueError("shard= and keep=['state'] need a directory: pass out=")
     share, owner = _share(config, shard)
-    directory = None if out is None else Directory(out)
     _require_room(request, directory)
-    advise(request, stacklevel=4)
+    advise(request)
     driver = Driver(request.table, resources, saved=out is not None)
     config = request.solved(config)
 
@@ -220,8 +221,8 @@ def _reported(result: xr.Dataset) -> xr.Dataset:
         warnings.warn(
             f"{failed.sum():,} of {failed.size:,} runs met a NaN or an overflow, the first at "
             f"{where}. They are flagged in `failed`, and their curves are NaN from there on. "
-            "Look for extreme hyperparameters, rewards or features, or a policy whose rows are "
-            "not probabilities",
+            "Look for extreme hyperparameters, rewards or features, a policy whose rows are "
+            "not probabilities, or a simulator that pays more than its max_reward",
             RuntimeWarning,
             stacklevel=4,
         )

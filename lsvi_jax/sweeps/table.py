@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from lsvi_jax.blocks.protocol import Algorithm
+from lsvi_jax.runs.episodes import in_units
 from lsvi_jax.runs.footprint import Footprint, footprint
 from lsvi_jax.runs.interaction import Run
 from lsvi_jax.runs.observers import Observer
@@ -79,14 +80,15 @@ class RunTable:
         vars(agent).update({name: self.read(x, runs) for name, x in self.fields.items()})
         seeds = runs % self.shape[-1] if self.seed is None else self.read(self.seed, runs)
         stream: Any = np.stack([self.read(self.instance, runs), seeds], axis=1).astype(np.uint32)
-        return Run(env, agent, stream, self.observer)
+        return in_units(Run(env, agent, stream, self.observer))
 
     def outline(self, agent: int, problem: int) -> Run:
         """Return what has the shapes of one run's inputs."""
         one = jax.tree.map(np.asarray, self.agents[agent])
         vars(one).update({k: x[(0,) * len(self.shape) + (...,)] for k, x in self.fields.items()})
         stream: Any = np.zeros(2, np.uint32)
-        return Run(self.problems.one(problem, solved=False), one, stream, self.observer)
+        run = in_units(Run(self.problems.one(problem, solved=False), one, stream, self.observer))
+        return run._replace(agent=jax.tree.map(np.asarray, run.agent))
 
     def footprint(self, agent: int, problem: int, episodes: int | None = None) -> Footprint:
         run = self.outline(agent, problem)

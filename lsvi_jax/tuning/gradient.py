@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -23,7 +22,7 @@ from lsvi_jax.primitives.digest import ClosedOverTracerError, digested
 from lsvi_jax.primitives.precision import float64_scope, in_float64, is_traced, narrowed
 from lsvi_jax.progress import progress_bar
 from lsvi_jax.runs.footprint import unchanging_code
-from lsvi_jax.sweeps.advice import inaccuracy
+from lsvi_jax.sweeps.advice import require_accuracy
 from lsvi_jax.sweeps.driver import Resources
 from lsvi_jax.sweeps.parameters import as_function
 from lsvi_jax.sweeps.problems import Env, check_agent, members_of
@@ -307,9 +306,7 @@ def _driven(job: _Job, inputs: _Inputs) -> RegretEstimate:
     host = jax.tree.map(np.asarray, inputs._replace(key=None, env=None))
     instances = instances_of(inputs.env or job.env, job.fixed | host.parameters)
     _admit(problems := [x.problem for x in instances], host.agent, job.measure)
-    ridge = getattr(host.agent, "ridge", None)
-    if message := inaccuracy(type(host.agent).__name__, ridge, episodic_models(problems)):
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    require_accuracy(host.agent, {}, episodic_models(problems))
     with float64_scope():
         draws = jax.device_get(_draws(job.pairs.runs, len(instances), inputs))
     with progress_bar(job.progress, total=job.pairs.runs * job.episodes, unit="episodes") as bar:

@@ -40,6 +40,11 @@ def read_journal(path: Path) -> tuple[Config, dict[str, Any], dict[str, np.ndarr
     return Config.from_json(str(arrays["config"]), path), settings, arrays
 
 
+def stored_config(out: str | os.PathLike[str] | None) -> Config | None:
+    path = None if out is None else Path(out).expanduser() / DESCENT
+    return read_journal(path)[0] if path and path.exists() else None
+
+
 class Journal:
     """`config` describes the problems and the agent as a sweep's does, and `settings` the rest.
 

@@ -53,8 +53,13 @@ def space_of(
     smoothing: Any,
     additive: Any,
     modes: bool,
+    units: Mapping[str, float],
+    least_ridge: float,
 ) -> Space:
-    """Return the fields to tune, in the agent's order, and then the problem's parameters."""
+    """Return the fields to tune, in the agent's order, and then the problem's parameters.
+
+    The default bounds of a field are multiples of its entry in `units`, if it has one.
+    """
     starts = {name: getattr(agent, name) for name in _names(agent, parameters, fields)} | parameters
     if not isinstance(bounds := {} if bounds is None else bounds, Mapping):
         raise TypeError(f"bounds must map fields to (low, high), not {bounds!r:.60}")
@@ -75,9 +80,12 @@ def space_of(
         if name not in widths:
             raise ValueError(f"tuning {name} needs a positive smoothing for it")
         start, added = np.asarray(start), name in additive
-        interval = _interval(name, start, ranges[name], added, pairs.get(name))
+        valid = ranges[name]
+        if name == "ridge" and least_ridge:  # so that no run fails for a loss of accuracy
+            valid = valid._replace(limits=(least_ridge, np.inf))
+        interval = _interval(name, start, valid, added, pairs.get(name), units.get(name, 1))
         # Only the user knows which values of a parameter make a model.
-        limits = interval if name in parameters else variables.limits(ranges[name])
+        limits = interval if name in parameters else variables.limits(valid)
         basis = Modes(start.shape) if modes and start.size > 1 and not added else None
         space[name] = Axis(start, Spread(widths[name], added, limits, basis), interval)
     return space
@@ -119,10 +127,12 @@ def _check_start(name: str, value: Any, additive: bool) -> None:
 
 
 def _interval(
-    name: str, start: np.ndarray, valid: Range, additive: bool, pair: np.ndarray | None
+    name: str, start: np.ndarray, valid: Range, additive: bool, pair: np.ndarray | None, unit: float
 ) -> tuple[float, float]:
     if pair is None:
-        low, high = np.clip([-_MOST if additive else _LEAST, _MOST], *variables.limits(valid))
+        low, high = np.clip(
+            unit * np.array([-_MOST if additive else _LEAST, _MOST]), *variables.limits(valid)
+        )
         return float(min(low, start.min())), float(max(high, start.max()))
     if pair.shape != (2,) or not (-np.inf if additive else 0) < pair[0] < pair[1]:
         raise ValueError(

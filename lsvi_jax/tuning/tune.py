@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from tqdm import tqdm
 
+from lsvi_jax.agents.lsvi import Agent
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import probability_level, seeded, whole_number
 from lsvi_jax.primitives.precision import is_traced
@@ -17,11 +17,11 @@ from lsvi_jax.progress import progress_bar
 from lsvi_jax.results.config import vars_of
 from lsvi_jax.runs.footprint import unchanging_code
 from lsvi_jax.runs.interaction import models_in
-from lsvi_jax.sweeps.advice import inaccuracy
+from lsvi_jax.sweeps.advice import least_ridge, require_accuracy
 from lsvi_jax.sweeps.driver import Resources
 from lsvi_jax.sweeps.identity import describe_model
 from lsvi_jax.sweeps.parameters import fields_of
-from lsvi_jax.sweeps.problems import Env, members_of
+from lsvi_jax.sweeps.problems import Env, Problems, members_of, with_defaults_of
 from lsvi_jax.sweeps.request import make_request
 from lsvi_jax.tuning.batches import Runs, final_values
 from lsvi_jax.tuning.descent import Descent
@@ -34,7 +34,7 @@ from lsvi_jax.tuning.instances import (
     judging_seeds,
     tuning_seeds,
 )
-from lsvi_jax.tuning.journal import Journal, flat
+from lsvi_jax.tuning.journal import Journal, flat, stored_config
 from lsvi_jax.tuning.result import Objective, Tuning, before_and_after, history_of
 from lsvi_jax.tuning.space import Space, space_of
 from lsvi_jax.tuning.variables import DEFAULT_SMOOTHING, Smoothing, checked_parameters, listed
@@ -119,70 +119,85 @@ def tune(
         start |= checked_parameters({k: getattr(members_of(env)[0], k) for k in named}, env, agent)
     if is_traced((agent, start)):
         raise TypeError("tune cannot run under jit, vmap or grad; expected_regret can")
-    instances = Instances(env, agent, start, held_out, judging)
-    goal = Objective.of(measure, maximize, instances.regret)
-    agent = agent.replace()  # checks values that arrived by tree arithmetic
-    choices = {"fields": fields, "bounds": bounds, "smoothing": smoothing, "additive": additive}
-    space, iterations = space_of(agent, start, **choices, modes=modes), budget // batch
-    descent, journal = Descent(optimizer, space, iterations), None
-    if out is not None:
+    with with_defaults_of(stored_config(out)):
+        instances = Instances(env, agent, start, held_out, judging)
+        goal = Objective.of(measure, maximize, instances.regret)
+        given = agent.replace()  # checks values that arrived by tree arithmetic
+        agent, models = _in_units(given, instances.problems), episodic_models(instances.problems)
+        require_accuracy(agent, {}, models)
+        choices = {"fields": fields, "bounds": bounds, "smoothing": smoothing, "additive": additive}
+        units = {name: getattr(agent, name) / getattr(given, name) for name in given._defaults}
+        floor = max(map(least_ridge, models), default=0) if isinstance(agent, Agent) else 0
+        space = space_of(agent, start, **choices, modes=modes, units=units, least_ridge=floor)
+        iterations = budget // batch
+        descent, journal = Descent(optimizer, space, iterations), None
+        if out is not None:
 
-        def models_at(point: Values) -> list[Any]:
-            values = as_typed({name: point[name] for name in start})
-            return [describe_model(x.make(**values)) for x in instances.known[: bool(start)]]
+            def models_at(point: Values) -> list[Any]:
+                values = as_typed({name: point[name] for name in start})
+                return [describe_model(x.make(**values)) for x in instances.known[: bool(start)]]
 
-        sizes = {"iterations": iterations, "batch": batch, "held_out": instances.held_out}
-        settings: dict[str, Any] = sizes | {
-            "seed": seed,
-            "episodes": episodes,
-            "evaluation_runs": evaluation_runs,
-        }
-        settings["tuned"] = _described(space)
-        if goal != Objective.of(None, None, instances.regret):
-            settings |= {"measure": goal.variable, "maximize": goal.maximize}
-        request = make_request(instances.problems, agent, episodes, 1, None, [episodes], ())
-        code_at = None if same_code else request.code_at
-        journal = Journal(out, request.traced, settings, code_at, models_at)
+            sizes = {"iterations": iterations, "batch": batch, "held_out": instances.held_out}
+            settings: dict[str, Any] = sizes | {
+                "seed": seed,
+                "episodes": episodes,
+                "evaluation_runs": evaluation_runs,
+            }
+            settings["tuned"] = _described(space)
+            if goal != Objective.of(None, None, instances.regret):
+                settings |= {"measure": goal.variable, "maximize": goal.maximize}
+            request = make_request(instances.problems, agent, episodes, 1, None, [episodes], ())
+            code_at = None if same_code else request.code_at
+            journal = Journal(out, request.traced, settings, code_at, models_at)
 
-    how = batch // 2, episodes, goal, resources, journal
-    rows = _descend(
-        _Probe(instances, agent, tuple(start), space, *how), descent, iterations, rng, progress
-    )
-    if journal:
-        descent.values = journal.end(descent.values)
-        slopes = np.array([flat(row[2]) for row in rows])
-        journal.save(end=flat(descent.values), slopes=slopes, level=level)
-    tuned = agent.replace(**{k: x for k, x in descent.values.items() if k not in start})
-    reached = as_typed({name: descent.values[name] for name in start})
-    evaluator = Evaluator(instances.judges, goal.variable, episodes, resources)
-    judged = evaluator.before_and_after(
-        {"before": (agent, as_typed(start)), "after": (tuned, reached)},
-        seeds=judging_seeds(judging, -(-evaluation_runs // len(instances.judges))),
-        out=journal and journal.directory / "evaluation",
-        progress=progress,
-        same_code=same_code,
-    )
-    before, after, change = before_and_after(judged, goal, instances.held_out, level)
-    horizon = next((model.horizon for model in models_in(instances.problems[0])), None)
-    return Tuning(
-        agent=tuned,
-        initial=agent,
-        history=history_of(rows, descent.values, batch, horizon),
-        before=before,
-        after=after,
-        change=change,
-        measure=goal.label,
-        maximize=goal.maximize,
-        level=level,
-        runs=iterations * batch,
-        bounds={name: axis.bounds for name, axis in space.items()},
-        evaluation=judged,
-        held_out=instances.held_out,
-        parameters=reached,
-        additive=tuple(name for name, axis in space.items() if axis.spread.additive),
-        # The cluster may be gone by the time that a landscape is wanted.
-        _evaluator=evaluator._replace(resources=dataclasses.replace(resources, client=None)),
-    )._no_worse()
+        how = batch // 2, episodes, goal, resources, journal
+        rows = _descend(
+            _Probe(instances, agent, tuple(start), space, *how), descent, iterations, rng, progress
+        )
+        if journal:
+            descent.values = journal.end(descent.values)
+            slopes = np.array([flat(row[2]) for row in rows])
+            journal.save(end=flat(descent.values), slopes=slopes, level=level)
+        tuned = agent.replace(**{k: x for k, x in descent.values.items() if k not in start})
+        reached = as_typed({name: descent.values[name] for name in start})
+        evaluator = Evaluator(instances.judges, goal.variable, episodes, resources)
+        judged = evaluator.before_and_after(
+            {"before": (agent, as_typed(start)), "after": (tuned, reached)},
+            seeds=judging_seeds(judging, -(-evaluation_runs // len(instances.judges))),
+            out=journal and journal.directory / "evaluation",
+            progress=progress,
+            same_code=same_code,
+        )
+        before, after, change = before_and_after(judged, goal, instances.held_out, level)
+        horizon = next((model.horizon for model in models_in(instances.problems[0])), None)
+        return Tuning(
+            agent=tuned,
+            initial=agent,
+            history=history_of(rows, descent.values, batch, horizon),
+            before=before,
+            after=after,
+            change=change,
+            measure=goal.label,
+            maximize=goal.maximize,
+            level=level,
+            runs=iterations * batch,
+            bounds={name: axis.bounds for name, axis in space.items()},
+            evaluation=judged,
+            held_out=instances.held_out,
+            parameters=reached,
+            additive=tuple(name for name, axis in space.items() if axis.spread.additive),
+            # The cluster may be gone by the time that a landscape is wanted.
+            _evaluator=evaluator._replace(resources=dataclasses.replace(resources, client=None)),
+        )._no_worse()
+
+
+def _in_units(agent: Algorithm, problems: list[Any]) -> Algorithm:
+    """Return the agent with its defaults as numbers. Among several units, the median counts."""
+    if (task := Problems.of([problems]).units) is None:
+        return agent
+    middle = np.argsort(task.reward_unit)[len(problems) // 2]
+    own = {k: x[middle] for k, x in vars_of(task).items() if np.shape(x) == (len(problems),)}
+    return agent.in_units(dataclasses.replace(task, **own)).replace()
 
 
 def _described(space: Space) -> dict[str, Any]:
@@ -206,7 +221,6 @@ class _Probe:
     goal: Objective
     resources: Resources
     journal: Journal | None
-    warned: bool = False
 
     def at(
         self, iteration: int, point: Values, rng: np.random.Generator, bar: tqdm
@@ -218,7 +232,6 @@ class _Probe:
 
         def losses_at(values: Values) -> np.ndarray:
             nonlocal losses
-            self._advise(values)
             if losses is None:
                 losses = self._played(drawn(), values, np.repeat(seeds, 2), bar)
                 if self.journal:
@@ -233,16 +246,6 @@ class _Probe:
         spreads = {name: axis.spread for name, axis in self.space.items()}
         gradient = estimate(point, spreads, noise, losses_at).gradient
         return losses, gradient
-
-    def _advise(self, values: Values) -> None:
-        ridges = values.get("ridge", getattr(self.agent, "ridge", None))
-        who = f"tuning tries a setting in which {type(self.agent).__name__}"
-        if not self.warned and (
-            message := inaccuracy(who, ridges, episodic_models(self.instances.problems))
-        ):
-            self.warned = True
-            remedy = '. bounds={"ridge": (low, high)} keeps it away' * ("ridge" in values)
-            warnings.warn(message + remedy, RuntimeWarning, stacklevel=8)
 
     def _played(
         self, instances: list[Any], values: Values, seeds: np.ndarray, bar: tqdm
