@@ -216,5 +216,5 @@ def _faults(log: Trajectory, task: Task) -> Iterator[tuple[Array | np.ndarray, s
     elif task.states is None and log.next_available is not None:
         # The log does not hold the mask of an episode's first state.
         masks = xp.roll(log.next_available, 1, axis=-2)
-        allowed = xp.take_along_axis(masks, a[..., None], axis=-1)[..., 0]
-        yield (allowed == 0) & (np.arange(task.horizon) > 0), "plays a forbidden action"
+        allowed = (masks * (a[..., None] == np.arange(task.actions))).any(axis=-1)
+        yield ~allowed & (np.arange(task.horizon) > 0), "plays a forbidden action"

@@ -1,12 +1,15 @@
 """Plans as tables of probabilities, and backward passes that follow a policy, against NumPy."""
 
+import functools
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from algorithms import PlainUCB
 from scipy.special import softmax
-from support import DENSE, final, random_history, sweep, table_of
+from support import DENSE, as_simulator, final, random_history, sweep, table_of
 
 import lsvi_jax as lj
 from lsvi_jax import reference
@@ -193,3 +196,21 @@ def test_a_backward_pass_on_a_model_of_one_s_own(uniform):
     loss = reference.regret(MASKED, np.tile(ALLOWED / ALLOWED.sum(1, keepdims=True), (H, 1, 1)))
     expected = lj.optimal_value(MASKED) - uniform * loss
     assert plan.values[0] @ MASKED.initial == pytest.approx(expected, abs=1e-5)
+
+
+@jax.enable_x64(True)
+def test_a_plan_refuses_a_step_or_a_state_out_of_range():
+    agent, key, simulator = PlainUCB(), jax.random.key(0), as_simulator(DENSE)
+
+    def read(task, step, state, method):
+        plan = agent.plan(task, agent.init(task, episodes=1), key)
+        return (
+            agent.act(plan, step, state, key)
+            if method == "act"
+            else getattr(plan, method)(step, state)
+        )
+
+    cases = (DENSE, H, 0), (DENSE, -1, 0), (DENSE, 0, S), (simulator, H, DENSE.features[0])
+    for (env, step, state), method in itertools.product(cases, ("q", "value", "act")):
+        with pytest.raises(IndexError, match="must be between 0 and"):
+            jax.eval_shape(functools.partial(read, env.task, step, state, method))

@@ -7,6 +7,7 @@ from typing import Any, Protocol, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from lsvi_jax.kernels.policy import (
@@ -23,7 +24,7 @@ from lsvi_jax.kernels.policy import (
 from lsvi_jax.kernels.sampling import draw
 from lsvi_jax.kernels.ties import RELATIVE
 from lsvi_jax.primitives.digest import Program
-from lsvi_jax.primitives.indexing import take
+from lsvi_jax.primitives.indexing import check_index, take
 from lsvi_jax.primitives.meshes import on_any_mesh
 from lsvi_jax.primitives.precision import in_float64, is_packed, narrowed, unpacked
 from lsvi_jax.primitives.pytrees import pytree, static
@@ -167,17 +168,28 @@ class Plan:
     def q(self, step: ArrayLike, state: Any) -> Float[Array, " actions"]:
         """Return Q at `step` for a `state`: its index or, in a simulator, its features [A,d]."""
         if self.function is None:
-            return take(self.q_values, step, state)
+            return take(self.q_values, self._checked(step, state), state)
         view = state if isinstance(state, View) else self.view(state)
-        q = self.function(jnp.asarray(step, jnp.int32), view).astype(jnp.float32)
+        q = self.function(self._checked(step, state), view).astype(jnp.float32)
         return masked(q, view.available)
 
     def value(self, step: ArrayLike, state: Any) -> Any:
         """Return V, as in `values`, at `step` for a `state` that is given as to `q`."""
         if self.function is None:
-            return jax.tree.map(lambda table: take(table, step, state), self.values)
+            h = self._checked(step, state)
+            return jax.tree.map(lambda table: take(table, h, state), self.values)
         soft = self._followed(step, state)
         return self.q(step, state).max() if soft is None else soft.values
+
+    def _checked(self, step: ArrayLike, state: Any) -> Array:
+        """Return the step as an array, unless it or a state's index is seen to be out of range."""
+        if self.function is None:
+            table: Any = self.chances if (tables := self.tables or self.soft) is None else tables.q
+            check_index("step", step, table.shape[-3])
+            check_index("state", state, table.shape[-1])
+        elif fits := jax.tree.leaves(getattr(self.function, "fits", None)):
+            check_index("step", step, len(fits[0]))
+        return jnp.asarray(step, jnp.int32)
 
     def _followed(self, step: ArrayLike, state: Any) -> Soft | None:
         """Return a simulator's policy in one state, unless it is greedy."""
@@ -187,7 +199,7 @@ class Plan:
         view = state if isinstance(state, View) else self.view(state)
         if self.masked and view.available is None:
             view = view._replace(available=jnp.ones(self.actions, bool))
-        return function.followed(jnp.asarray(step, jnp.int32), view)
+        return function.followed(self._checked(step, state), view)
 
     def view(self, state: Any, available: Any = None, observation: Any = None) -> Any:
         """Return a state as `q` and `value` take it, with a simulator's mask and observation.
@@ -198,7 +210,7 @@ class Plan:
             observation: its observation, in a simulator that has them.
         """
         if self.function is None:
-            return jnp.asarray(state)
+            return state if isinstance(state, int | np.integer) else jnp.asarray(state)
         mask = None if available is None else jnp.asarray(available, bool)
         return View(jnp.asarray(state, jnp.float32), mask, observation)
 
@@ -231,10 +243,10 @@ class Plan:
         assert chances is not None
         return TablePolicy(chances)
 
-    def act(self, step: Array, state: Any, u: Array) -> Int[Array, ""]:
+    def act(self, step: ArrayLike, state: Any, u: Array) -> Int[Array, ""]:
         """Return the action in `state` at `step` for the uniform draw `u`; −1 if Q is NaN."""
         if self.function is None:
-            return self.policy.act(step, state, u)
+            return self.policy.act(self._checked(step, state), state, u)
         if (soft := self._followed(step, state)) is not None:
             chances = soft.chances.astype(u.dtype)
             if self.epsilon is not None:

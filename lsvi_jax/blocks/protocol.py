@@ -102,7 +102,7 @@ class Algorithm:
             observation: the state's observation, in a simulator that has them.
         """
         u = jax.random.uniform(key, (), jnp.float32)
-        return plan.act(jnp.asarray(step), plan.view(state, available, observation), u)
+        return plan.act(step, plan.view(state, available, observation), u)
 
     def check(self, task: Task) -> None:
         """Raise a ValueError if this algorithm does not suit the task. Overrides call this too."""

@@ -183,7 +183,7 @@ class _Comparison:
 
     def _play(self, action: int | np.integer) -> Iterator[str]:
         s, a = self.state, int(action)
-        self.movable &= np.array_equal(getattr(self.bare, "s", None), s)
+        self.movable &= np.array_equal(getattr(self.bare, "s", -1), s)
         seen, reward, ended, cut, _ = self.env.step(a)
         self.step, self.visits[s, a] = self.step + 1, self.visits[s, a] + 1
         if cut and not ended and self.step < self.model.horizon:

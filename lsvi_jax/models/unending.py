@@ -1,13 +1,16 @@
 """Values without a horizon, in a stationary model: discounted ones, and the optimal gain.
 
-Any model gets value iteration, whose last change bounds its own error. A small one then gets policy
-iteration, which is exact however slowly the chain mixes. A result that neither can vouch for is
-NaN. The methods are those of Puterman, Markov Decision Processes (1994), chapters 6, 8 and 9.
+Some value iteration finds a first policy. Policy iteration then finds the best, and is exact
+however slowly the chain mixes: here on the whole table, or else in `large`. A result that it cannot
+vouch for is NaN. The methods are those of Puterman, Markov Decision Processes (1994), chapters 6,
+8 and 9.
 
-As in `parts`, one text serves NumPy and JAX, and a stack. A `discount` of None asks for the gain.
+As in `parts`, one text serves NumPy and JAX, and a stack. `leak` is 1 − γ, which float32 holds
+better than a γ near 1. None asks for the gain.
 """
 
 import functools
+import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -16,10 +19,11 @@ import numpy as np
 from jax import lax
 
 from lsvi_jax.models.parts import ROW_TOLERANCE, Parts, einsum, largest, matvec, while_loop
-from lsvi_jax.primitives.precision import in_float64
+from lsvi_jax.primitives.precision import in_float64, packed, unpacked
 
-SMALL_STATES, SMALL_TABLE = 1024, 2**24  # up to these, the table [S,A,S] is built
-_WORK = 2**32  # multiplications for value iteration on a larger model
+FEW_STATES = 256  # up to these, the search builds the table [S,A,S]
+SMALL_STATES, SMALL_TABLE = 1024, 2**24  # and up to these, a derivative does
+_FINE, _COARSE = 1e-13, ROW_TOLERANCE / 10  # what rounding leaves where signed terms cancel
 _TOLERANCE = 1e-12  # relative to the rewards
 _STEP = 0.75  # of value iteration. A whole step would never settle on a periodic chain
 
@@ -27,41 +31,78 @@ _STEP = 0.75  # of value iteration. A whole step would never settle on a periodi
 class Solution(NamedTuple):
     value: Any  # under the start distribution
     policy: Any  # [S,A]
-    limit: Any = None  # P*, the long-run distribution from each state, [S,S]
 
 
-def is_small(parts: Parts) -> bool:
-    return parts.states <= SMALL_STATES and parts.states**2 * parts.actions <= SMALL_TABLE
+def is_small(parts: Parts, states: int) -> bool:
+    return parts.states <= states and parts.states**2 * parts.actions <= SMALL_TABLE
 
 
-def most_sweeps(parts: Parts) -> int:
-    if is_small(parts):
-        return 8 * parts.states
-    width = parts.dim if parts.probabilities is None else parts.probabilities.shape[-1]
-    return int(np.clip(_WORK // (parts.states * parts.actions * width), 2**13, 2**20))
-
-
-def solve(parts: Parts, discount: Any, policy: Any = None) -> Any:
+def solve(parts: Parts, leak: Any, policy: Any = None) -> Any:
     """Return the value of a policy [S,A] or, by default, of the best one."""
-    if parts.xp is np:
-        return _solution(parts, discount, policy).value
-    return _differentiable(parts, discount, policy).value
+    if parts.xp is jnp:
+        return _differentiable(parts, leak, policy).value
+    search = _on_table if is_small(parts, FEW_STATES) else _without_table
+    return search(parts, leak, policy).value
 
 
-def _solution(parts: Parts, discount: Any, policy: Any) -> Solution:
-    if not is_small(parts):
-        return _value_iteration(parts, discount, policy)
-    if policy is not None:
-        return Solution(
-            _under_start(parts, _discounted(parts, _table(parts), discount, policy)), policy
-        )
-    rough = _value_iteration(parts, discount, None)
-    if discount is not None:
-        return _policy_iteration(parts, discount, rough.policy)
-    exact = _multichain_policy_iteration(parts, rough.policy)
-    return exact._replace(
-        value=parts.xp.where(parts.xp.isnan(exact.value), rough.value, exact.value)
+def _on_table(parts: Parts, leak: Any, policy: Any) -> Solution:
+    xp, discount = parts.xp, 1 if leak is None else 1 - leak
+    first = _value_iteration(parts, discount, 8 * parts.states) if policy is None else policy
+
+    def solved(table: Any) -> Solution:
+        if policy is not None:
+            return Solution(_under_start(parts, _discounted(parts, table, discount, first)), first)
+        if leak is not None:
+            return _policy_iteration(parts, table, discount, first)
+        return _multichain_policy_iteration(parts, table, first)
+
+    if parts.probabilities is not None:
+        return solved(_table(parts))
+    # A tiny chance in signed factors may be only rounding. The answer must not depend on which.
+    tables = xp.stack([_table(parts, _FINE), _table(parts)])
+    if xp is np and np.array_equal(*tables):
+        return solved(tables[0])
+    both = (
+        lax.map(solved, tables)
+        if xp is jnp
+        else Solution(*map(np.stack, zip(*map(solved, tables), strict=True)))
     )
+    found, size = jax.tree.map(lambda x: x[1], both), abs(parts.rewards).max(axis=(-3, -2, -1))
+    allowed = 1e-3 * abs(found.value) + ROW_TOLERANCE * size / (1 if leak is None else leak)
+    return found._replace(
+        value=xp.where(abs(both.value[0] - found.value) <= allowed, found.value, np.nan)
+    )
+
+
+def _without_table(parts: Parts, leak: Any, policy: Any) -> Solution:
+    from lsvi_jax.models import large  # SciPy's solvers are slow to import
+
+    leak, improve = float(leak or 0), policy is None
+    first = _value_iteration(parts, 1 - leak, 300) if improve else policy
+    lead = np.broadcast_shapes(parts.stack, first.shape[:-2])
+    found = Solution(
+        np.full(lead, np.nan), np.array(np.broadcast_to(first, (*lead, *first.shape[-2:])))
+    )
+    for i in np.ndindex(lead):
+        one = jax.tree.map(operator.itemgetter(i[: len(parts.stack)]), parts)
+        if np.isfinite(leak + one.initial.sum() + one.rewards.sum() + found.policy[i].sum()):
+            given = one, leak, found.policy[i], improve, float(_rounding(one))
+            found.value[i], found.policy[i] = large.solve(*given)
+    return found
+
+
+def _rounding(parts: Parts) -> Any:
+    """Return how much of φ·Ψ may be rounding: more if they are float32, or rows miss a sum of 1."""
+    if parts.probabilities is not None:
+        return _FINE
+    xp, phi, psi = parts.xp, parts.at(parts.features, 0), parts.at(parts.factors, 0)
+    sums, size = (
+        einsum("...sad,...d->...sa", f(phi), f(psi).sum(axis=-1)) for f in (xp.asarray, abs)
+    )
+    uneven = ((abs(sums - 1) > _FINE * size) & (abs(sums - 1) < 0.5)).any(axis=(-2, -1))
+    short = (phi.astype(np.float32) == phi).all(axis=(-3, -2, -1))
+    short &= (psi.astype(np.float32) == psi).all(axis=(-2, -1))
+    return xp.where(uneven | short, _COARSE, _FINE)
 
 
 def _under_start(parts: Parts, values: Any) -> Any:
@@ -96,73 +137,37 @@ def _expectation(parts: Parts) -> Any:
     return lambda values: parts.expect(0, values) / sums
 
 
-def _value_iteration(parts: Parts, discount: Any, policy: Any) -> Solution:
-    xp, expect, rewards = parts.xp, _expectation(parts), parts.at(parts.rewards, 0)
-    gamma = 1 if discount is None else discount
-    anything = xp.ones_like(rewards) * (_allowed(parts, rewards) > -np.inf)
-
-    def change(values: Any) -> tuple[Any, Any]:
-        q = rewards + gamma * expect(values)
-        best = largest(_allowed(parts, q)) if policy is None else (policy * q).sum(axis=-1)
-        return best - values, q
+def _value_iteration(parts: Parts, discount: Any, sweeps: int) -> Any:
+    """Return the greedy policy after that many sweeps, or once they all change V alike."""
+    expect, rewards = _expectation(parts), parts.at(parts.rewards, 0)
 
     def sweep(carry: Any) -> Any:
-        left, values = carry
-        values = values + _STEP * change(values)[0]
-        return left - 1, values - values[..., :1]  # a constant has no say, and would cost digits
+        left, values, last = carry
+        step = largest(_allowed(parts, rewards + discount * expect(values))) - values
+        values, step = values + _STEP * step, step - step[..., :1]  # a constant has no say
+        moving = (
+            abs(step - last).max(axis=-1)
+            > 1e-9 * abs(step).max(axis=-1) + 1e-14 * abs(values).max(axis=-1)
+        ).any()
+        return (left - 1) * moving, values - values[..., :1], step
 
-    def double(carry: Any) -> Any:
-        done, values, _ = carry
-        values = while_loop(xp, lambda c: c[0] > 0, sweep, (done, values))[1]
-        step, q = change(values)
-        followed = _greedy(parts, q) if policy is None else policy
-        # A policy earns per step at least the least change that it can meet, and none earns more
-        # than the largest change that any can meet.
-        met = _met(parts, followed, done)
-        low = xp.where(met, step, np.inf).min(axis=-1)
-        met = _met(parts, anything, done) if policy is None else met
-        high = xp.where(met, step, -np.inf).max(axis=-1)
-        allowed = _TOLERANCE * abs(_mean_reward(parts, followed)) + 1e-14 * abs(values)
-        value = xp.where(high - low <= (met * allowed).max(axis=-1), (low + high) / 2, np.nan)
-        if discount is not None:
-            value = _under_start(parts, values) + value / (1 - discount)
-        return 2 * done, values, Solution(value, followed)
-
-    def unsettled(carry: Any) -> Any:
-        done, values, found = carry
-        valid = xp.isfinite(values[..., 0])
-        return (done <= max(16, most_sweeps(parts))) & (xp.isnan(found.value) & valid).any()
-
-    first = 0 * (anything if policy is None else anything * policy)
-    carry = np.int32(16), first[..., 0], Solution(first[..., 0, 0] + np.nan, first)
-    return while_loop(xp, unsettled, double, carry)[2]
-
-
-def _met(parts: Parts, policy: Any, steps: Any) -> Any:
-    """Return the states that a policy can meet, or all if that many steps do not find them."""
-
-    def grow(carry: Any) -> Any:
-        left, _, met = carry
-        wider = met | parts.can_follow(0, met[..., None] & (policy > 0))
-        return left - 1, (wider != met).any(axis=-1), wider
-
-    first = parts.xp.broadcast_to(parts.initial > 0, policy.shape[:-1])
-    carry = steps, parts.xp.ones(first.shape[:-1], bool), first
-    _, growing, met = while_loop(parts.xp, lambda c: (c[0] > 0) & c[1].any(), grow, carry)
-    return met | growing[..., None]
+    zero = 0 * parts.initial
+    values = while_loop(parts.xp, lambda c: c[0] > 0, sweep, (np.int32(sweeps), zero, zero))[1]
+    return _greedy(parts, rewards + discount * expect(values))
 
 
 # Policy iteration, on the whole table.
 
 
-def _table(parts: Parts) -> Any:
+def _table(parts: Parts, rounding: Any = None) -> Any:
     """Return P as [S,A,S], with rows that sum to 1."""
     xp = parts.xp
     if parts.probabilities is None:
         phi, psi = parts.at(parts.features, 0), parts.at(parts.factors, 0)
         table, size = (einsum("...sad,...dt->...sat", f(phi), f(psi)) for f in (xp.asarray, abs))
         # Where signed terms cancel, what rounding leaves must not become a way out of a trap.
-        table = xp.where(table < ROW_TOLERANCE / 10 * size, 0, table)
+        rounding = _rounding(parts)[..., None, None, None] if rounding is None else rounding
+        table = xp.where(table < rounding * size, 0, table)
     else:
         table = parts.at(parts.table(), 0)
     sums = (lax.stop_gradient(table) if xp is jnp else table).sum(axis=-1, keepdims=True)
@@ -183,8 +188,8 @@ def _discounted(parts: Parts, table: Any, discount: Any, policy: Any) -> Any:
     return _solved(parts, discount * _chain(table, policy), _mean_reward(parts, policy))
 
 
-def _policy_iteration(parts: Parts, discount: Any, policy: Any) -> Solution:
-    xp, table = parts.xp, _table(parts)
+def _policy_iteration(parts: Parts, table: Any, discount: Any, policy: Any) -> Solution:
+    xp = parts.xp
 
     def improve(carry: Any) -> Any:
         _, policy, values = carry
@@ -216,9 +221,9 @@ def _limit(parts: Parts, chain: Any) -> Any:
     return while_loop(parts.xp, lambda c: c[0] > 0, square, first)[1]
 
 
-def _multichain_policy_iteration(parts: Parts, policy: Any) -> Solution:
+def _multichain_policy_iteration(parts: Parts, table: Any, policy: Any) -> Solution:
     """Improve each state's gain or, among the actions that keep it, its bias."""
-    xp, table, rewards = parts.xp, _table(parts), parts.at(parts.rewards, 0)
+    xp, rewards = parts.xp, parts.at(parts.rewards, 0)
 
     def improve(carry: Any) -> Any:
         left, policy, _ = carry
@@ -240,11 +245,11 @@ def _multichain_policy_iteration(parts: Parts, policy: Any) -> Solution:
         changes = by_gain | (advantage > slack).any(axis=-1, keepdims=True)
         better = _greedy(parts, xp.where(by_gain, xp.where(rise > noise, rise, -1), advantage))
         # With no change left, no policy gains more than `slack` above this one.
-        proven = ~changes.any(axis=(-2, -1)) & (slack <= 1e-6 * scale)[..., 0, 0]
-        found = Solution(xp.where(proven, _under_start(parts, gain), np.nan), policy, limit)
+        proven = ~changes.any(axis=(-2, -1)) & (slack <= 1e-5 * scale)[..., 0, 0]
+        found = Solution(xp.where(proven, _under_start(parts, gain), np.nan), policy)
         return (left - 1) * changes.any(), xp.where(changes, better, policy), found
 
-    blank = Solution(policy[..., 0, 0], policy, _chain(table, policy))
+    blank = Solution(policy[..., 0, 0], policy)
     first = np.int32(100 + parts.states), policy, blank
     return while_loop(xp, lambda c: c[0] > 0, improve, first)[2]
 
@@ -256,32 +261,57 @@ def _multichain_policy_iteration(parts: Parts, policy: Any) -> Solution:
 @jax.custom_jvp
 @jax.jit
 @in_float64
-def _differentiable(parts: Parts, discount: Any, policy: Any) -> Solution:
+def _differentiable(parts: Parts, leak: Any, policy: Any) -> Solution:
     dtype, wide = parts.initial.dtype, functools.partial(jax.tree.map, jnp.float64)
     if policy is not None:
         policy = wide(policy) / wide(policy).sum(axis=-1, keepdims=True)
-    found = _solution(parts.on_device(jnp.float64), wide(discount), policy)
+    search = _on_table if is_small(parts, FEW_STATES) else _on_host
+    found = search(parts.on_device(jnp.float64), wide(leak), policy)
     return jax.tree.map(lambda x: x.astype(dtype), found)
+
+
+def _on_host(parts: Parts, leak: Any, policy: Any) -> Solution:
+    """Call `_without_table` on raw bits: the thread that calls back may not have float64."""
+
+    def call(bits: Any) -> Solution:
+        return packed(_without_table(*unpacked(jax.tree.map(np.asarray, bits), on_host=True)))
+
+    lead = jnp.broadcast_shapes(parts.stack, () if policy is None else policy.shape[:-2])
+    like = Solution(jnp.zeros(lead), jnp.zeros((*lead, parts.states, parts.actions)))
+    bits = jax.pure_callback(
+        call, packed(like), packed((parts, leak, policy)), vmap_method="sequential"
+    )
+    return unpacked(bits)
 
 
 @_differentiable.defjvp
 def _(primals: Any, tangents: Any) -> tuple[Solution, Solution]:
     found = _differentiable(*primals)
 
-    def value(parts: Parts, discount: Any, policy: Any) -> Any:
+    def value(parts: Parts, leak: Any, policy: Any) -> Any:
         policy = found.policy if policy is None else policy
-        poison = jnp.where(jnp.isnan(found.value), jnp.nan, 1).astype(policy.dtype)
-        values = _smooth_values(parts, discount, policy, found.limit)
+        # Unlike the value, the derivative has only the caller's precision.
+        blurred = leak is not None and leak < 64 * jnp.finfo(policy.dtype).eps
+        poison = jnp.where(jnp.isnan(found.value) | blurred, jnp.nan, 1).astype(policy.dtype)
+        values = _smooth_values(parts, None if leak is None else 1 - leak, policy)
         return poison * (parts.initial * values).sum(axis=-1)
 
     slope = jax.jvp(value, primals, tangents)[1]
     return found, jax.tree.map(jnp.zeros_like, found)._replace(value=slope)
 
 
-def _smooth_values(parts: Parts, discount: Any, policy: Any, limit: Any) -> Any:
+@jax.jit
+@in_float64
+def _exact_limit(parts: Parts, policy: Any) -> Any:
+    parts = parts.on_device(jnp.float64)
+    return _limit(parts, _chain(_table(parts), jnp.float64(policy))).astype(policy.dtype)
+
+
+def _smooth_values(parts: Parts, discount: Any, policy: Any) -> Any:
     """Return a policy's values, by operations that have derivatives."""
-    if limit is not None:
+    if discount is None and is_small(parts, SMALL_STATES):
         # With A = I − P + P*, the limit of any nearby P with the same classes is A⁻¹·P*·A⁻¹.
+        limit = _exact_limit(*lax.stop_gradient((parts, policy)))
         inverse = functools.partial(_solved, parts, _chain(_table(parts), policy) - limit)
         return inverse(matvec(limit, inverse(_mean_reward(parts, policy))))
     if discount is None:
@@ -289,7 +319,7 @@ def _smooth_values(parts: Parts, discount: Any, policy: Any, limit: Any) -> Any:
             f"the gain has a derivative for up to {SMALL_STATES:,} states, with S²·A at most "
             f"{SMALL_TABLE:,}. For a larger model, use optimal_value with a discount near 1"
         )
-    if is_small(parts):
+    if is_small(parts, SMALL_STATES):
         return _discounted(parts, _table(parts), discount, policy)
     expect = _expectation(parts)
     terms = jnp.log(jnp.finfo(policy.dtype).eps) / jnp.log(lax.stop_gradient(discount))

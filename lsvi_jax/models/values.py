@@ -24,6 +24,7 @@ from lsvi_jax.primitives.precision import is_traced, unshared
 from lsvi_jax.task import Task
 
 _BLOCK = 2**22  # numbers held at once for a batch of policies
+LEAST_LEAK = 2**-34  # of 1 − discount, by which a value's rounding is divided
 
 
 def require_finite(mdp: object) -> LinearMDP:
@@ -79,43 +80,44 @@ def _unending(mdp: LinearMDP, parts: Parts, discount: Any, table: Any = None) ->
             + (". Under jit only shapes show that" if is_traced(mdp) else "")
             + ". Build it from arrays that have no axis of steps, with horizon=1 if any will do"
         )
-    if discount is not None:
-        discount = _read_discount(discount)
-    if parts.xp is jnp or is_traced(discount):
+    leak = None if discount is None else _leak(discount)
+    if parts.xp is jnp or is_traced(leak):
         parts = parts if parts.xp is jnp else parts.on_device()
-        given = jax.tree.map(lambda x: jnp.asarray(x, parts.initial.dtype), (discount, table))
-        discount, table = given
+        leak, table = jax.tree.map(lambda x: jnp.asarray(x, parts.initial.dtype), (leak, table))
 
     def solve(parts: Parts, table: Any) -> Any:
-        return unending.solve(parts, discount, None if table is None else table[..., 0, :, :])
+        return unending.solve(parts, leak, None if table is None else table[..., 0, :, :])
 
-    width = parts.states if unending.is_small(parts) else 1
+    width = parts.states if unending.is_small(parts, unending.FEW_STATES) else 1
     value = solve(parts, None) if table is None else _in_blocks(solve, parts, table, width)
     if parts.xp is np and np.isnan(value).any():
         remedy = "a smaller discount" if discount is not None else "optimal_value with discount="
-        cause = "some of its chances are too small for float64"
-        if not unending.is_small(parts):
-            cause = (
-                f"it is too large to be solved directly, and after {unending.most_sweeps(parts):,} "
-                "sweeps it still mixes too slowly, or its gain depends on where chance leads it"
-            )
+        cause = "it mixes too slowly, or depends on chances that are too small for float64"
+        if parts.probabilities is None and min(parts.features.min(), parts.factors.min()) < 0:
+            cause += ", or that the rounding of its signed factors could hide"
+            remedy += ", factors that were computed in float64, or from_tables with features="
         raise ValueError(f"this model's value cannot be found accurately: {cause}. Use {remedy}")
     return _number(value)
 
 
-def _read_discount(discount: Any) -> Any:
+def _leak(discount: Any) -> Any:
     if np.ndim(discount := read_array("discount", discount)):
         raise ValueError("discount must be one number. Use jax.vmap for several")
     valid = (discount >= 0) & (discount < 1)
     if is_traced(discount):
-        return discount * jnp.where(valid, 1, jnp.nan)
+        return (1 - discount) * jnp.where(valid & (1 - discount >= LEAST_LEAK), 1, jnp.nan)
     if not valid:
         raise ValueError(
             f"discount must be at least 0 and below 1, not {discount:g}. Leave it out for the sum "
             "over the horizon, or use optimal_gain for the mean reward per step. Here it weighs "
             "future rewards; an agent's discount= is another thing, and forgets old data"
         )
-    return float(discount)
+    if 1 - discount < LEAST_LEAK:
+        raise ValueError(
+            f"a discount within {LEAST_LEAK:.0e} of 1 leaves float64 no accurate value. "
+            "Use optimal_gain, which is the limit of (1 − discount) × the value"
+        )
+    return 1 - float(discount)
 
 
 def uniform_policy(mdp: LinearMDP) -> np.ndarray:

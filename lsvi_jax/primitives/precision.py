@@ -99,11 +99,15 @@ def is_packed(tree: Any) -> bool:
     return jax.tree.structure(tree) != jax.tree.structure(tree, lambda x: isinstance(x, _Bits))
 
 
-def unpacked(tree: Any) -> Any:
-    """Undo `packed`. Needs float64 enabled."""
+def unpacked(tree: Any, *, on_host: bool = False) -> Any:
+    """Undo `packed`. Needs float64 enabled, unless it is done `on_host` by NumPy."""
 
-    def unpack(x: Any) -> Array:
-        return lax.bitcast_convert_type(x.halves, x.dtype) if isinstance(x, _Bits) else x
+    def unpack(x: Any) -> Any:
+        if not isinstance(x, _Bits):
+            return x
+        if on_host:
+            return np.ascontiguousarray(x.halves).view(x.dtype)[..., 0]
+        return lax.bitcast_convert_type(x.halves, x.dtype)
 
     return jax.tree.map(unpack, tree, is_leaf=lambda x: isinstance(x, _Bits))
 

@@ -312,6 +312,16 @@ def _differences(path: str, old: Any, new: Any) -> list[str]:
     elif "behaviour" in path and path.startswith("model") and _equally_long(old, new):
         # A simulator's sample sums round differently from one machine to another.
         return [] if np.allclose([*old], [*new], rtol=1e-5, atol=1e-7) else [f"{path} differs"]
+    elif (
+        path.endswith(" gain")
+        and path.startswith("model")
+        and isinstance(old, float)
+        and isinstance(new, float)
+    ):
+        # So does a stream's gain, which is solved for.
+        return (
+            [] if np.isclose(old, new, 1e-8, 1e-12) else [f"{path} is {old} there and {new} here"]
+        )
     else:
         return [] if old == new else [f"{path} is {old!s:.60} there and {new!s:.60} here"]
     return [d for key, pair in pairs.items() for d in _differences(f"{path} {key}".strip(), *pair)]
