@@ -289,3 +289,16 @@ def test_a_callback_is_opaque_whatever_its_repr():
             return x / 2
 
     assert digested(lambda x: jax.pure_callback(Halve(), x, x), np.float32(1))[0].opaque
+
+
+def test_writing_into_an_array_that_a_simulator_reads_takes_effect():
+    prizes = np.array([0.5, 0.5])  # float64, of which JAX remembers a float32 copy
+
+    def step(key, state, action, h):
+        return state, jnp.asarray(prizes)[action], False
+
+    env = lj.Simulator(lambda key: 0, step, lambda s, h: jnp.eye(2), horizon=1)
+    for prize in (0.5, 0.25):
+        prizes[:] = prize
+        result = sweep(env, lj.LSVIUCB(), episodes=4, seeds=1)
+        assert result["cumulative_reward"][0, -1] == 4 * prize

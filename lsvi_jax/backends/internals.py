@@ -7,6 +7,7 @@ says how they do without it.
 import contextlib
 import functools
 import importlib
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -128,6 +129,16 @@ def user_context(default: Hashable = None) -> Any:
             if trace_context() != before:
                 return setting
     return jax.make_user_context(default)
+
+
+def forget_conversion(array: Any) -> None:
+    """Have JAX convert the source of this constant again: it may have been written into since.
+
+    JAX remembers its conversion of a NumPy array until a weak reference says that it has died.
+    """
+    for reference in weakref.getweakrefs(array) if type(array).__name__ == "TypedNdArray" else ():
+        if reference.__callback__ is not None:
+            reference.__callback__(reference)
 
 
 def eval_jaxpr(jaxpr: Any, consts: Sequence[Any], *leaves: Any) -> list[Any]:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lsvi_jax.backends.internals import eval_context, is_tracer
+from lsvi_jax.backends.internals import eval_context, forget_conversion, is_tracer
 from lsvi_jax.primitives.digest import Program, array_digest, hashed
 from lsvi_jax.primitives.editions import edition, this_call
 from lsvi_jax.primitives.precision import float64_scope
@@ -41,6 +41,8 @@ class Code:
 
 
 _known: weakref.WeakValueDictionary[str, Code] = weakref.WeakValueDictionary()
+# The NumPy constants of the latest call. Held here, they are the ones that it also compiles.
+_constants: dict[object, list[np.ndarray]] = {}
 _owners: weakref.WeakKeyDictionary[Any, UUID] = weakref.WeakKeyDictionary()
 
 
@@ -115,6 +117,10 @@ def _traced(recipe: Recipe) -> _Functions:
     def call(name: str, parameters: Any, *arguments: Any) -> Any:
         return getattr(recipe.simulator(parameters), name)(*arguments)
 
+    now = this_call.get() or object()
+    for earlier in _constants.keys() - {now}:
+        for constant in _constants.pop(earlier, ()):
+            forget_conversion(constant)
     with eval_context(), float64_scope(), jax.enable_x64(recipe.x64), edition(this_call.get()):
         like = {k: _abstract(x) for k, x in recipe.like.items()}
         key, index = key_and_index()
@@ -125,6 +131,8 @@ def _traced(recipe: Recipe) -> _Functions:
             program, captured = Program.of(functools.partial(call, name), like, *arguments)
             found.programs[name], constants = program, [*captured, *program.opened[1]]
             found.constants.update({f"{name}/{len(like)}/{i}": x for i, x in enumerate(constants)})
+    arrays = (x for x in found.constants.values() if isinstance(x, np.ndarray))
+    _constants.setdefault(now, []).extend(arrays)
     return found
 
 

@@ -1,5 +1,7 @@
 """Play a simulator: one episode of a policy, and the random episodes by which it is recognised."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +13,7 @@ from jaxtyping import Array, PRNGKeyArray
 from lsvi_jax.backends.internals import on_one_device
 from lsvi_jax.models.loop import Actor, uniforms
 from lsvi_jax.models.recipes import Recipe
+from lsvi_jax.primitives.digest import Program
 from lsvi_jax.primitives.editions import edition, this_call
 from lsvi_jax.primitives.indexing import take
 from lsvi_jax.primitives.memo import Memo
@@ -163,9 +166,17 @@ def random_rewards(recipe: Recipe, parameters: Any, task: Task) -> Array:
         sample = _episodes(recipe.code.recipe.simulator(given), task)
         return jnp.where(sample.over, jnp.nan, sample.rewards)
 
-    with jax.enable_x64(recipe.x64), edition(this_call.get()):
-        jitted = _samplers.get((repr(recipe), "traced"), lambda: jax.jit(rewards))
-        return on_any_mesh(jitted)(lax.stop_gradient(parameters))
+    def compiled() -> Callable[[Any], Array]:
+        with on_one_device(), edition(this_call.get()):
+            program, captured = Program.of(rewards, like)
+        return jax.jit(functools.partial(program, jax.device_get(captured)))
+
+    with jax.enable_x64(recipe.x64):
+        like = {
+            k: jax.ShapeDtypeStruct(x.shape, jax.typeof(x).dtype) for k, x in parameters.items()
+        }
+        sampler = _samplers.get((repr(recipe), str(like)), compiled)
+        return on_any_mesh(sampler)(lax.stop_gradient(parameters))
 
 
 def _episodes(simulator: Any, task: Task) -> Sample:
