@@ -16,8 +16,8 @@ from jax.experimental import topologies
 import lsvi_jax as lj
 from lsvi_jax.sweeps.driver import lay_out
 from lsvi_jax.sweeps.engine import Engine
-from lsvi_jax.sweeps.machine import Machine
 from lsvi_jax.sweeps.request import make_request
+from lsvi_jax.sweeps.tiling import Machine
 
 # Tuning would run kernels. XLA reads its flags once, so import this before using JAX.
 os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0"

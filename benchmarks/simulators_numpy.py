@@ -7,7 +7,7 @@ the variances. It is float64, since those updates cancel in float32 at a small r
 
 import numpy as np
 
-from lsvi_jax.envs import continuous, images
+from lsvi_jax.envs import continuous, locks
 
 
 def softmax(logits):
@@ -45,12 +45,12 @@ class ImageLock:
     horizon, actions, dim = 10, 10, 40
 
     def __init__(self):
-        self.secrets, self.corners = images.draw_parameters(self.horizon, self.actions, seed=0)
+        self.secrets, self.corners = locks.draw_parameters(self.horizon, self.actions, seed=0)
         self.halves = np.repeat(np.eye(2, dtype=np.float32), 16, axis=1)
 
     def arrive(self, rng, h, on_track):
         runs = len(on_track)
-        self.hidden = np.where(on_track, rng.integers(2, size=runs), images.BAD)
+        self.hidden = np.where(on_track, rng.integers(2, size=runs), locks.BAD)
         corners = self.corners[h, self.hidden] + rng.integers(9, size=(runs, 2))
         offsets = np.arange(32) - corners.T[..., None]
         rows, columns = (offsets >= 0) & (offsets < 8)

@@ -4,15 +4,13 @@ from . import agents as agents
 from . import envs, features, interactions, reference, theory
 from . import kernels as kernels
 from .agents.decoder_ucb import DecoderUCB
-from .agents.epsilon_greedy import EpsilonGreedy
 from .agents.lin_ucb import LinUCB
 from .agents.lmc_lsvi import LMCLSVI
 from .agents.lscvi_ucb import LSCVIUCB
-from .agents.lsvi import Agent
-from .agents.lsvi_ucb import LSVIUCB
+from .agents.lsvi import LSVIUCB, Agent
 from .agents.lsvi_ucb_plus_plus import LSVIUCBPlusPlus
 from .agents.psrl import PSRL
-from .agents.randomised import LSVIPHE, RLSVI
+from .agents.randomised import LSVIPHE, RLSVI, EpsilonGreedy
 from .agents.ucbvi import UCBVI
 from .blocks.backward import backward_pass
 from .blocks.plan import Plan
@@ -36,8 +34,7 @@ from .primitives.pytrees import static
 from .results.plots import plot_final, plot_regret
 from .results.statistics import confidence_band
 from .results.tables import summary
-from .runs.interaction import Interaction
-from .runs.observers import Observer
+from .runs.interaction import Interaction, Observer
 from .studies.compare import compare
 from .studies.storage import load
 from .studies.study import Study

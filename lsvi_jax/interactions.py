@@ -19,8 +19,8 @@ from lsvi_jax.models.finite import LinearMDP
 from lsvi_jax.models.prepare import Model, is_model
 from lsvi_jax.primitives.indexing import take_each
 from lsvi_jax.primitives.precision import is_traced
-from lsvi_jax.runs.episodes import Episodes
 from lsvi_jax.runs.interaction import Run, as_arrays
+from lsvi_jax.runs.loop import Episodes
 from lsvi_jax.task import Task, Trajectory
 
 __all__ = ["Continuing", "WarmStart"]

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from lsvi_jax.primitives.feature_table import FeatureTable
 from lsvi_jax.primitives.indexing import take
 from lsvi_jax.primitives.precision import unshared
+from lsvi_jax.primitives.products import FeatureTable
 from lsvi_jax.primitives.pytrees import pytree, static
 
 

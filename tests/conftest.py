@@ -24,7 +24,7 @@ def _private_cache(tmp_path_factory, worker_id):
 def uncached(monkeypatch):
     """Compile afresh, and keep nothing: for a test that changes how programs are made."""
     from lsvi_jax.backends import executables
-    from lsvi_jax.primitives.memo import Memo
+    from lsvi_jax.primitives.digest import Memo
 
     monkeypatch.setenv("LSVI_JAX_CACHE_SIZE", "0")
     monkeypatch.setattr(executables, "in_memory", Memo(128))

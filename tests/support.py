@@ -12,8 +12,8 @@ import numpy as np
 import lsvi_jax as lj
 from lsvi_jax import reference
 from lsvi_jax.sweeps.driver import lay_out
-from lsvi_jax.sweeps.machine import Machine
 from lsvi_jax.sweeps.request import make_request
+from lsvi_jax.sweeps.tiling import Machine
 
 sweep = functools.partial(lj.sweep, progress=False)
 RIVER = lj.envs.river_swim()

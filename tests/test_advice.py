@@ -12,8 +12,7 @@ from support import DENSE, RIVER, finish, history, python, random_history, rank_
 
 import lsvi_jax as lj
 from lsvi_jax.progress import progress_bar
-from lsvi_jax.sweeps.advice import MAX_CONDITION, advise
-from lsvi_jax.sweeps.request import make_request
+from lsvi_jax.sweeps.request import MAX_CONDITION, advise, make_request
 
 U = lj.LSVIUCB()
 LONG = lj.LinearMDP(

@@ -15,8 +15,9 @@ from support import RIVER, sweep
 import lsvi_jax as lj
 from lsvi_jax.results.dataset import Collector
 from lsvi_jax.results.directory import Directory
-from lsvi_jax.sweeps import checkpoints, driver, workers
+from lsvi_jax.sweeps import driver, workers
 from lsvi_jax.sweeps.request import make_request
+from lsvi_jax.sweeps.sweep import Saver
 
 pytestmark = pytest.mark.slow
 LOOPBACK = {
@@ -115,14 +116,14 @@ def test_a_small_worker_finishes_a_large_model(monkeypatch):
 def test_waiting_for_a_worker_and_then_losing_the_scheduler(tmp_path, monkeypatch):
     settings = {"episodes": 3000, "seeds": 40, "out": tmp_path}
     monkeypatch.setattr(workers.Cluster, "task_seconds", 0.01)
-    accept = checkpoints.Saver.accept
+    accept = Saver.accept
     with connected(n_workers=0, processes=False) as client, monkeypatch.context() as patch:
 
         def losing(self, piece):
             accept(self, piece)
             client.cluster.close()
 
-        patch.setattr(checkpoints.Saver, "accept", losing)
+        patch.setattr(Saver, "accept", losing)
         threading.Timer(3, client.cluster.scale, [1]).start()
         with (
             pytest.warns(RuntimeWarning, match="no workers"),

@@ -13,7 +13,7 @@ import xarray as xr
 from support import DENSE, RIVER, final, sweep
 
 import lsvi_jax as lj
-from lsvi_jax.cli.study_file import read_study
+from lsvi_jax.cli.compare import read_study
 from lsvi_jax.sweeps import driver
 from lsvi_jax.sweeps.engine import Engine
 

@@ -7,7 +7,7 @@ import pytest
 
 from lsvi_jax.backends.tuned import FORMS
 from lsvi_jax.kernels import policy, sampling
-from lsvi_jax.kernels.bonus import table_variances
+from lsvi_jax.kernels.ridge import table_variances
 from lsvi_jax.primitives.precision import float64_scope
 from lsvi_jax.primitives.products import inner, matvec, vecmat
 from lsvi_jax.primitives.replaceable import replaced

@@ -12,8 +12,8 @@ from support import RIVER, sweep
 
 import lsvi_jax as lj
 from lsvi_jax.agents.decoder_ucb import Decoder, DecoderUCB, prediction_loss
-from lsvi_jax.envs.rotated import DEAD, LockState
-from lsvi_jax.sweeps.program import Program
+from lsvi_jax.envs.locks import DEAD, LockState
+from lsvi_jax.sweeps.engine import Program
 
 # Its features say nothing, so whatever an agent learns here comes from the observations.
 BLIND = lj.envs.rotated_lock(4, 6, features=lambda x, h: jnp.zeros((6, 1)))

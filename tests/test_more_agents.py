@@ -11,7 +11,7 @@ from support import DENSE, RIVER, as_simulator, final, history, random_history, 
 
 import lsvi_jax as lj
 from lsvi_jax import reference
-from lsvi_jax.kernels.gamma import log_gamma
+from lsvi_jax.kernels.sampling import log_gamma
 
 slow = pytest.mark.slow
 _rng = np.random.default_rng(0)

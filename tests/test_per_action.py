@@ -13,7 +13,7 @@ from support import history, laid_out, sweep
 import lsvi_jax as lj
 from lsvi_jax import reference
 from lsvi_jax.primitives.pytrees import by_path, nbytes
-from lsvi_jax.sweeps.per_action import in_blocks
+from lsvi_jax.sweeps.resuming import in_blocks
 
 BUMPS = lj.features.radial_basis([0], [1], 3, centres=2)
 

@@ -20,9 +20,9 @@ from support import DENSE, laid_out, sweep
 
 import lsvi_jax as lj
 from lsvi_jax.results import dataset, directory
-from lsvi_jax.sweeps import machine
+from lsvi_jax.sweeps import tiling
 from lsvi_jax.sweeps.driver import lay_out
-from lsvi_jax.sweeps.machine import Machine, free_memory
+from lsvi_jax.sweeps.tiling import Machine, free_memory
 
 MIB, GIB = 2**20, 2**30
 
@@ -79,7 +79,7 @@ def card(monkeypatch):
     def install(stats, host=1000):
         device = SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
         monkeypatch.setattr(jax, "local_devices", lambda backend: [device])
-        monkeypatch.setattr(machine, "free_memory", lambda: host * GIB)
+        monkeypatch.setattr(tiling, "free_memory", lambda: host * GIB)
 
     return install
 

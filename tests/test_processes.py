@@ -18,8 +18,8 @@ EPISODES, SEEDS = 120_000, 7
 MAIN = """
 import sys
 from lsvi_jax.cli.main import main
-from lsvi_jax.sweeps import checkpoints, workers
-checkpoints.SAVE_SECONDS, workers.Threads.task_seconds = 0, 0.05
+from lsvi_jax.sweeps import sweep, workers
+sweep.SAVE_SECONDS, workers.Threads.task_seconds = 0, 0.05
 {setup}
 sys.exit(main(sys.argv[1:]))
 """
@@ -94,7 +94,7 @@ def test_a_sweep_begun_on_four_devices_resumes_on_one(tmp_path, uninterrupted):
 def test_four_devices_share_a_run_count_that_they_do_not_divide():
     code = """
 import json, lsvi_jax as lj
-from lsvi_jax.sweeps.program import Program
+from lsvi_jax.sweeps.engine import Program
 used, call = set(), Program.advance
 def watched(self, runs, state, *rest, **options):
     used.update(shard.device.id for shard in state["reward"].addressable_shards)

@@ -12,10 +12,11 @@ from made_up import EPISODES, ending_at, runs, study_of, tried
 from scipy import stats
 
 import lsvi_jax as lj
-from lsvi_jax.results import markup, ranking
+from lsvi_jax.results import statistics
+from lsvi_jax.results import tables as markup
 from lsvi_jax.results.curves import curves
-from lsvi_jax.results.ranking import rank, solved_at
-from lsvi_jax.studies.entries import Entry, Job, choose
+from lsvi_jax.results.statistics import rank, solved_at
+from lsvi_jax.studies.plan import Entry, Job, choose
 
 NOISE = np.random.default_rng(0).normal(size=(4, 21))
 
@@ -110,8 +111,8 @@ def false_alarms(draw, agents, seeds, statistic, trials):
         values = draw(rng, (agents, seeds, 1))
         scores, draws = values.mean(axis=(1, 2)), None
         if statistic != "mean":
-            scores, draws = ranking._bootstrap(values, statistic)
-        count += "worse" in ranking._standings(values, scores, draws, 0.95)
+            scores, draws = statistics._bootstrap(values, statistic)
+        count += "worse" in statistics._standings(values, scores, draws, 0.95)
     return count / trials
 
 
@@ -185,7 +186,7 @@ def test_a_mark_agrees_with_the_intervals_beside_it(draw, agents, seeds):
         finals += rng.uniform(0, 3) * finals.std() * rng.random((agents, 1))
         found = [curves(runs(own[:, None], [100]), maximize=trial % 2 == 0)[0] for own in finals]
         marks = rank(found, "mean", 0.95, 0.1)["standing"].tolist()
-        table, best = ranking.differences(found, marks, 0.95), marks.index("best")
+        table, best = statistics.differences(found, marks, 0.95), marks.index("best")
         for i in set(range(agents)) - {best}:
             row = {name: column[i] for name, column in table.items()}
             assert row["from_best"] == pytest.approx((finals[i] - finals[best]).mean())
@@ -222,7 +223,9 @@ def test_equal_agents_that_may_never_solve_are_seldom_called_worse():
     rng, alarms = np.random.default_rng(0), 0
     for _ in range(100):
         values = np.where(rng.random((3, 16, 1)) < 0.2, np.inf, rng.lognormal(size=(3, 16, 1)))
-        marks = ranking._standings_by_solving(values, *ranking._bootstrap(values, "median"), 0.95)
+        marks = statistics._standings_by_solving(
+            values, *statistics._bootstrap(values, "median"), 0.95
+        )
         alarms += "worse" in marks
     assert alarms <= 5
 

@@ -14,13 +14,13 @@ from support import DENSE, RIVER, final, laid_out, sweep
 
 import lsvi_jax as lj
 from lsvi_jax.backends import executables, tuned
-from lsvi_jax.primitives.memo import Memo
+from lsvi_jax.primitives.digest import Memo
 from lsvi_jax.primitives.precision import float64_scope
-from lsvi_jax.sweeps import driver, engine, machine, program, request, tiling, workers
+from lsvi_jax.sweeps import driver, engine, request, tiling, workers
 
 AGENT = lj.LSVIUCB()
 FAMILY = [lj.envs.random_linear(5, 3, 4, 4, seed=seed) for seed in range(3)]
-GPU = machine.Machine("gpu", 1, 1, 40 * 2**30)
+GPU = tiling.Machine("gpu", 1, 1, 40 * 2**30)
 
 
 def test_the_dataset():
@@ -124,15 +124,15 @@ class Hungry(PlainUCB):
 def test_what_the_compiled_programs_take_stays_within_the_budget(
     agent, name, budget, monkeypatch, uncached
 ):
-    taken, advance = [], program.Program.advance
+    taken, advance = [], engine.Program.advance
 
     def measured(self, *arguments, **options):
         used = self.compiled().memory_analysis()
         taken.append(used.output_size_in_bytes + used.temp_size_in_bytes)
         return advance(self, *arguments, **options)
 
-    monkeypatch.setattr(program.Program, "advance", measured)
-    monkeypatch.setattr(machine.joblib, "cpu_count", lambda: 1)
+    monkeypatch.setattr(engine.Program, "advance", measured)
+    monkeypatch.setattr(tiling.joblib, "cpu_count", lambda: 1)
     free = sweep(DENSE, agent, episodes=2, seeds=64, layout=name)
     unlimited = max(taken)
     taken.clear()
@@ -152,7 +152,7 @@ def test_finished_groups_leave_nothing_on_the_device(monkeypatch):
         return piece
 
     monkeypatch.setattr(engine.Engine, "advance", measured)
-    monkeypatch.setattr(machine.joblib, "cpu_count", lambda: 1)
+    monkeypatch.setattr(tiling.joblib, "cpu_count", lambda: 1)
     gc.collect()
     taken, before = [], live()
     sweep(DENSE, dict.fromkeys("abcdefgh", AGENT), episodes=10, seeds=4)

@@ -9,8 +9,8 @@ from support import DENSE, MANY_STATES, final, history, sweep, table_of
 
 import lsvi_jax as lj
 from lsvi_jax import reference, theory
+from lsvi_jax.theory.diagnostics import run_verdicts
 from lsvi_jax.theory.terms import TERMS
-from lsvi_jax.theory.verdicts import run_verdicts
 
 BLURRED = lj.from_tables(table_of(DENSE), DENSE.rewards, features=DENSE.features[..., :2])
 CHAIN = lj.envs.river_swim(3, 4)

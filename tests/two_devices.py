@@ -52,7 +52,7 @@ def first_use_inside_jit():
 
 
 def a_sweep_on_the_default_device():
-    from lsvi_jax.sweeps.program import Program
+    from lsvi_jax.sweeps.engine import Program
 
     used, advance = set(), Program.advance
 

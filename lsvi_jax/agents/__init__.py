@@ -1,3 +1,3 @@
 """One file for each algorithm."""
 
-from lsvi_jax.blocks import fields as fields
+from lsvi_jax.agents import fields as fields

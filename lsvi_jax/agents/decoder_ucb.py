@@ -12,12 +12,11 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from lsvi_jax.blocks.by_hand import callable_by_hand
-from lsvi_jax.blocks.fields import COUNT, NON_NEGATIVE, POSITIVE, Default, traced
 from lsvi_jax.blocks.plan import Plan
-from lsvi_jax.blocks.protocol import Algorithm
+from lsvi_jax.blocks.protocol import COUNT, NON_NEGATIVE, POSITIVE, Algorithm, Default, traced
 from lsvi_jax.checks import whole_number
 from lsvi_jax.kernels import RidgeFit, elliptical_bonus, ridge_regression
-from lsvi_jax.kernels.backup import backward
+from lsvi_jax.kernels.policy import backward
 from lsvi_jax.primitives.products import dot
 from lsvi_jax.primitives.pytrees import static
 from lsvi_jax.task import Task, Trajectory, View

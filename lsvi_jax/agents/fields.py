@@ -1,6 +1,6 @@
 """What a program needs to declare an algorithm's fields and their valid ranges."""
 
-from lsvi_jax.blocks.fields import (
+from lsvi_jax.blocks.protocol import (
     ABOVE_ONE,
     ANY,
     COUNT,

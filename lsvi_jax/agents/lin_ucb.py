@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from lsvi_jax.agents.lsvi import Agent
-from lsvi_jax.blocks.fields import ANY, NON_NEGATIVE, OPEN_PROBABILITY, POSITIVE, Default, traced
+from lsvi_jax.blocks.protocol import ANY, NON_NEGATIVE, OPEN_PROBABILITY, POSITIVE, Default, traced
 from lsvi_jax.blocks.regression import Regression
 from lsvi_jax.task import Task
 

@@ -9,11 +9,9 @@ from jaxtyping import Array, PRNGKeyArray
 
 from lsvi_jax.blocks.backward import backward_pass
 from lsvi_jax.blocks.by_hand import callable_by_hand
-from lsvi_jax.blocks.fields import FRACTION, POSITIVE, Default, Range, traced
 from lsvi_jax.blocks.plan import Plan
-from lsvi_jax.blocks.protocol import Algorithm
-from lsvi_jax.blocks.regression import Regression
-from lsvi_jax.blocks.tables import Elementwise
+from lsvi_jax.blocks.protocol import FRACTION, POSITIVE, Algorithm, Default, Range, traced
+from lsvi_jax.blocks.regression import Elementwise, Regression
 from lsvi_jax.task import Task, Trajectory
 
 _FLOOR = Range("a number or −infinity", lambda x: x < float("inf"))

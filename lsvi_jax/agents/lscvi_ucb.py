@@ -7,9 +7,16 @@ from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from lsvi_jax.blocks.by_hand import callable_by_hand
-from lsvi_jax.blocks.fields import ABOVE_ONE, NON_NEGATIVE, POSITIVE, Default, Range, traced
 from lsvi_jax.blocks.plan import Plan
-from lsvi_jax.blocks.protocol import Algorithm
+from lsvi_jax.blocks.protocol import (
+    ABOVE_ONE,
+    NON_NEGATIVE,
+    POSITIVE,
+    Algorithm,
+    Default,
+    Range,
+    traced,
+)
 from lsvi_jax.blocks.regression import Regression
 from lsvi_jax.task import Task, Trajectory
 

@@ -9,9 +9,8 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from lsvi_jax.blocks.backward import backward_pass
 from lsvi_jax.blocks.by_hand import callable_by_hand
-from lsvi_jax.blocks.fields import NON_NEGATIVE, POSITIVE, Default, traced
 from lsvi_jax.blocks.plan import Plan
-from lsvi_jax.blocks.protocol import Algorithm
+from lsvi_jax.blocks.protocol import NON_NEGATIVE, POSITIVE, Algorithm, Default, traced
 from lsvi_jax.blocks.regression import Regression
 from lsvi_jax.checks import whole_number
 from lsvi_jax.primitives.pytrees import static

@@ -9,10 +9,9 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from lsvi_jax.agents.ucbvi import require_tabular
 from lsvi_jax.blocks.backward import backward_pass
 from lsvi_jax.blocks.by_hand import callable_by_hand
-from lsvi_jax.blocks.fields import POSITIVE, Default, Range, traced
 from lsvi_jax.blocks.plan import Plan
-from lsvi_jax.blocks.protocol import Algorithm
-from lsvi_jax.kernels.gamma import dirichlet, log_gamma
+from lsvi_jax.blocks.protocol import POSITIVE, Algorithm, Default, Range, traced
+from lsvi_jax.kernels.sampling import dirichlet, log_gamma
 from lsvi_jax.task import Task, Trajectory
 
 MAX_COUNTS = 2**24

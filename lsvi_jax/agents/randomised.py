@@ -1,4 +1,4 @@
-"""Agents that explore by perturbing their weights."""
+"""Least-squares agents that explore at random: in their actions, or in their weights."""
 
 from typing import Any
 
@@ -6,10 +6,28 @@ import jax
 from jaxtyping import Array, PRNGKeyArray
 
 from lsvi_jax.agents.lsvi import Agent, Noise
-from lsvi_jax.blocks.fields import NON_NEGATIVE, POSITIVE, Default, traced
+from lsvi_jax.blocks.protocol import NON_NEGATIVE, POSITIVE, PROBABILITY, Default, traced
 from lsvi_jax.checks import whole_number
 from lsvi_jax.primitives.pytrees import static
 from lsvi_jax.task import Task
+
+
+class EpsilonGreedy(Agent):
+    """LSVI without a bonus that sometimes acts at random.
+
+    Args:
+        epsilon: the chance of a uniformly random action. At 1 this is the uniform policy.
+        ridge: Σ starts at ridge·I.
+        cap, tight_cap, pooled: as in `Agent`.
+        replan_every, replan_growth, replan_determinant: when to plan, as in `Agent`.
+        discount, restart_every: ways to forget old data, as in `Agent`. Rewards are not discounted.
+    """
+
+    epsilon: Any = traced(default=0.1, valid=PROBABILITY)
+    ridge: Any = traced(default=0.1, valid=POSITIVE)
+
+    def _random_share(self) -> Array:
+        return self.epsilon
 
 
 class RLSVI(Agent):

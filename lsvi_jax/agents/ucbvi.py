@@ -7,11 +7,9 @@ from jaxtyping import Array, PRNGKeyArray
 
 from lsvi_jax.blocks.backward import backward_pass
 from lsvi_jax.blocks.by_hand import callable_by_hand
-from lsvi_jax.blocks.fields import NON_NEGATIVE, Default, traced
 from lsvi_jax.blocks.plan import Plan
-from lsvi_jax.blocks.protocol import Algorithm
-from lsvi_jax.blocks.regression import Regression
-from lsvi_jax.blocks.tables import Elementwise
+from lsvi_jax.blocks.protocol import NON_NEGATIVE, Algorithm, Default, traced
+from lsvi_jax.blocks.regression import Elementwise, Regression
 from lsvi_jax.task import Task, Trajectory
 
 

@@ -21,8 +21,7 @@ import platformdirs
 
 from lsvi_jax.backends import internals
 from lsvi_jax.checks import byte_count
-from lsvi_jax.primitives.digest import TRACER, hashed
-from lsvi_jax.primitives.memo import Memo
+from lsvi_jax.primitives.digest import TRACER, Memo, hashed
 
 FORMAT_VERSION = 1
 _SIZE = "1GiB"

@@ -1,12 +1,30 @@
-"""Compile a function of one run for a stack of runs."""
+"""Compile a function of one run for a stack of runs: plainly, or in a tuned layout."""
 
 import importlib
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from lsvi_jax.backends import plain
-from lsvi_jax.backends.plain import Function
+import jax
+import jax.numpy as jnp
+
+from lsvi_jax.runs.interaction import Function, Run, vmapped
+
+
+def in_python(function: Function, shared: bool) -> Function:
+    """One run after another on concrete values, for `jax.disable_jit`: a debugger sees numbers."""
+
+    def call(runs: Run, own: Any, common: Any) -> Any:
+        def one(i: int) -> Any:
+            varied = None if shared else runs.env, runs.agent, runs.stream, own
+            env, agent, stream, state = jax.tree.map(lambda x: x[i], varied)
+            run = Run(runs.env if shared else env, agent, stream, runs.observer)
+            return function(run, state, common)
+
+        return jax.tree.map(lambda *rows: jnp.stack(rows), *map(one, range(len(runs.stream))))
+
+    return call
+
 
 T = TypeVar("T")
 LAYOUTS = ("plain", "serial", "lanes", "tiled", "wide")
@@ -34,12 +52,12 @@ def build(
     lean on JAX's internals, so if one fails where the plain one works, that takes over.
     """
     if layout == "plain":
-        return finish(plain.vmapped(function, shared), {})
+        return finish(vmapped(function, shared), {})
     try:
         tuned = importlib.import_module("lsvi_jax.backends.tuned")
         return finish(tuned.over_runs(function, layout, shared, platform), tuned.options(platform))
     except Exception as error:
-        built = finish(plain.vmapped(function, shared), {})
+        built = finish(vmapped(function, shared), {})
         warn_of_plain(repr(layout), error)
         return built
 

@@ -12,13 +12,12 @@ from lsvi_jax.backends.draws import together
 from lsvi_jax.backends.hardware import cache_bytes
 from lsvi_jax.backends.products import UNROLL, add_up, rows_of
 from lsvi_jax.backends.xla import fusion_barrier
-from lsvi_jax.kernels import bonus, policy
+from lsvi_jax.kernels import policy, ridge
 from lsvi_jax.kernels.policy import WORD, Greedy
-from lsvi_jax.kernels.ties import least_tying
+from lsvi_jax.kernels.units import least_tying
 from lsvi_jax.primitives import indexing, products
-from lsvi_jax.primitives.feature_table import FeatureTable
 from lsvi_jax.primitives.indexing import take
-from lsvi_jax.primitives.products import dot, project
+from lsvi_jax.primitives.products import FeatureTable, dot, project
 from lsvi_jax.primitives.replaceable import as_written
 
 _FEW = 8  # a sum of this many terms is written out
@@ -58,7 +57,7 @@ def expected(weights: Array, successors: Array | None, step: Array, values: Arra
 def shrink_variances(table: Array, gains: Array, features: FeatureTable) -> Array:
     """Under vmap, one matrix product serves all steps of all runs, in blocks that fit the cache."""
     if len(features.columns) > 1 or len(table) < len(gains):
-        return as_written(bonus.shrink_variances)(table, gains, features)
+        return as_written(ridge.shrink_variances)(table, gains, features)
     blocks = table.shape[1] // features.block
 
     def shrink(table: Array, gains: Array, columns: Array) -> Array:

@@ -11,9 +11,8 @@ from jaxtyping import Array
 
 from lsvi_jax.backends.products import UNROLL, add_up, rows_of, total, vecmat
 from lsvi_jax.backends.xla import fusion_barrier
-from lsvi_jax.kernels.arrivals import FREE, values_at
 from lsvi_jax.kernels.policy import WORD, GreedyPolicy, Policy
-from lsvi_jax.kernels.ridge import add_outer
+from lsvi_jax.kernels.ridge import FREE, add_outer, values_at
 from lsvi_jax.models import loop
 from lsvi_jax.models.loop import FactoredDynamics, LoopTables
 from lsvi_jax.primitives import products

@@ -15,12 +15,11 @@ from jax import lax
 from jaxtyping import Array
 
 from lsvi_jax.backends.xla import after, fusion_barrier
-from lsvi_jax.blocks import tables
-from lsvi_jax.blocks.points import Points
-from lsvi_jax.blocks.tables import Pairs
+from lsvi_jax.blocks import regression
+from lsvi_jax.blocks.regression import Pairs, Points
 from lsvi_jax.kernels.ridge import RootUpdate, add_outer
-from lsvi_jax.primitives.feature_table import FeatureTable
 from lsvi_jax.primitives.indexing import take
+from lsvi_jax.primitives.products import FeatureTable
 from lsvi_jax.primitives.replaceable import as_written
 
 # Past these lengths, unrolling costs more in compile time than it saves.
@@ -79,8 +78,8 @@ def project_once(weights: Array, rows: Array, *index: Any) -> Array:
 
 def tabulate(q: Callable[[Points], Any], pairs: Pairs) -> Any:
     """An elementwise Q is one long loop over the pairs, however short the table's rows are."""
-    if not isinstance(q, tables.Elementwise):
-        return fusion_barrier(as_written(tables.tabulate)(q, pairs))
+    if not isinstance(q, regression.Elementwise):
+        return fusion_barrier(as_written(regression.tabulate)(q, pairs))
     return jax.tree.map(
         lambda row: pairs.table(fusion_barrier(row.astype(jnp.float32))), q(pairs.points)
     )

@@ -9,24 +9,23 @@ from jax import lax
 
 from lsvi_jax.backends import draws, many_runs, one_run, products, xla
 from lsvi_jax.backends.lanes import Lanes, in_lanes
-from lsvi_jax.backends.plain import PADDING, Function, vmapped
-from lsvi_jax.blocks import tables
-from lsvi_jax.kernels import arrivals, bonus, policy, ridge, sampling
+from lsvi_jax.blocks import regression
+from lsvi_jax.kernels import policy, ridge, sampling
 from lsvi_jax.models import loop
 from lsvi_jax.primitives import indexing
 from lsvi_jax.primitives import products as plain
 from lsvi_jax.primitives.indexing import put, take
 from lsvi_jax.primitives.replaceable import Forms, replaced
-from lsvi_jax.runs.interaction import Run
+from lsvi_jax.runs.interaction import PADDING, Function, Run, vmapped
 
 _EVERYWHERE: Forms = {
     sampling.draw: draws.draw,
     ridge.inverse_roots: one_run.inverse_roots,
-    bonus.table_variances: many_runs.table_variances,
+    ridge.table_variances: many_runs.table_variances,
 }
 _CPU: Forms = {
     **_EVERYWHERE,
-    tables.tabulate: products.tabulate,
+    regression.tabulate: products.tabulate,
     ridge.update_roots: products.update_roots,
     plain.vecmat: products.vecmat,
     plain.matvec: products.matvec,
@@ -39,7 +38,7 @@ _WITHOUT_LANES: Forms = {
     sampling.random_words: draws.random_words,
     sampling.normals: draws.normals,
     plain.narrow: products.narrow,
-    arrivals.arrived_sums: one_run.arrived_sums,
+    ridge.arrived_sums: one_run.arrived_sums,
 }
 _NATIVE: Forms = {plain.project: products.project, plain.project_once: products.project_once}
 FORMS: dict[str, Forms] = {
@@ -49,14 +48,14 @@ FORMS: dict[str, Forms] = {
         **_NATIVE,
         plain.expected: one_run.expected,
         indexing.add_each: one_run.add_each,
-        bonus.shrink_variances: functools.partial(products.shrink_variances, in_blocks=True),
-        bonus.table_variances: one_run.table_variances,
+        ridge.shrink_variances: functools.partial(products.shrink_variances, in_blocks=True),
+        ridge.table_variances: one_run.table_variances,
         loop.episode_regret: one_run.episode_regret,
     },
     "tiled": {
         **_CPU,
         **_WITHOUT_LANES,
-        bonus.shrink_variances: many_runs.shrink_variances,
+        ridge.shrink_variances: many_runs.shrink_variances,
         loop.episode_regret: functools.partial(one_run.episode_regret, tiled=True),
     },
     "lanes": {
@@ -65,7 +64,7 @@ FORMS: dict[str, Forms] = {
         xla.fusion_barrier: lax.optimization_barrier,
         plain.expected: many_runs.expected,
         indexing.add_each: many_runs.add_each,
-        bonus.shrink_variances: functools.partial(products.shrink_variances, in_blocks=False),
+        ridge.shrink_variances: functools.partial(products.shrink_variances, in_blocks=False),
     },
     "wide": {
         **_EVERYWHERE,

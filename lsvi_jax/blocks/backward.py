@@ -10,11 +10,8 @@ from jaxtyping import Array, ArrayLike, Float
 
 from lsvi_jax.blocks.history import HistoryRegression
 from lsvi_jax.blocks.plan import Closure, Plan
-from lsvi_jax.blocks.points import Points
-from lsvi_jax.blocks.regression import Regression
-from lsvi_jax.blocks.tables import Elementwise, checked_q
-from lsvi_jax.kernels.backup import backward
-from lsvi_jax.kernels.policy import Soft, follow, greedy, masked
+from lsvi_jax.blocks.regression import Elementwise, Points, Regression, checked_q
+from lsvi_jax.kernels.policy import Soft, backward, follow, greedy, masked
 from lsvi_jax.primitives.indexing import take
 from lsvi_jax.primitives.precision import narrowed
 from lsvi_jax.primitives.pytrees import pytree

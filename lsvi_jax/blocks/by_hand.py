@@ -13,11 +13,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from lsvi_jax.blocks.fields import map_reals
 from lsvi_jax.blocks.plan import Plan
-from lsvi_jax.blocks.protocol import Algorithm
+from lsvi_jax.blocks.protocol import Algorithm, map_reals
 from lsvi_jax.checks import whole_number
-from lsvi_jax.primitives.editions import edition_of
+from lsvi_jax.primitives.digest import edition_of
 from lsvi_jax.primitives.meshes import on_any_mesh
 from lsvi_jax.primitives.precision import (
     float64_scope,

@@ -12,15 +12,19 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from lsvi_jax.blocks.covariance import FeatureRegression
-from lsvi_jax.blocks.points import Points, as_rows, row_variances
-from lsvi_jax.blocks.regression import Options, Regression
-from lsvi_jax.blocks.tables import checked_q
+from lsvi_jax.blocks.dense import FeatureRegression
+from lsvi_jax.blocks.regression import (
+    Options,
+    Points,
+    Regression,
+    as_rows,
+    checked_q,
+    row_variances,
+)
 from lsvi_jax.kernels.policy import maxima
-from lsvi_jax.primitives.block_diagonal import spread
 from lsvi_jax.primitives.indexing import add, check_index, put, take
 from lsvi_jax.primitives.precision import is_traced
-from lsvi_jax.primitives.products import grouped_sums, most_of_any_run, vecmat
+from lsvi_jax.primitives.products import grouped_sums, most_of_any_run, spread, vecmat
 from lsvi_jax.primitives.pytrees import pytree, static
 from lsvi_jax.task import Task, Trajectory
 

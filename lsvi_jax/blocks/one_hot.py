@@ -9,9 +9,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
 
-from lsvi_jax.blocks.points import Points
-from lsvi_jax.blocks.regression import Options, Regression, require_gram
-from lsvi_jax.blocks.tables import Pairs, evaluate_table
+from lsvi_jax.blocks.regression import (
+    Options,
+    Pairs,
+    Points,
+    Regression,
+    evaluate_table,
+    require_gram,
+)
 from lsvi_jax.primitives.indexing import add_each, take, take_each
 from lsvi_jax.primitives.products import expected
 from lsvi_jax.primitives.pytrees import pytree, static

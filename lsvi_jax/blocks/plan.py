@@ -22,7 +22,7 @@ from lsvi_jax.kernels.policy import (
     masked,
 )
 from lsvi_jax.kernels.sampling import draw
-from lsvi_jax.kernels.ties import RELATIVE
+from lsvi_jax.kernels.units import RELATIVE
 from lsvi_jax.primitives.digest import Program
 from lsvi_jax.primitives.indexing import check_index, take
 from lsvi_jax.primitives.meshes import on_any_mesh

@@ -1,24 +1,138 @@
 """The building block that remembers episodes: a ridge regression for each step.
 
 It has three forms, for one-hot features, other finite models and simulators, which answer the same
-questions. Sums and anything that can cancel are float64. Tables made afresh for a plan are float32.
+questions at sets of pairs, the `Points`. Sums and anything that can cancel are float64. Tables made
+afresh for a plan are float32.
 
 `fit` is `solve` of `sums`. The sums are each form's own: one_hot.py, dense.py and history.py. With
-counts, solving is a division. The other two share covariance.py, which calls kernels/ridge.py.
+counts, solving is a division. The other two call kernels/ridge.py.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from lsvi_jax.blocks.points import Points
+from lsvi_jax.kernels.policy import Greedy, greedy
+from lsvi_jax.kernels.ridge import variances
 from lsvi_jax.kernels.sampling import normals
+from lsvi_jax.primitives.indexing import take
+from lsvi_jax.primitives.products import blocks, dot, matvec, most_of_any_run, vecmat
 from lsvi_jax.primitives.pytrees import pytree, static
+from lsvi_jax.primitives.replaceable import replaceable
 from lsvi_jax.task import Task, Trajectory
+
+
+class Points(NamedTuple):
+    """The features φ of some pairs. Each method returns one number for each pair."""
+
+    predict: Callable[[Array], Array]  # weights -> φ·weights
+    variance: Callable[[], Array]  # ‖φ‖² in the Σ⁻¹ norm
+
+    def width(self) -> Array:
+        """Return ‖φ‖ in the Σ⁻¹ norm."""
+        return jnp.sqrt(self.variance())
+
+    @classmethod
+    def of(
+        cls, features: Float[Array, "actions dim"], roots: Float[Array, "steps dim block"], h: Any
+    ) -> Self:
+        """Return the actions of one state of a simulator, at step h."""
+        (actions, dim), block = features.shape, roots.shape[2]
+
+        def of_any_features() -> Array:
+            parts = features.T.reshape(-1, block, actions)
+            return jax.vmap(variances)(blocks(take(roots, h)), parts).sum(axis=0)
+
+        def variance() -> Array:
+            if block == dim:
+                return row_variances(features.T, roots, h)
+            rows, whole = as_rows(features, block)
+            other = most_of_any_run(~whole)
+            return lax.cond(other, of_any_features, lambda: row_variances(rows, roots, h))
+
+        return cls(lambda weights: vecmat(weights.astype(features.dtype), features.T), variance)
+
+
+def as_rows(
+    features: Float[Array, "*steps actions dim"], block: int
+) -> tuple[Float[Array, "*steps block rows"], Bool[Array, ""]]:
+    """Return the rows that stand for a state, and whether they hold all of its features.
+
+    With one block each action has a row. With a block for each action, all read the one row ψ.
+    """
+    actions, dim = features.shape[-2:]
+    if block == dim:
+        return features.mT, jnp.asarray(True)
+    psi, own = features[..., :1, :block], jnp.eye(actions, dtype=bool)[:, :, None]
+    parts = features.reshape(*features.shape[:-1], actions, block)
+    return psi.mT, jnp.abs(parts - jnp.where(own, psi[..., None, :], 0)).sum() == 0
+
+
+def row_variances(
+    rows: Float[Array, "block rows *states"], roots: Array, *index: Any
+) -> Float[Array, "actions *states"]:
+    """Return ‖root·φ‖² for the root roots[index], [dim, block], in the rows' dtype."""
+    if rows.size == len(rows) and rows.dtype == roots.dtype:
+        whitened = matvec(roots, rows.ravel(), *index)
+    else:
+        whitened = dot(take(roots, *index).astype(rows.dtype), rows.reshape(len(rows), -1))
+    return jnp.sum(whitened.reshape(-1, *rows.shape) ** 2, axis=1).reshape(-1, *rows.shape[2:])
+
+
+class Elementwise(functools.partial[Any]):
+    """Marks a `q` of ours that treats each pair alone, so the pairs may come in any shape."""
+
+
+def checked_q(q: Any, shape: tuple[int, ...]) -> Array:
+    """Return Q in float32 with the actions first."""
+    if jnp.shape(q) != shape:
+        raise ValueError(
+            f"q must return one number for each pair, as phi.predict does: shape {shape}, not "
+            f"{jnp.shape(q)}"
+        )
+    return q.astype(jnp.float32).T
+
+
+class Pairs(NamedTuple):
+    """All the pairs of a finite model in one row: action a in state s is number a·S + s."""
+
+    points: Points
+    length: int  # with any padding at the end
+    states: int
+    actions: int
+
+    def table(self, row: Array) -> Float[Array, "actions states"]:
+        return row[: self.actions * self.states].reshape(self.actions, self.states)
+
+    def by_state(self) -> Points:
+        predict, variance = self.points
+        return Points(lambda w: self.table(predict(w)).T, lambda: self.table(variance()).T)
+
+
+@replaceable
+def tabulate(q: Callable[[Points], Any], pairs: Pairs) -> Any:
+    """Return each of the tables that `q` gives, as [A,S] in float32."""
+    return jax.tree.map(lambda x: checked_q(x, (pairs.states, pairs.actions)), q(pairs.by_state()))
+
+
+def evaluate_table(
+    task: Task, h: Array, q: Callable[[Points], Any], pairs: Pairs
+) -> tuple[Any, Any]:
+    def one(table: Array) -> Greedy:
+        if task.available is not None:
+            table = jnp.where(take(task.available, h), table, -jnp.inf)
+        return greedy(table, jnp.asarray(task.tolerance, jnp.float32))
+
+    tables, structure = jax.tree.flatten(tabulate(q, pairs))
+    found = [one(table) for table in tables]
+    return jax.tree.unflatten(structure, [x.values for x in found]), found
+
 
 KEEP = ("widths", "gram", "log_det")
 _FORMS: dict[str, type["Regression"]] = {}  # the three subclasses enter themselves

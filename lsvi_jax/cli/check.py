@@ -1,14 +1,31 @@
 """`lsvi-jax check`: which steps of the analysis hold for a finite model and an agent."""
 
 import argparse
+import ast
+import contextlib
+import dataclasses
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import xarray as xr
 
 from lsvi_jax import theory
-from lsvi_jax.agents.lsvi_ucb import LSVIUCB
+from lsvi_jax.agents.lsvi import LSVIUCB
 from lsvi_jax.checks import probability_level
 from lsvi_jax.cli import options
 from lsvi_jax.models.values import require_finite
-from lsvi_jax.theory import files
-from lsvi_jax.theory.verdicts import model_verdicts, run_verdicts
+from lsvi_jax.results.config import (
+    FORMAT_VERSION,
+    differences,
+    require_known_format,
+    strict_json,
+)
+from lsvi_jax.results.dataset import checksummed
+from lsvi_jax.results.directory import atomic
+from lsvi_jax.sweeps.request import make_request
+from lsvi_jax.theory.diagnostics import model_verdicts, run_verdicts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_agent_arguments(parser, several=False)
     add("--search", action="store_true", help="find the smallest bonus_scale that stays optimistic")
     add("--no-progress", action="store_true", help="show no progress bar")
-    add("--out", type=options.path, metavar="DIR", help=f"gets {files.DATA} and {files.PLOT}")
+    add("--out", type=options.path, metavar="DIR", help=f"gets {DATA} and {PLOT}")
 
 
 def execute(arguments: argparse.Namespace) -> None:
@@ -28,7 +45,7 @@ def execute(arguments: argparse.Namespace) -> None:
     agent, out = options.agent_from(arguments), arguments.out
     delta = probability_level("--delta", arguments.delta)
     sizes = {"episodes": arguments.episodes, "seeds": arguments.seeds}
-    claimed = out and files.claim(out, mdp, agent, sizes, delta, search=arguments.search)
+    claimed = out and _claim(out, mdp, agent, sizes, delta, search=arguments.search)
     results, shown = {"linearity": theory.linearity(mdp)}, not arguments.no_progress
     if arguments.search:
         if not isinstance(agent, LSVIUCB):
@@ -50,5 +67,73 @@ def execute(arguments: argparse.Namespace) -> None:
             f"The paper's is c × {float(found['paper_bonus_scale']):.3g}."
         )
     if out is not None:
-        files.save(out, claimed, results)
-        print(f"Wrote {out / files.DATA} and {out / files.PLOT}")
+        save(out, claimed, results)
+        print(f"Wrote {out / DATA} and {out / PLOT}")
+
+
+# The directory of `lsvi-jax check`: the results of one check, and their picture.
+
+
+DATA, PLOT = "check.nc", "check.png"
+
+
+def _literal(text: str) -> Any:
+    for parse in (ast.literal_eval, float):
+        with contextlib.suppress(ValueError, SyntaxError):
+            return parse(text)
+    return text
+
+
+def _agent_of_format_1(text: str) -> dict[str, Any]:
+    """Read the repr that format 1 stored, of a bundled agent."""
+    pairs = re.findall(r"(\w+)=(?:array\()?(\[.*?\]|[^,)]+)", text, re.DOTALL)
+    return {"type": text.partition("(")[0]} | {k: _literal(x) for k, x in pairs}
+
+
+def _claim(
+    directory: Path, mdp: Any, agent: Any, sizes: dict[str, int], delta: float, *, search: bool
+) -> dict[str, str]:
+    """Refuse a directory that holds another check's files, or more than this one would write.
+
+    Return the description of this check, for `save`.
+    """
+    request = make_request(mdp, agent, sizes["episodes"], 1, None, None, ())
+    config = stored = request.traced
+    directory.mkdir(parents=True, exist_ok=True)
+    if (path := directory / DATA).exists():
+        with path.open("rb") as file, xr.open_datatree(file, engine="h5netcdf") as tree:
+            attrs, searched = dict(tree.attrs), "optimism" in tree.children
+        require_known_format(attrs.get("format_version"), path)
+        model, agent, *settings = json.loads(attrs.get("experiment", "[{}, {}]"))
+        agent = _agent_of_format_1(agent) if isinstance(agent, str) else agent
+        code = json.loads(attrs.get("code", "null"))
+        stored = dataclasses.replace(config, models=[model], agents={"": agent}, code=code)
+        found = differences({"the setting": settings}, {"the setting": [sizes, delta]})
+        found += ["it has the results of --search"] * (searched and not search)
+    else:
+        found = [f"it has a {PLOT} without its {DATA}"] * (directory / PLOT).exists()
+    config.require_same(stored, directory, request.code_at, found)
+    experiment = [*config.models, config.agents[""], sizes, delta]
+    return {"experiment": strict_json(experiment), "code": strict_json(config.code)}
+
+
+def save(directory: Path, claimed: dict[str, str], results: dict[str, xr.Dataset]) -> None:
+    from matplotlib.figure import Figure
+
+    panels = [
+        (theory.plot_linearity, "linearity"),
+        (theory.plot_concentration, "diagnose"),
+        (theory.plot_regret_bound, "diagnose"),
+        *[(theory.plot_optimism, "optimism")] * ("optimism" in results),
+    ]
+    figure = Figure(figsize=(7, 3.8 * len(panels)), layout="constrained")  # needs no display
+    for ax, (plot, name) in zip(figure.subplots(len(panels)), panels, strict=True):
+        plot(results[name], ax=ax)
+    root = xr.Dataset(attrs={"format_version": FORMAT_VERSION, **claimed})
+    tree = xr.DataTree.from_dict({"/": root, **results})
+    encoding = {f"/{name}": checksummed(result) for name, result in results.items()}
+    # Given a path, HDF5 would ask for a lock, which not every file system has.
+    with atomic(directory / DATA) as temporary, temporary.open("w+b") as file:
+        tree.to_netcdf(file, engine="h5netcdf", encoding=encoding)
+    with atomic(directory / PLOT) as temporary:
+        figure.savefig(temporary, format="png", dpi=110)

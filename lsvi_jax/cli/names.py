@@ -14,14 +14,13 @@ import numpy as np
 
 from lsvi_jax import envs
 from lsvi_jax.agents.decoder_ucb import DecoderUCB
-from lsvi_jax.agents.epsilon_greedy import EpsilonGreedy
 from lsvi_jax.agents.lin_ucb import LinUCB
 from lsvi_jax.agents.lmc_lsvi import LMCLSVI
 from lsvi_jax.agents.lscvi_ucb import LSCVIUCB
-from lsvi_jax.agents.lsvi_ucb import LSVIUCB
+from lsvi_jax.agents.lsvi import LSVIUCB
 from lsvi_jax.agents.lsvi_ucb_plus_plus import LSVIUCBPlusPlus
 from lsvi_jax.agents.psrl import PSRL
-from lsvi_jax.agents.randomised import LSVIPHE, RLSVI
+from lsvi_jax.agents.randomised import LSVIPHE, RLSVI, EpsilonGreedy
 from lsvi_jax.agents.ucbvi import UCBVI
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import whole_number
@@ -30,8 +29,7 @@ from lsvi_jax.envs.gym import from_gymnasium, make_gymnasium
 from lsvi_jax.interactions import Continuing
 from lsvi_jax.models.parametric import names_taken
 from lsvi_jax.runs.interaction import Interaction
-from lsvi_jax.sweeps.parameters import fields_of
-from lsvi_jax.sweeps.problems import is_family, members_of
+from lsvi_jax.sweeps.problems import fields_of, is_family, members_of
 
 AGENTS: dict[str, type[Algorithm]] = {
     "lsvi-ucb": LSVIUCB,

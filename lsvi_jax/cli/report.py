@@ -10,8 +10,7 @@ from lsvi_jax.cli import options
 from lsvi_jax.results.curves import Maximize, Measures, Results, shown_measures
 from lsvi_jax.results.directory import atomic
 from lsvi_jax.results.plots import FEW_CURVES, plot_regret
-from lsvi_jax.results.ranking import STATISTICS
-from lsvi_jax.results.statistics import BANDS
+from lsvi_jax.results.statistics import BANDS, STATISTICS
 from lsvi_jax.results.styles import WIDTHS, row_size
 from lsvi_jax.results.tables import format_summary, summary, write_csv
 from lsvi_jax.studies.storage import load

@@ -1,13 +1,18 @@
 """`lsvi-jax tune`: follow the gradient of expected regret from an agent's settings."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 from lsvi_jax.checks import real_number
 from lsvi_jax.cli import options
-from lsvi_jax.tuning import files
+from lsvi_jax.results.config import FORMAT_VERSION, strict_json
+from lsvi_jax.results.directory import atomic
+from lsvi_jax.results.tables import write_csv
+from lsvi_jax.sweeps.identity import field_values
+from lsvi_jax.tuning.result import Tuning
+from lsvi_jax.tuning.space import DEFAULT_SMOOTHING
 from lsvi_jax.tuning.tune import tune
-from lsvi_jax.tuning.variables import DEFAULT_SMOOTHING
 
 
 def _bound(text: str) -> tuple[str, tuple[float, float]]:
@@ -69,7 +74,7 @@ def execute(arguments: argparse.Namespace) -> None:
     env, agent = problem.env(parameters), options.agent_from(arguments)
     optimizer = _optimizer(arguments.optimizer, arguments.learning_rate)
     if (out := arguments.out) is not None:
-        files.claim(out)
+        claim(out)
     passed = "episodes budget seed fields smoothing batch held_out evaluation_runs".split()  # noqa: SIM905
     settings = {name: getattr(arguments, name) for name in passed}
     settings |= {"parameters": parameters, "additive": arguments.additive}
@@ -83,5 +88,43 @@ def execute(arguments: argparse.Namespace) -> None:
     print(result)
     if out is not None:
         given = "env", "horizon", "env_arg", "instances", "continuing", "optimizer", "learning_rate"
-        files.save(result, settings | {name: getattr(arguments, name) for name in given}, out)
-        print(f"Wrote {', '.join(files.FILES)} in {out}")
+        save(result, settings | {name: getattr(arguments, name) for name in given}, out)
+        print(f"Wrote {', '.join(FILES)} in {out}")
+
+
+# What `lsvi-jax tune` leaves for people to read: a summary, the path and its picture.
+
+
+FILES = ("tuning.json", "history.csv", "tuning.png")
+
+
+def claim(directory: Path) -> None:
+    directory.mkdir(parents=True, exist_ok=True)  # fails before the runs, not after them
+    for name in FILES:
+        if (directory / name).exists():
+            raise ValueError(f"{directory} already holds a {name}. Choose another --out")
+
+
+def save(result: Tuning, settings: dict[str, Any], directory: Path) -> None:
+    from matplotlib.figure import Figure
+
+    record = {
+        "format_version": FORMAT_VERSION,
+        "settings": settings,
+        "type": type(result.agent).__name__,
+        "initial": field_values(result.initial),
+        "agent": field_values(result.agent),
+        "parameters": result.parameters,
+        **{name: getattr(result, name) for name in ("bounds", "runs", "measure", "level")},
+        **{name: getattr(result, name)._asdict() for name in ("before", "after", "change")},
+    }
+    table = result.history.to_dataframe().reset_index()
+    figure = result.plot(figure=Figure(layout="constrained"))  # needs no display
+    claim(directory)  # another command may have finished here meanwhile
+    summary, history, plot = (directory / name for name in FILES)
+    with atomic(summary) as temporary:
+        temporary.write_text(strict_json(record, indent=2) + "\n")
+    with atomic(history) as temporary:
+        write_csv(table, temporary)
+    with atomic(plot) as temporary:
+        figure.savefig(temporary, format="png", dpi=130)

@@ -12,8 +12,8 @@ import numpy as np
 from lsvi_jax.checks import real_array, whole_number
 from lsvi_jax.models.finite import LinearMDP, from_parts
 from lsvi_jax.models.parts import Parts, check_available, check_rows, require_size
+from lsvi_jax.models.prepare import named_by_call
 from lsvi_jax.models.reading import require_even_rows
-from lsvi_jax.models.source import named_by_call
 
 # Gymnasium's wrappers that change no state, action or reward. `horizon` replaces a time limit.
 _HARMLESS = {

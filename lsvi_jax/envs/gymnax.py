@@ -10,9 +10,9 @@ from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from lsvi_jax.checks import real_number, whole_number
-from lsvi_jax.models.conformance import require_actions
+from lsvi_jax.models.prepare import named_by_call
+from lsvi_jax.models.sample import require_actions
 from lsvi_jax.models.simulator import Simulator
-from lsvi_jax.models.source import named_by_call
 
 
 class GymnaxState(NamedTuple):

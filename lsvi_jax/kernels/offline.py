@@ -13,9 +13,8 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from lsvi_jax.checks import refuse_masked
-from lsvi_jax.kernels.backup import backward
-from lsvi_jax.kernels.bonus import elliptical_bonus
-from lsvi_jax.kernels.ridge import ridge_regression
+from lsvi_jax.kernels.policy import backward
+from lsvi_jax.kernels.ridge import elliptical_bonus, ridge_regression
 from lsvi_jax.primitives.precision import is_traced, unshared
 from lsvi_jax.primitives.products import dot
 

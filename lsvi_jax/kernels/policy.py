@@ -1,19 +1,35 @@
-"""Policies. Tables have the actions on their first axis."""
+"""The backward pass over the steps, and policies. Tables have the actions on their first axis."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from lsvi_jax.kernels.sampling import count_up_to, draw
-from lsvi_jax.kernels.ties import least_tying
+from lsvi_jax.kernels.units import least_tying
 from lsvi_jax.primitives.indexing import take
 from lsvi_jax.primitives.products import largest, total
 from lsvi_jax.primitives.pytrees import pytree, static
 from lsvi_jax.primitives.replaceable import replaceable
+
+Out = TypeVar("Out")
+Values = TypeVar("Values")
+
+
+def backward(
+    backup: Callable[[Values, Array], tuple[Values, Out]], terminal: Values, horizon: int
+) -> tuple[Values, Out]:
+    """Apply `backup(V_{h+1}, h) -> (V_h, out)` from the last step to the first."""
+    return lax.scan(backup, terminal, jnp.arange(horizon, dtype=jnp.int32), reverse=True)
+
+
+def capped(q: Array, cap: Array) -> Array:
+    return jnp.minimum(cap, q)
+
 
 # A set of actions is a word in which bit a stands for action a or, past this many, a mask.
 WORD = 32

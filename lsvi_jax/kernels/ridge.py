@@ -1,7 +1,7 @@
-"""Ridge regression, from all the data at once or one observation at a time.
+"""Ridge regression and its bonus, from all the data at once or one observation at a time.
 
 Σ⁻¹ is always held as a square root, Σ⁻¹ = rootᵀ·root, which halves the digits that a small ridge
-costs. `index` picks one root from a stack.
+costs. `index` picks one root from a stack. A variance is ‖φ‖² in the Σ⁻¹ norm.
 """
 
 import functools
@@ -12,12 +12,11 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from lsvi_jax.checks import real_number, whole_number
-from lsvi_jax.kernels.bonus import safe_sqrt, table_variances
 from lsvi_jax.kernels.sampling import normals
-from lsvi_jax.primitives.indexing import check_index
+from lsvi_jax.primitives.indexing import check_index, gather, take
 from lsvi_jax.primitives.precision import (
     in_float64,
     is_packed,
@@ -26,7 +25,7 @@ from lsvi_jax.primitives.precision import (
     unpacked,
     unshared,
 )
-from lsvi_jax.primitives.products import dot, matvec, vecmat
+from lsvi_jax.primitives.products import FeatureTable, dot, matvec, vecmat
 from lsvi_jax.primitives.pytrees import pytree
 from lsvi_jax.primitives.replaceable import replaceable
 
@@ -293,3 +292,75 @@ def _on_bits(function: Callable[..., Any], *fixed: Any) -> Callable[..., Any]:
         raise TypeError("a Ridge has a derivative only if it is made with float64 on")
 
     return jax.jit(guarded)
+
+
+def safe_sqrt(x: Array) -> Array:
+    """Return √max(x, 0), with a zero derivative at zero. A NaN stays a NaN."""
+    return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
+
+
+def elliptical_bonus(
+    features: Float[ArrayLike, "*points dim"], root: Float[ArrayLike, "dim dim"], scale: ArrayLike
+) -> Float[Array, "*points"]:
+    """Return scale · ‖φ‖ in the Σ⁻¹ norm for each φ.
+
+    Args:
+        features: the vectors φ, [...,d].
+        root: the square root of Σ⁻¹ that `ridge_regression` returns, [d,d].
+        scale: the multiplier β.
+    """
+    import chex  # slow to import, and most sweeps never come here
+
+    features, root, scale = unshared((features, root, scale))
+    features, root = jnp.asarray(features), jnp.asarray(root)
+    chex.assert_shape(root, (features.shape[-1],) * 2)
+    width = safe_sqrt(variances(root, jnp.moveaxis(features, -1, 0)))
+    return jnp.asarray(scale, width.dtype) * width
+
+
+def variances(root: Float[Array, "dim dim"], columns: Float[Array, "dim *points"]) -> Array:
+    """Return ‖root·φ‖² for each φ. A sum of squares cannot cancel, so float32 is enough."""
+    return jnp.sum(jnp.tensordot(root, columns, 1, precision="highest") ** 2, axis=0)
+
+
+@replaceable
+def table_variances(root: Float[Array, "dim dim"], columns: Float[Array, "dim pairs"]) -> Array:
+    """Return the variances of all a finite model's pairs, in the columns' dtype."""
+    return variances(root.astype(columns.dtype), columns)
+
+
+@replaceable
+def shrink_variances(
+    table: Float[Array, "steps pairs"], gains: Float[Array, "updates dim"], features: FeatureTable
+) -> Float[Array, "steps pairs"]:
+    """Subtract (φ·gains[h])² from table[h], or all of them from the only step."""
+    drops = dot(gains[:, None], features.exact_columns())[:, 0] ** 2
+    return table - (drops if len(drops) == len(table) else drops.sum(axis=0))
+
+
+FREE = -1
+
+
+def arrive(
+    arrivals: Int[Array, "steps states"], states: Int[Array, " steps"]
+) -> tuple[Int[Array, "steps states"], Int[Array, " steps"]]:
+    """Return the arrivals with each step's next state, and that state's row."""
+    states, numbers = states.astype(jnp.int32)[:, None], jnp.arange(arrivals.shape[1], dtype="i4")
+    rows = jnp.where((arrivals == states) | (arrivals == FREE), numbers, len(numbers)).min(axis=1)
+    return jnp.where(numbers == rows[:, None], states, arrivals), rows
+
+
+def values_at(arrivals: Array, values: Float[Array, " states"]) -> Array:
+    """Return V of each row's state. A free row's sums are zero, so any state's will do."""
+    return gather(values, jnp.maximum(arrivals, 0)).astype(jnp.float64)
+
+
+@replaceable
+def arrived_sums(
+    values: Float[Array, " states"],
+    sums: Float[Array, "steps states dim"],
+    arrivals: Int[Array, "steps states"],
+    h: Array,
+) -> Float[Array, " dim"]:
+    """Return Σ_i V(arrivals[h, i])·sums[h, i]."""
+    return vecmat(values_at(take(arrivals, h), values), sums, h)

@@ -16,8 +16,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from lsvi_jax.kernels.backup import backward
-from lsvi_jax.kernels.policy import Policy
+from lsvi_jax.kernels.policy import Policy, backward
 from lsvi_jax.kernels.sampling import (
     draw,
     draw_mixed,
@@ -26,12 +25,11 @@ from lsvi_jax.kernels.sampling import (
     random_words,
     search_tree,
 )
-from lsvi_jax.kernels.ties import RELATIVE, reward_size, reward_units
+from lsvi_jax.kernels.units import RELATIVE, reward_size, reward_units
 from lsvi_jax.models.parts import Parts, largest
-from lsvi_jax.primitives.feature_table import FeatureTable
 from lsvi_jax.primitives.indexing import take, take_each
 from lsvi_jax.primitives.precision import namespace
-from lsvi_jax.primitives.products import expected, inner, project
+from lsvi_jax.primitives.products import FeatureTable, expected, inner, project
 from lsvi_jax.primitives.pytrees import pytree, static
 from lsvi_jax.primitives.replaceable import replaceable
 from lsvi_jax.task import Task, Trajectory

@@ -14,7 +14,7 @@ from lsvi_jax.models.loop import LoopTables, uniforms
 from lsvi_jax.models.sample import NO_ACTION, OVERPAID, OVERPAYS
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.models.values import is_plan, policy_table, require_finite, settled_plan
-from lsvi_jax.primitives.editions import edition_of
+from lsvi_jax.primitives.digest import edition_of
 from lsvi_jax.primitives.indexing import take
 from lsvi_jax.primitives.meshes import on_any_mesh
 from lsvi_jax.primitives.precision import is_traced, unshared

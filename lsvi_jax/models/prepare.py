@@ -5,8 +5,11 @@ A prepared model is still a model, with those tables as further leaves. A loop a
 finite, `episode_regret(policy)`. A switching model also has `switches_at(episode)`.
 """
 
+import functools
+import inspect
 import math
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 
@@ -52,3 +55,22 @@ def stack_size(model: Model) -> int | None:
     if shape == (0,):
         raise ValueError("the stack of models is empty; give at least one")
     return shape[0] if shape else None
+
+
+# Have a model remember the call that made it, for its repr and for stored results.
+
+
+P = ParamSpec("P")
+
+
+def named_by_call(make: Callable[P, T]) -> Callable[P, T]:
+    @functools.wraps(make)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        model = make(*args, **kwargs)
+        call = inspect.signature(make).bind(*args, **kwargs)
+        call.apply_defaults()
+        given = ", ".join(f"{k}={v!r}" for k, v in call.arguments.items() if v is not None)
+        object.__setattr__(model, "_source", f"{make.__name__}({given})")
+        return model
+
+    return wrapper

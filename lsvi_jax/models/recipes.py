@@ -13,8 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lsvi_jax.backends.internals import eval_context, forget_conversion, is_tracer
-from lsvi_jax.primitives.digest import Program, array_digest, hashed
-from lsvi_jax.primitives.editions import edition, this_call
+from lsvi_jax.primitives.digest import Program, array_digest, edition, hashed, this_call
 from lsvi_jax.primitives.precision import float64_scope
 
 FUNCTIONS = ("reset", "step", "features", "available", "observe")

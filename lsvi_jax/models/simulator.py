@@ -14,14 +14,22 @@ from jaxtyping import Array, PRNGKeyArray
 
 from lsvi_jax.backends.internals import eval_context
 from lsvi_jax.checks import real_number, whole_number
-from lsvi_jax.kernels.ties import reward_units
-from lsvi_jax.models.conformance import Findings, Traced, check_functions, findings
+from lsvi_jax.kernels.units import reward_units
 from lsvi_jax.models.loop import Actor, reward_scales
 from lsvi_jax.models.parts import digest
 from lsvi_jax.models.recipes import FUNCTIONS, Recipe, closure_converted
-from lsvi_jax.models.sample import OVERPAID, episode, overpays, random_episodes, random_rewards
-from lsvi_jax.primitives.digest import ClosedOverTracerError
-from lsvi_jax.primitives.editions import edition, this_call
+from lsvi_jax.models.sample import (
+    OVERPAID,
+    Findings,
+    Traced,
+    check_functions,
+    episode,
+    findings,
+    overpays,
+    random_episodes,
+    random_rewards,
+)
+from lsvi_jax.primitives.digest import ClosedOverTracerError, edition, this_call
 from lsvi_jax.primitives.precision import float64_scope, is_traced, namespace
 from lsvi_jax.primitives.pytrees import is_key
 from lsvi_jax.task import Task, Trajectory

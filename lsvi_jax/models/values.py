@@ -18,7 +18,7 @@ from lsvi_jax.models.loop import LoopTables
 from lsvi_jax.models.parts import ROW_TOLERANCE, Parts, largest, on_step, scan, squeeze_steps
 from lsvi_jax.models.reading import read_array
 from lsvi_jax.models.switching import Switching
-from lsvi_jax.primitives.editions import edition_of
+from lsvi_jax.primitives.digest import edition_of
 from lsvi_jax.primitives.meshes import on_any_mesh
 from lsvi_jax.primitives.precision import is_traced, unshared
 from lsvi_jax.task import Task

@@ -4,13 +4,18 @@ That holds whatever the code read, from wherever, and nothing else. Names, comme
 independent statements and unused results leave no mark on it.
 """
 
+import contextlib
 import functools
 import hashlib
+import inspect
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -23,6 +28,7 @@ from lsvi_jax.backends.internals import (
     make_jaxpr,
     mesh_of,
     off_mesh,
+    user_context,
 )
 from lsvi_jax.primitives.pytrees import by_path, is_key
 
@@ -243,3 +249,71 @@ def _digests(
         return [f"{whole}{i}" for i in range(len(eqn.outvars))]
 
     return _interpreted(closed, inputs, constant, apply), effects
+
+
+# Which of JAX's remembered traces still hold, given that a user may have edited code since.
+
+
+# JAX remembers the trace of a jitted function or a loop's body, although a global that it read may
+# have changed since. Within `edition(value)` it trusts only traces made under the same value.
+edition = user_context()
+# Stands for one call of `sweep`, `compare` or `tune`, during which the user's code does not change.
+this_call: ContextVar[object | None] = ContextVar("this_call", default=None)
+
+
+def edition_of(*arguments: Any) -> contextlib.AbstractContextManager[Any]:
+    """Let a function of ours reuse old traces, if its arguments lead to no code of the user's."""
+    reusable = edition.value is not None and is_built_in(jax.tree.structure(arguments))
+    return edition(None) if reusable else contextlib.nullcontext()
+
+
+def is_built_in(structure: Any, *allowed: type) -> bool:
+    """Say whether a pytree has no class and no function of the user's, so that none can change."""
+    return _is_ours(structure.node_data(), allowed) and all(
+        is_built_in(child, *allowed) for child in structure.children()
+    )
+
+
+def _is_ours(value: Any, allowed: tuple[type, ...]) -> bool:
+    if isinstance(value, tuple | list):
+        return all(_is_ours(x, allowed) for x in value)
+    if not isinstance(value, type):
+        plain = bool | int | float | str | np.generic | np.dtype | jax.ShapeDtypeStruct | None
+        return isinstance(value, (plain, *allowed))
+    members = (x for base in value.__mro__ for name, x in vars(base).items() if name[:2] != "__")
+    homes = {x.__globals__.get("__name__") for x in members if inspect.isfunction(x)}
+    homes |= {base.__module__ for base in value.__mro__}
+    return {str(x).partition(".")[0] for x in homes} <= {"lsvi_jax", "builtins", "collections"}
+
+
+# A cache for results that take seconds to make, and that several threads may want at once.
+
+
+T = TypeVar("T")
+
+
+class Memo(Generic[T]):
+    """Keeps the `size` results last used. Each is made once, and different ones side by side."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._lock = size, threading.Lock()
+        self._slots: OrderedDict[Hashable, tuple[threading.Lock, list[T]]] = OrderedDict()
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        with self._lock:
+            making, made = self._slots.setdefault(key, (threading.Lock(), []))
+            self._slots.move_to_end(key)
+            if len(self._slots) > self._size:
+                self._slots.popitem(last=False)
+        with making:
+            if not made:
+                made.append(make())
+            return made[0]
+
+    def __contains__(self, key: Hashable) -> bool:
+        with self._lock:
+            return key in self._slots and bool(self._slots[key][1])
+
+    def clear(self) -> None:
+        with self._lock:
+            self._slots.clear()

@@ -1,11 +1,12 @@
-"""Indexing, with traced indices that are known to be in range.
+"""Indexing with indices known to be in range, and branching, both cheap under vmap.
 
 An axis of length one answers every index, so a table that is the same at every step, or pooled
 over the steps, needs no copy for each.
 """
 
 import itertools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -87,3 +88,19 @@ def add_each(table: Array, values: Array, *index: Array | None) -> Array:
     """Return `table` with values[h] added where `take_each` reads step h."""
     distinct = len(table) == len(values)
     return _by_step(table, index).add(values, unique_indices=distinct, **_IN_RANGE)
+
+
+T = TypeVar("T")
+
+
+def when(condition: ArrayLike, change: Callable[[T], T], value: T) -> T:
+    """Return `change(value)` if `condition` holds, else `value`.
+
+    It is a loop of at most one turn: unlike cond, vmap can skip it when no run needs it.
+    """
+    first = jnp.asarray(condition), value
+    return lax.while_loop(lambda c: c[0], lambda c: (jnp.asarray(False), change(c[1])), first)[1]
+
+
+def zeros_like_result(function: Callable[[], T]) -> T:
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(function))

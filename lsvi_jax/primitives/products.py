@@ -1,12 +1,22 @@
-"""Products and reductions. `index` picks one matrix from a stack, as in `take`."""
+"""Products and reductions, and two ways to hold a matrix for them.
 
-from typing import Any
+`index` picks one matrix from a stack, as in `take`. A block-diagonal matrix is held as
+[dim, block]: only the blocks, one below another.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
 
 from lsvi_jax.primitives.indexing import gather, take
+from lsvi_jax.primitives.precision import namespace
+from lsvi_jax.primitives.pytrees import pytree, static
 from lsvi_jax.primitives.replaceable import replaceable
 
 
@@ -94,3 +104,72 @@ def most_of_any_run(count: Array) -> Array:
 @most_of_any_run.def_vmap
 def _(size: int, batched: list[bool], counts: Array) -> tuple[Array, bool]:
     return most_of_any_run(counts.max()), False
+
+
+def identity(dim: int, block: int) -> Float[Array, "dim block"]:
+    return jnp.tile(jnp.eye(block, dtype=jnp.float64), (dim // block, 1))
+
+
+def blocks(matrix: Float[Array, "*steps dim block"]) -> Float[Array, "*steps blocks block block"]:
+    return matrix.reshape(*matrix.shape[:-2], -1, matrix.shape[-1], matrix.shape[-1])
+
+
+def dense(matrices: Float[Array, "steps dim block"]) -> Float[Array, "steps dim dim"]:
+    """Return the matrices with their zeros."""
+    _, dim, block = matrices.shape
+    return spread(matrices, jnp.arange(dim, dtype=jnp.int32) // block, dim)
+
+
+def spread(psi: Float[Array, "... block"], which: Int[Array, "..."] | None, dim: int) -> Array:
+    """Return e_which ⊗ ψ for each ψ: ψ in block number `which`, and zero elsewhere."""
+    if which is None or psi.shape[-1] == dim:
+        return psi
+    own = which[..., None] == jnp.arange(dim // psi.shape[-1], dtype=jnp.int32)
+    parts = jnp.where(own[..., None], psi[..., None, :], 0)
+    return parts.reshape(*parts.shape[:-2], dim)
+
+
+def blockwise(kernel: Callable[..., Array], vector: Array, matrices: Array, index: Any) -> Array:
+    """Apply `kernel(vector, matrices, index)` to each block and its part of `vector`."""
+    _, dim, block = matrices.shape
+    if block == dim:
+        return kernel(vector, matrices, index)
+    each = jax.vmap(lambda part, stack: kernel(part, stack, index), (0, 1))
+    return each(vector.reshape(-1, block), blocks(matrices)).ravel()
+
+
+_BLOCK_BYTES = 20_000
+
+
+@pytree
+class FeatureTable:
+    """Features that are the same at every step have one step."""
+
+    rows: Float[Array, "steps actions states dim"]
+    rounded_rows: Float[Array, "steps actions states dim"]  # float32
+    # In these two, action a in state s is pair a·S + s, and zeros pad the pairs to whole vectors.
+    columns: Float[Array, "steps dim pairs"]  # float32
+    remainders: Float[Array, "steps dim pairs"]  # float32: what `columns` lost in rounding
+    block: int = static()  # this many pairs fit the first-level cache, and divide the padded ones
+
+    @classmethod
+    def of(cls, features: Float[Any, "*stack steps states actions dim"]) -> Self:
+        xp, rows = namespace(features), features.swapaxes(-2, -3).copy()
+        *lead, actions, states, dim = rows.shape
+        pairs = actions * states
+        block = 16 * math.ceil(pairs / math.ceil(8 * pairs * dim / _BLOCK_BYTES) / 16)
+        padding = [(0, 0)] * (len(lead) + 1) + [(0, -pairs % block)]
+        columns = xp.pad(rows.reshape(*lead, pairs, dim).mT, padding)
+        rounded = columns.astype(np.float32)
+        # XLA may skip a conversion to float32 and back.
+        kept = rounded if xp is np else lax.reduce_precision(columns, 8, 23)
+        remainders = (columns - kept).astype(np.float32)
+        return cls(rows, rows.astype(np.float32), rounded, remainders, block)
+
+    def exact_columns(self) -> Float[Array, "steps dim pairs"]:
+        """Return the columns in float64, right to 48 bits. A float64 copy would crowd the cache."""
+        return self.columns.astype(np.float64) + self.remainders.astype(np.float64)
+
+    def table(self, pairs: Float[Array, " pairs"]) -> Float[Array, "actions states"]:
+        _, actions, states, _ = self.rows.shape
+        return pairs[: actions * states].reshape(actions, states)

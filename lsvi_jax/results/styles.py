@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lsvi_jax.results.curves import Curve, setting_text
-from lsvi_jax.results.markup import latex_text
+from lsvi_jax.results.tables import latex_text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

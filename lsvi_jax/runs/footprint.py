@@ -17,12 +17,10 @@ from jax import lax
 from lsvi_jax.backends.internals import on_one_device
 from lsvi_jax.blocks.protocol import overrides
 from lsvi_jax.models.recipes import Recipe
-from lsvi_jax.primitives.digest import digested, hashed
-from lsvi_jax.primitives.editions import edition, is_built_in, this_call
-from lsvi_jax.primitives.memo import Memo
+from lsvi_jax.primitives.digest import Memo, digested, edition, hashed, is_built_in, this_call
 from lsvi_jax.primitives.precision import float64_scope
 from lsvi_jax.primitives.pytrees import by_path, nbytes, signature, with_keys
-from lsvi_jax.runs import episodes
+from lsvi_jax.runs import loop
 from lsvi_jax.runs.interaction import Rounds, Run, models_in
 from lsvi_jax.runs.loop import Loop, named, opened, rules_of
 from lsvi_jax.runs.mistakes import alters_features, rehearse
@@ -96,9 +94,9 @@ def _measured(run: Run, keep: frozenset[str], length: int, own: bool) -> Footpri
             return found | {"totals": state.totals}
         return found | {
             "plan": jax.tree.leaves(played.plan),
-            "kept": episodes.of_trajectory(played, keep),
-            "observed": episodes.observed(run, state, played),
-            "finals": episodes.final_records(run, state, k, keep),
+            "kept": loop.of_trajectory(played, keep),
+            "observed": loop.observed(run, state, played),
+            "finals": loop.final_records(run, state, k, keep),
         }
 
     def parts() -> dict[str, str]:
@@ -129,22 +127,24 @@ def _measured(run: Run, keep: frozenset[str], length: int, own: bool) -> Footpri
     kept, observed, finals = (found.get(name, {}) for name in ("kept", "observed", "finals"))
     for name in observed.keys() & {*found["of_state"], *kept, *finals, "regret"}:
         raise ValueError(f"a result has its own {name!r}, so the observer needs another name")
-    loop = Loop(length, keep, found["state"], found["of_state"], kept | observed, finals, one_block)
+    functions = Loop(
+        length, keep, found["state"], found["of_state"], kept | observed, finals, one_block
+    )
     totals = None
     if "totals" in found:
         totals, observed = tuple(found["totals"]), found["of_state"]
     tables = sum(m.task.horizon * (m.task.states or 1) * m.task.actions for m in models_in(run.env))
     return Footprint(
-        *(loop, results, program, methods, digest.effects != hashed(), bool(digest.opaque)),
-        *(totals, tuple(observed), nbytes(run.env), nbytes(loop.state)),
+        *(functions, results, program, methods, digest.effects != hashed(), bool(digest.opaque)),
+        *(totals, tuple(observed), nbytes(run.env), nbytes(functions.state)),
         plan=max(nbytes(found.get("plan")), 4 * tables),
-        record=nbytes((loop.of_state, loop.of_episode)),
+        record=nbytes((functions.of_state, functions.of_episode)),
     )
 
 
 def _needs_one_block(run: Run, length: int, k: Any) -> bool:
     """Features that a user's agent has changed may no longer give each action its own block."""
-    if not episodes.is_episodic(run.env) or run.env.env.task.action_dim is None:
+    if not loop.is_episodic(run.env) or run.env.env.task.action_dim is None:
         return False
     found = []
     if not is_built_in(jax.tree.structure(run.agent)):

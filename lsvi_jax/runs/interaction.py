@@ -1,22 +1,88 @@
-"""What happens in a round and what is measured, and a run as a sequence of such rounds."""
+"""What a user adds to a run: an `Observer` of episodes, or an `Interaction` in their place."""
 
 import dataclasses
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, UInt32
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt32
 
-from lsvi_jax.blocks.fields import make_pytree
-from lsvi_jax.blocks.protocol import Algorithm
+from lsvi_jax.blocks.plan import Plan
+from lsvi_jax.blocks.protocol import Algorithm, make_pytree
 from lsvi_jax.checks import whole_number
 from lsvi_jax.models.prepare import Model, is_model
 from lsvi_jax.models.simulator import Simulator
-from lsvi_jax.primitives.pytrees import static
-from lsvi_jax.runs.observers import Observer
+from lsvi_jax.primitives.pytrees import pytree, static
+from lsvi_jax.task import Task, Trajectory
+
+
+class Episode(NamedTuple):
+    """All that happened in one episode of one run."""
+
+    number: Int[Array, ""]  # from 1, as in a result's `episode`
+    task: Task
+    agent: Algorithm  # with this run's values from the grid
+    state: Any  # the agent's, before the episode
+    plan: Plan  # that was followed
+    replanned: Bool[Array, ""]  # whether that plan was made for this episode
+    trajectory: Trajectory
+    next_state: Any
+    regret: Float[Array, ""]  # exact, of this episode alone; 0 in a simulator
+    true_states: tuple[Any, Any]  # the environment's own, before and after each step
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
+@dataclasses.dataclass(frozen=True, eq=False)
+class Observer:
+    """Subclass this to record a quantity that needs a memory, such as a running sum.
+
+    Fields are arrays, or pytrees of them, unless declared `static`. The methods describe one run
+    in ordinary JAX, with float64 on, and cannot change the run.
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        pytree(cls)
+
+    def init(self, task: Task, agent: Algorithm, state: Any) -> Any:
+        """Return the memory before the first episode: any pytree of arrays.
+
+        Args:
+            task: the problem's sizes and features, such as `mdp.task`.
+            agent: the algorithm, with this run's values from the grid.
+            state: the agent's, before any data.
+        """
+        return None
+
+    def update(self, memory: Any, episode: Episode) -> Any:
+        """Return the memory after an episode. It is called for every episode.
+
+        Args:
+            memory: what `init` or the last `update` returned.
+            episode: has its `number`, `task`, `agent`, `state`, `plan`, `replanned`, `trajectory`,
+                `next_state`, `regret` and `true_states`.
+        """
+        return memory
+
+    def record(self, memory: Any, episode: Episode) -> Mapping[str, ArrayLike]:
+        """Return named arrays. It is called after `update`, for the recorded episodes only.
+
+        Args:
+            memory: what `update` returned for this episode.
+            episode: as in `update`.
+        """
+        raise NotImplementedError
+
+
+class FunctionObserver(Observer):
+    function: Callable[[Episode], Mapping[str, ArrayLike]] = static()
+
+    def record(self, memory: Any, episode: Episode) -> Mapping[str, ArrayLike]:
+        return self.function(episode)
+
 
 T = TypeVar("T")
 Records = dict[str, Array]
@@ -123,6 +189,16 @@ class Run(NamedTuple):
     @property
     def simulated(self) -> bool:
         return any(isinstance(model, Simulator) for model in models_in(self.env))
+
+
+# (run, the run's own state, what is common to all runs) -> (its next state, its records)
+Function = Callable[[Run, Any, Any], tuple[Any, Any]]
+PADDING = np.uint32(2**32 - 1)  # the instance number of the runs that fill up a tile
+
+
+def vmapped(function: Function, shared: bool) -> Function:
+    axes: Any = (None if shared else 0, 0, 0, None)
+    return jax.vmap(function, (Run(*axes), 0, None))
 
 
 class Rounds(NamedTuple):

@@ -15,9 +15,8 @@ from lsvi_jax.blocks.history import on_per_action_data
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import Algorithm, overrides
 from lsvi_jax.primitives.pytrees import by_path
-from lsvi_jax.runs import episodes
-from lsvi_jax.runs.interaction import Interaction, Run, as_arrays
-from lsvi_jax.runs.observers import FunctionObserver
+from lsvi_jax.runs import loop
+from lsvi_jax.runs.interaction import FunctionObserver, Interaction, Run, as_arrays
 from lsvi_jax.task import Task, View
 
 _SIGNATURES = {
@@ -158,7 +157,7 @@ def _require_plan(plan: Any, task: Task, who: str) -> None:
 def rehearse(run: Run, length: int, first: jax.Array) -> Parts:
     """Go through one round, a method at a time. Call it while tracing."""
     parts: dict[str, Any] = {}
-    if episodes.is_episodic(run.env):
+    if loop.is_episodic(run.env):
         parts |= _rehearse_agent(run._replace(observer=None), length, first)
         parts |= {} if run.observer is None else _rehearse_observer(run, length, first)
     else:
@@ -169,7 +168,7 @@ def rehearse(run: Run, length: int, first: jax.Array) -> Parts:
 def alters_features(run: Run, length: int, first: jax.Array) -> bool:
     """Say whether an agent may give a regression other per-action features than it was shown."""
     model, learnt = run.env.env, []
-    key = episodes.episode_key(run, first, planning=True)
+    key = loop.episode_key(run, first, planning=True)
     state = as_arrays(run.agent.init(model.task, episodes=length))
     plan = run.agent.plan(model.task, state, key).settled(model.task)
     shown, token = model.play(plan.act, key)[0], on_per_action_data.set(learnt.append)
@@ -184,7 +183,7 @@ def alters_features(run: Run, length: int, first: jax.Array) -> bool:
 
 def _rehearse_agent(run: Run, length: int, first: jax.Array) -> dict[str, Any]:
     agent, model, who = run.agent, run.env.env, type(run.agent).__name__
-    task, key = model.task, episodes.episode_key(run, first, planning=True)
+    task, key = model.task, loop.episode_key(run, first, planning=True)
 
     def played(act: Any) -> Any:
         return model.during(first, lambda one: one.play(act, key))[0]
@@ -209,7 +208,7 @@ def _rehearse_agent(run: Run, length: int, first: jax.Array) -> dict[str, Any]:
     _require_same(state, learnt, who)
     if overrides(agent, "act"):
         with _inside(agent, "act"):
-            _, episode = episodes.play(run, episodes.start(run, length), first)
+            _, episode = loop.play(run, loop.start(run, length), first)
         parts[f"{who}.act"] = episode.trajectory
     return parts
 
@@ -217,7 +216,7 @@ def _rehearse_agent(run: Run, length: int, first: jax.Array) -> dict[str, Any]:
 def _rehearse_observer(run: Run, length: int, first: jax.Array) -> dict[str, Any]:
     observer, alone = run.observer, run._replace(observer=None)
     assert observer is not None
-    _, played = episodes.play(alone, episodes.start(alone, length), first)
+    _, played = loop.play(alone, loop.start(alone, length), first)
     with _inside(observer, "init"):
         memory = as_arrays(observer.init(played.task, run.agent, played.state))
     with _inside(observer, "update"):

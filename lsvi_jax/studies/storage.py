@@ -17,7 +17,7 @@ import xarray as xr
 from lsvi_jax.results.config import strict_json
 from lsvi_jax.results.directory import DESCENT, RESULTS, Directory, IncompleteSweepError, atomic
 from lsvi_jax.results.directory import load as load_sweep
-from lsvi_jax.studies.entries import Entry, Job, Key, Stage, at_choice, relabelled
+from lsvi_jax.studies.plan import Entry, Job, Key, Stage, at_choice, relabelled
 from lsvi_jax.studies.study import Study
 
 FORMAT_VERSION = 2  # format 1 has no `measures`

@@ -20,11 +20,11 @@ from lsvi_jax.results.curves import (
     shown_measures,
     side_by_side,
 )
-from lsvi_jax.results.ranking import differences, rank
+from lsvi_jax.results.statistics import differences, rank
 from lsvi_jax.results.styles import PerCurve, Size
 from lsvi_jax.results.tables import beside_each_other, summarise, write_csv
-from lsvi_jax.studies import figures, typeset
-from lsvi_jax.studies.entries import Entry, View, varied
+from lsvi_jax.studies import exhibits
+from lsvi_jax.studies.plan import Entry, View, varied
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -206,9 +206,9 @@ class Study:
             measure, maximize: as in `summary`; by default those given to `compare`.
             unit: as in `compare`, and by default the one given there.
         """
-        look = typeset.Look(typeset.LATEX, transpose, labels or {}, chosen)
+        look = exhibits.TableLook(exhibits.LATEX, transpose, labels or {}, chosen)
         views = self._showing(measure, maximize, unit)._views
-        return typeset.table(views, look, statistic, self.level, self.solved_within)
+        return exhibits.table(views, look, statistic, self.level, self.solved_within)
 
     def to_markdown(
         self,
@@ -227,9 +227,9 @@ class Study:
             statistic, transpose, chosen, measure, maximize, unit: as in `to_latex`.
             labels: Markdown of your own for the names of agents, problems, measures or fields.
         """
-        look = typeset.Look(typeset.MARKDOWN, transpose, labels or {}, chosen)
+        look = exhibits.TableLook(exhibits.MARKDOWN, transpose, labels or {}, chosen)
         views = self._showing(measure, maximize, unit)._views
-        return typeset.table(views, look, statistic, self.level, self.solved_within)
+        return exhibits.table(views, look, statistic, self.level, self.solved_within)
 
     def to_csv(self, *, measure: Measures = None, maximize: Maximize = None) -> str:
         """Return `table` as CSV whose text a spreadsheet will not run as a formula.
@@ -261,8 +261,8 @@ class Study:
             measure, maximize: as in `summary`; by default those given to `compare`.
             unit: as in `compare`, and by default the one given there.
         """
-        look = figures.Look(figsize, labels, colors, figure)
-        return figures.means(
+        look = exhibits.FigureLook(figsize, labels, colors, figure)
+        return exhibits.means(
             self._showing(measure, maximize, unit)._views, look, band, self.level, log
         )
 
@@ -292,9 +292,9 @@ class Study:
             log: whether the y axes are logarithmic; by default where means span a factor of ten.
             figsize, labels, colors, figure, measure, maximize, unit: as in `plot`.
         """
-        look = figures.Look(figsize, labels, colors, figure)
+        look = exhibits.FigureLook(figsize, labels, colors, figure)
         views = self._showing(measure, maximize, unit)._views
-        return figures.sensitivity(views, look, against or {}, self.level, log)
+        return exhibits.sensitivity(views, look, against or {}, self.level, log)
 
     def __repr__(self) -> str:
         return self.incomplete or self.to_markdown()

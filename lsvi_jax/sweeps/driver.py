@@ -19,9 +19,8 @@ from lsvi_jax.progress import say_compiling
 from lsvi_jax.results.pieces import Piece
 from lsvi_jax.sweeps.engine import Group
 from lsvi_jax.sweeps.identity import library_versions
-from lsvi_jax.sweeps.machine import Machine
 from lsvi_jax.sweeps.table import RunTable
-from lsvi_jax.sweeps.tiling import Job, choose_tiling
+from lsvi_jax.sweeps.tiling import Job, Machine, choose_tiling
 from lsvi_jax.sweeps.workers import Cluster, StaleCodeError, Threads, cluster_failures
 
 _LONGEST_BLOCK = 4.0  # seconds; the last block of a run may take twice that

@@ -11,16 +11,15 @@ import jax
 import numpy as np
 
 from lsvi_jax import __version__
-from lsvi_jax.blocks.fields import Default
-from lsvi_jax.blocks.protocol import Algorithm
+from lsvi_jax.blocks.protocol import Algorithm, Default
 from lsvi_jax.models.prepare import is_model
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.primitives.digest import TRACER, array_digest, hashed
 from lsvi_jax.primitives.pytrees import by_path, is_key
 from lsvi_jax.results.config import vars_of
-from lsvi_jax.runs.episodes import Episodes
 from lsvi_jax.runs.footprint import Footprint
 from lsvi_jax.runs.interaction import models_in
+from lsvi_jax.runs.loop import Episodes
 from lsvi_jax.sweeps.problems import Problems
 from lsvi_jax.task import Task
 

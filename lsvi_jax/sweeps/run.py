@@ -18,9 +18,8 @@ from jax import lax
 from jax.sharding import AbstractMesh
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from lsvi_jax.backends import internals, layouts, plain
-from lsvi_jax.blocks.fields import map_reals, traced_fields
-from lsvi_jax.blocks.protocol import Algorithm
+from lsvi_jax.backends import internals, layouts
+from lsvi_jax.blocks.protocol import Algorithm, map_reals, traced_fields
 from lsvi_jax.checks import whole_number, whole_numbers
 from lsvi_jax.models.prepare import is_model, prepared
 from lsvi_jax.models.sample import without_causes
@@ -29,17 +28,14 @@ from lsvi_jax.primitives import meshes
 from lsvi_jax.primitives.precision import float64_scope, in_float64, is_traced, packed, unpacked
 from lsvi_jax.primitives.pytrees import is_key, signature, without_keys
 from lsvi_jax.results.pieces import estimated_regret
-from lsvi_jax.runs.episodes import in_units, is_episodic
 from lsvi_jax.runs.footprint import Footprint, footprint
-from lsvi_jax.runs.interaction import Records, Run, models_in
-from lsvi_jax.runs.observers import Episode, Observer
-from lsvi_jax.sweeps.advice import require_accuracy
+from lsvi_jax.runs.interaction import PADDING, Episode, Function, Observer, Records, Run, models_in
+from lsvi_jax.runs.loop import in_units, is_episodic
 from lsvi_jax.sweeps.driver import Resources
-from lsvi_jax.sweeps.machine import Machine
+from lsvi_jax.sweeps.engine import first_state
 from lsvi_jax.sweeps.problems import Problem, as_interaction, check_agent, is_family, ready
-from lsvi_jax.sweeps.program import first_state
-from lsvi_jax.sweeps.request import observer_of
-from lsvi_jax.sweeps.tiling import EAGER, Job, choose_tiling
+from lsvi_jax.sweeps.request import observer_of, require_accuracy
+from lsvi_jax.sweeps.tiling import EAGER, Job, Machine, choose_tiling
 
 _REMEDY = "Record less, with record_at, or use lj.sweep, which can be given more memory"
 
@@ -158,7 +154,7 @@ def one_key(key: Any) -> PRNGKeyArray:
 def _stream(key: PRNGKeyArray) -> Array:
     words = jax.random.key_data(key)
     words = words if words.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32)
-    return jnp.minimum(words, np.array([plain.PADDING - 1, 2**32 - 1], np.uint32))
+    return jnp.minimum(words, np.array([PADDING - 1, 2**32 - 1], np.uint32))
 
 
 def _shape(x: Any) -> jax.ShapeDtypeStruct:
@@ -253,7 +249,7 @@ def _over_tiles(*leaves: Array, call: _Call, axes: int, platform: str) -> list[A
             return jnp.broadcast_to(rows[0], (*runs.shape, *rows.shape[1:]))
         return rows[jnp.asarray(places(x.shape[:axes]))[runs]]
 
-    def play_tile(advance: plain.Function, runs: Array) -> Records:
+    def play_tile(advance: Function, runs: Array) -> Records:
         which: Any = runs[0] if tiling.shared else runs, runs, runs, runs[0]
         parts = (
             jax.tree.map(lambda x, i=i: read(x, i), part)
@@ -273,12 +269,12 @@ def _over_tiles(*leaves: Array, call: _Call, axes: int, platform: str) -> list[A
             found["regret"] = estimated_regret(best, recorded, found["cumulative_reward"])
         return {name: _within(name, found[name], x.dtype) for name, x in call.results.items()}
 
-    def play_all(advance: plain.Function, options: Any = None) -> Records:
+    def play_all(advance: Function, options: Any = None) -> Records:
         return lax.map(functools.partial(play_tile, advance), jnp.asarray(tiles, jnp.int32))
 
     with float64_scope(), call.size.tracing(tiling.layout):
         if tiling.layout == EAGER:
-            found = play_all(plain.in_python(call.size.loop.advance, tiling.shared))
+            found = play_all(layouts.in_python(call.size.loop.advance, tiling.shared))
         else:
             how = tiling.layout, tiling.shared, platform
             found = layouts.build(play_all, call.size.loop.advance, *how)

@@ -9,10 +9,9 @@ import jax
 import numpy as np
 
 from lsvi_jax.blocks.protocol import Algorithm
-from lsvi_jax.runs.episodes import in_units
 from lsvi_jax.runs.footprint import Footprint, footprint
-from lsvi_jax.runs.interaction import Run
-from lsvi_jax.runs.observers import Observer
+from lsvi_jax.runs.interaction import Observer, Run
+from lsvi_jax.runs.loop import in_units
 from lsvi_jax.sweeps.problems import Problems
 
 

@@ -13,14 +13,12 @@ from typing import Any
 
 import joblib
 
-from lsvi_jax.primitives.digest import TRACER
-from lsvi_jax.primitives.memo import Memo
+from lsvi_jax.primitives.digest import TRACER, Memo
 from lsvi_jax.results.pieces import Piece
 from lsvi_jax.sweeps.engine import Engine, Group, Spare
 from lsvi_jax.sweeps.identity import library_versions
-from lsvi_jax.sweeps.machine import Machine, local_devices
 from lsvi_jax.sweeps.table import RunTable
-from lsvi_jax.sweeps.tiling import Tiling
+from lsvi_jax.sweeps.tiling import Machine, Tiling, local_devices
 
 _POLL_SECONDS = 2.0
 _PAUSED_SECONDS = 60.0  # a worker paused for this long has nothing left to free

@@ -1,7 +1,7 @@
 """Each step of LSVI-UCB's analysis as a measurement on a finite model, with its plot."""
 
 from lsvi_jax.theory.closure import backup_weights, linearity, policy_factors, survival
-from lsvi_jax.theory.diagnostics import decompose, diagnose
+from lsvi_jax.theory.diagnostics import decompose, diagnose, optimism
 from lsvi_jax.theory.exponents import scaling
 from lsvi_jax.theory.plots import (
     plot_concentration,
@@ -13,7 +13,6 @@ from lsvi_jax.theory.plots import (
     plot_snapshots,
     plot_survival,
 )
-from lsvi_jax.theory.threshold import optimism
 
 __all__ = [
     "backup_weights",

@@ -1,7 +1,8 @@
 """The steps of LSVI-UCB's analysis, measured on real runs."""
 
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,16 +10,16 @@ import xarray as xr
 from jaxtyping import Array
 from numpy.typing import ArrayLike
 
+from lsvi_jax.agents.lsvi import LSVIUCB
 from lsvi_jax.blocks.protocol import Algorithm
+from lsvi_jax.checks import probability_level, real_array, whole_number
 from lsvi_jax.models.finite import LinearMDP
 from lsvi_jax.models.parts import ROW_TOLERANCE
 from lsvi_jax.models.values import require_finite
 from lsvi_jax.primitives.indexing import take_each
-from lsvi_jax.runs.interaction import Records
-from lsvi_jax.runs.observers import Episode, Observer
+from lsvi_jax.runs.interaction import Episode, Observer, Records
 from lsvi_jax.theory.closure import tolerance
-from lsvi_jax.theory.terms import TERMS, Data, Truth, dissect
-from lsvi_jax.theory.watch import Anatomist, watch
+from lsvi_jax.theory.terms import TERMS, Anatomist, Data, Truth, dissect, watch
 
 Seeds = int | Sequence[int] | np.ndarray
 _SUMMED = ("bonus_sum", "expected_bonus_sum")
@@ -136,3 +137,183 @@ def diagnose(
         .drop_vars(["bound_margin", "bonus_margin"])
         .assign_attrs(tolerance=rounding)
     )
+
+
+# How large a bonus optimism really needs.
+
+
+_FACTOR, _MOST_STEPS, _BISECTIONS = 4, 12, 5  # the search ends within 4^(1/32), or 4.4%
+
+
+def _search(holds: Callable[[float], bool], scale: float) -> None:
+    """Step from `scale` until the verdict changes, then bisect."""
+    first = holds(scale)
+    for _ in range(_MOST_STEPS):
+        previous, scale = scale, scale / _FACTOR if first else scale * _FACTOR
+        if holds(scale) != first:
+            break
+    else:
+        holds(0.0)
+        return
+    low, high = sorted((previous, scale))
+    for _ in range(_BISECTIONS):
+        middle = math.sqrt(low * high)
+        low, high = (low, middle) if holds(middle) else (middle, high)
+
+
+def optimism(
+    mdp: LinearMDP,
+    agent: LSVIUCB,
+    *,
+    episodes: int,
+    seeds: Seeds,
+    delta: float = 0.05,
+    bonus_scales: ArrayLike | None = None,
+    progress: bool = False,
+) -> xr.Dataset:
+    """Find the smallest `bonus_scale` that keeps Q̄ ≥ Q* throughout a run with probability 1 − δ.
+
+    Args:
+        mdp: a finite model.
+        agent: an `LSVIUCB`. Its other fields stay as they are.
+        episodes: the length of each run.
+        seeds: a count, or a list of them. Every value is tried on the same ones.
+        delta: δ.
+        bonus_scales: the values to try; by default a bisection that starts at the paper's.
+        progress: whether to show a progress bar.
+
+    Returns:
+        Over `bonus_scale`: `failure_rate`, the share of seeds that ever lose optimism, with its
+        exact 95% interval `low` to `high`. Scalars: `delta`; `smallest_bonus_scale`, from which on
+        every value tried has a rate of at most δ, or NaN; `paper_bonus_scale`, d·H·√log(2dKH/δ);
+        and their ratio `constant`, the c that the paper leaves open.
+    """
+    from scipy.stats import binomtest
+
+    if not isinstance(agent, LSVIUCB):
+        raise TypeError(
+            f"optimism varies the bonus_scale of an LSVIUCB, not of {agent!r:.60}. For any other "
+            "agent, read `optimistic` in diagnose"
+        )
+    delta, dim = probability_level("delta", delta), require_finite(mdp).dim
+    count = whole_number("seeds", seeds) if np.ndim(seeds) == 0 else len(np.asarray(seeds))
+    if count * delta < 1 - 1e-9:
+        raise ValueError(
+            f"{count} seeds cannot show a failure rate of {delta:g}: use at least "
+            f"{math.ceil(1 / delta - 1e-9)}, or a larger delta"
+        )
+    paper = LSVIUCB.theoretical(dim=dim, horizon=mdp.horizon, episodes=episodes, delta=delta)
+    failures: dict[float, int] = {}
+    observer = OptimismMargin(mdp.optimal_q.swapaxes(1, 2))
+
+    def holds(scale: float) -> bool:
+        one = agent.replace(bonus_scale=scale)
+        found = watch(mdp, one, observer, seeds, episodes, every=True, progress=progress)
+        margins = found["optimism_margin"]
+        failures[scale] = count - int((margins >= -tolerance(mdp)).all("episode").sum())
+        return failures[scale] / count <= delta
+
+    if bonus_scales is None:
+        _search(holds, paper.bonus_scale)
+    else:
+        given = np.unique(real_array("bonus_scales", bonus_scales))
+        if not given.size or given[0] < 0:
+            raise ValueError(f"bonus_scales must list values of zero or more, not {given}")
+        for scale in given.tolist():
+            holds(scale)
+    scales = np.array(sorted(failures))
+    rates = np.array([failures[scale] for scale in scales]) / count
+    limits = np.array([binomtest(failures[scale], count).proportion_ci() for scale in scales])
+    safe = scales[np.logical_and.accumulate(rates[::-1] <= delta)[::-1]]
+    smallest = safe[0] if safe.size else np.nan
+    curves = {"failure_rate": rates, "low": limits[:, 0], "high": limits[:, 1]}
+    scalars = {
+        "delta": delta,
+        "smallest_bonus_scale": smallest,
+        "paper_bonus_scale": paper.bonus_scale,
+        "constant": smallest / paper.bonus_scale,
+    }
+    return xr.Dataset(
+        {name: ("bonus_scale", x) for name, x in curves.items()} | scalars,
+        {"bonus_scale": scales},
+        {"model": repr(mdp), "seeds": count, "episodes": int(episodes)},
+    )
+
+
+# Sum up the measurements as a list of claims that hold or fail.
+
+
+class Verdict(NamedTuple):
+    claim: str
+    holds: bool
+    evidence: str
+
+
+def _largest(values: xr.DataArray) -> str:
+    return f"{float(values.max()):.3g}" if values.size else "0"
+
+
+def model_verdicts(report: xr.Dataset) -> list[Verdict]:
+    """Judge the result of `linearity`."""
+    early = report.isel(step=slice(-1))  # nothing follows the last step
+    norms = (
+        f"‖φ‖ {_largest(report['feature_norm'])}, ‖θ‖ {_largest(report['weight_norm'])}, "
+        f"‖Ψ(S)‖ {_largest(early['factor_norm'])}, √d {_largest(report['dim'] ** 0.5)}"
+    )
+    rows = (
+        ("rewards are linear", "linear_rewards", report["reward_error"]),
+        ("transitions are linear", "linear_transitions", early["transition_error"]),
+        ("Q* is linear", "linear_optimal_q", report["optimal_q_error"]),
+    )
+    return [
+        *(Verdict(claim, bool(report[name]), f"off by {_largest(x)}") for claim, name, x in rows),
+        Verdict("mean rewards lie in [0, 1]", bool(report["bounded_rewards"]), ""),
+        Verdict("‖φ‖ ≤ 1 and ‖θ‖, ‖Ψ(S)‖ ≤ √d", bool(report["bounded_norms"]), norms),
+    ]
+
+
+def run_verdicts(diagnosis: xr.Dataset, delta: float) -> list[Verdict]:
+    """Judge the result of `diagnose`. Claims about chance may fail in a share `delta` of seeds."""
+    d, last, rounding = diagnosis, diagnosis.isel(episode=-1), diagnosis.attrs["tolerance"]
+
+    def verdict(claim: str, kept: Any, allowed: float, evidence: str) -> Verdict:
+        lost = ~kept.all("episode") | d["failed"]
+        seeds = f"fails in {int(lost.sum())} of {lost.size} seeds"
+        return Verdict(claim, bool(lost.mean() <= allowed), f"{seeds}; {evidence}")
+
+    def against(name: str, limit: xr.DataArray, source: xr.Dataset = d) -> str:
+        return f"up to {_largest(source[name])} against {_largest(limit)}"
+
+    return [
+        verdict(
+            "the terms sum to Q − Q^π",
+            d["residual"] <= rounding,
+            0,
+            f"off by {_largest(d['residual'])}",
+        ),
+        verdict(
+            "error ratio ≤ noise norm + ridge's bias",
+            d["bounded"],
+            0,
+            against("error_ratio", d["error_bound"]),
+        ),
+        verdict("|error| ≤ bonus", d["covered"], delta, against("error_ratio", d["bonus_scale"])),
+        verdict(
+            "optimism: Q ≥ Q* everywhere",
+            d["optimistic"],
+            delta,
+            f"least Q − Q* is {float(d['optimism_margin'].min()):.3g}",
+        ),
+        verdict(
+            "regret ≤ 2 × expected bonuses",
+            d["regret"] <= 2 * d["expected_bonus_sum"] + rounding * d["episode"],
+            delta,
+            against("regret", 2 * last["expected_bonus_sum"], last),
+        ),
+        verdict(
+            "potential ≤ 2d·log(1 + K/(d·ridge))",
+            d["potential"] <= d["potential_bound"],
+            0,
+            against("potential", last["potential_bound"], last),
+        ),
+    ]

@@ -13,8 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from lsvi_jax.agents.lsvi import Agent
 from lsvi_jax.backends.internals import eval_context
-from lsvi_jax.blocks.fields import ANY, map_reals, traced_fields
-from lsvi_jax.blocks.protocol import Algorithm
+from lsvi_jax.blocks.protocol import ANY, Algorithm, map_reals, traced_fields
 from lsvi_jax.checks import whole_number
 from lsvi_jax.models.parametric import require_callable_with
 from lsvi_jax.models.simulator import Simulator
@@ -22,12 +21,11 @@ from lsvi_jax.primitives.digest import ClosedOverTracerError, digested
 from lsvi_jax.primitives.precision import float64_scope, in_float64, is_traced, narrowed
 from lsvi_jax.progress import progress_bar
 from lsvi_jax.runs.footprint import unchanging_code
-from lsvi_jax.sweeps.advice import require_accuracy
 from lsvi_jax.sweeps.driver import Resources
-from lsvi_jax.sweeps.parameters import as_function
-from lsvi_jax.sweeps.problems import Env, check_agent, members_of
+from lsvi_jax.sweeps.problems import Env, as_function, check_agent, members_of
+from lsvi_jax.sweeps.request import require_accuracy
 from lsvi_jax.sweeps.run import one_key
-from lsvi_jax.tuning import variables
+from lsvi_jax.tuning import space
 from lsvi_jax.tuning.batches import Runs, final_values, traced_values
 from lsvi_jax.tuning.estimator import (
     RegretEstimate,
@@ -38,7 +36,7 @@ from lsvi_jax.tuning.estimator import (
     paired_runs,
 )
 from lsvi_jax.tuning.instances import as_typed, episodic_models, instances_of, untraceable
-from lsvi_jax.tuning.variables import DEFAULT_SMOOTHING, Smoothing
+from lsvi_jax.tuning.space import DEFAULT_SMOOTHING, Smoothing
 
 
 class _Inputs(NamedTuple):
@@ -52,7 +50,7 @@ class _Inputs(NamedTuple):
 
     @property
     def point(self) -> Values:
-        return variables.hyperparameters(self.agent) | self.parameters
+        return space.hyperparameters(self.agent) | self.parameters
 
 
 class _Pairs(NamedTuple):
@@ -170,10 +168,10 @@ def _checked(
     measure: str,
 ) -> tuple[_Job, _Inputs]:
     episodes, runs = whole_number("episodes", episodes), paired_runs("runs", runs)
-    parameters = variables.checked_parameters(parameters, env, agent)
-    names = [*variables.hyperparameters(agent), *parameters]
-    additive = variables.additive_names(additive, agent, names)
-    widths = variables.widths(smoothing, names, additive)
+    parameters = space.checked_parameters(parameters, env, agent)
+    names = [*space.hyperparameters(agent), *parameters]
+    additive = space.additive_names(additive, agent, names)
+    widths = space.widths(smoothing, names, additive)
     if callable(env):
         require_callable_with(env, parameters, "Give its parameters' values in parameters=")
     varied = {k: x for k, x in parameters.items() if k in widths or is_traced(x)}
@@ -248,12 +246,12 @@ def _sample(
     xp, (noise, instances, streams) = arrays_for(inputs, draws), draws
     inputs = map_reals(lambda x: x.astype(np.float64), inputs._replace(key=None, env=None))
     agent, point = inputs.agent, inputs.point
-    ranges = {name: variables.range_of(agent, name) for name in point}
+    ranges = {name: space.range_of(agent, name) for name in point}
 
     def spread(name: str) -> Spread:
-        signed = variables.may_be_negative(ranges[name]) and ranges[name] is not ANY
+        signed = space.may_be_negative(ranges[name]) and ranges[name] is not ANY
         additive = name in pairs.additive or (signed and (point[name] <= 0).any())
-        return Spread(inputs.widths[name], additive, variables.limits(ranges[name]))
+        return Spread(inputs.widths[name], additive, space.limits(ranges[name]))
 
     def losses_at(values: Values) -> Any:
         held = {k: xp.broadcast_to(x, (pairs.runs, *x.shape)) for k, x in inputs.parameters.items()}

@@ -1,17 +1,88 @@
-"""What is tuned, in which coordinates, and between which bounds."""
+"""What can be smoothed and tuned, in which coordinates, and between which bounds."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lsvi_jax.agents.lsvi import Agent
-from lsvi_jax.blocks.fields import Range, continuous_fields, traced_fields
-from lsvi_jax.blocks.protocol import Algorithm
-from lsvi_jax.checks import real_array
-from lsvi_jax.tuning import variables
-from lsvi_jax.tuning.estimator import Spread, Values
-from lsvi_jax.tuning.modes import Modes
+from lsvi_jax.blocks.protocol import Algorithm, Range, Traced, continuous_fields, traced_fields
+from lsvi_jax.checks import real_array, real_number
+from lsvi_jax.primitives.precision import is_traced
+from lsvi_jax.results.config import vars_of
+from lsvi_jax.sweeps.problems import fields_of
+from lsvi_jax.tuning.estimator import Modes, Spread, Values
+
+Smoothing = float | Mapping[str, float]
+DEFAULT_SMOOTHING = 0.3
+_WIDEST = 10  # for a logarithm
+
+
+def hyperparameters(agent: Algorithm) -> dict[str, Any]:
+    """Return the fields that are set and can be smoothed."""
+    values = {name: getattr(agent, name) for name in continuous_fields(agent)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def checked_parameters(parameters: Any, env: Any, agent: Any) -> dict[str, Any]:
+    """Return the problem's parameters as float64 arrays, or as the tracers that they are."""
+    if not isinstance(agent, Algorithm):
+        raise TypeError(
+            f"agent must be an agent such as LSVIUCB(), or an instance of your own subclass of "
+            f"lj.Algorithm, not {agent!r:.60}"
+        )
+    if not isinstance(parameters := {} if parameters is None else parameters, Mapping):
+        raise TypeError(f"parameters must map names to numbers, not {parameters!r:.60}")
+    for name in () if callable(env) else parameters.keys() - fields_of(env):
+        raise TypeError(
+            f"parameters= needs env to be a function that takes {name!r}, or an Interaction with "
+            "that field"
+        )
+    for name in parameters.keys() & vars_of(agent).keys():
+        raise ValueError(f"both env and the agent take {name!r}. Rename env's")
+    return {k: x if is_traced(x) else real_array(k, x) for k, x in parameters.items()}
+
+
+def range_of(agent: Algorithm, name: str) -> Range:
+    """A name that is not the agent's is a parameter of the problem, which may be any number."""
+    return traced_fields(agent).get(name, Traced()).valid
+
+
+def may_be_negative(valid: Range) -> bool:
+    return bool(valid.holds(np.array(-1e-9)))
+
+
+def limits(valid: Range) -> tuple[float, float]:
+    return valid.limits or (-np.inf if may_be_negative(valid) else 0.0, np.inf)
+
+
+def listed(what: str, given: Any) -> list[str]:
+    if not isinstance(given, Iterable):
+        raise TypeError(f"{what} must be a sequence of names, not {given!r:.60}")
+    return [given] if isinstance(given, str) else list(given)
+
+
+def additive_names(given: Any, agent: Algorithm, names: list[str]) -> list[str]:
+    for name in (chosen := listed("additive", given)):
+        if name not in names:
+            raise ValueError(f"additive names {name!r}, which is not one of {', '.join(names)}")
+        if not (valid := range_of(agent, name)).holds(np.array(0.0)):
+            raise ValueError(f"{name} must be {valid.words}, so it cannot be additive")
+    return chosen
+
+
+def widths(smoothing: Any, names: list[str], additive: Iterable[str]) -> dict[str, float]:
+    """Return σ for each of the `names` that is smoothed."""
+    given = smoothing if isinstance(smoothing, Mapping) else dict.fromkeys(names, smoothing)
+    for name in given:
+        if name not in names:
+            raise ValueError(f"smoothing names {name!r}, which is not one of {', '.join(names)}")
+    checked = {
+        name: real_number("smoothing", width, 0, np.inf if name in additive else _WIDEST)
+        for name, width in given.items()
+    }
+    return {name: width for name, width in checked.items() if width}
+
 
 Bounds = dict[str, tuple[float, float]]
 _LEAST, _MOST = 1e-6, 1e6  # the default bounds of a positive value
@@ -28,7 +99,7 @@ class Axis(NamedTuple):
     @property
     def unit(self) -> float:
         """The optimiser's unit. An additive value has no natural one, so it follows σ."""
-        return self.spread.width / variables.DEFAULT_SMOOTHING if self.spread.additive else 1.0
+        return self.spread.width / DEFAULT_SMOOTHING if self.spread.additive else 1.0
 
     def coordinates(self, value: np.ndarray) -> np.ndarray:
         entries = value / self.unit if self.spread.additive else np.log(value)
@@ -69,15 +140,15 @@ def space_of(
                 f"bounds names {name!r}, but the fields being tuned are {', '.join(starts)}"
             )
     pairs = {name: real_array(f"the bounds of {name}", pair) for name, pair in bounds.items()}
-    additive, ranges = variables.additive_names(additive, agent, list(starts)), {}
+    additive, ranges = additive_names(additive, agent, list(starts)), {}
     for name, start in starts.items():
-        valid = ranges[name] = variables.range_of(agent, name)
-        if variables.may_be_negative(valid) and start is not None:
+        valid = ranges[name] = range_of(agent, name)
+        if may_be_negative(valid) and start is not None:
             additive += [name] * bool((np.append(start, pairs.get(name, [])) <= 0).any())
         _check_start(name, start, name in additive)
-    widths, space = variables.widths(smoothing, list(starts), additive), {}
+    sigmas, space = widths(smoothing, list(starts), additive), {}
     for name, start in starts.items():
-        if name not in widths:
+        if name not in sigmas:
             raise ValueError(f"tuning {name} needs a positive smoothing for it")
         start, added = np.asarray(start), name in additive
         valid = ranges[name]
@@ -85,9 +156,9 @@ def space_of(
             valid = valid._replace(limits=(least_ridge, np.inf))
         interval = _interval(name, start, valid, added, pairs.get(name), units.get(name, 1))
         # Only the user knows which values of a parameter make a model.
-        limits = interval if name in parameters else variables.limits(valid)
+        within = interval if name in parameters else limits(valid)
         basis = Modes(start.shape) if modes and start.size > 1 and not added else None
-        space[name] = Axis(start, Spread(widths[name], added, limits, basis), interval)
+        space[name] = Axis(start, Spread(sigmas[name], added, within, basis), interval)
     return space
 
 
@@ -96,9 +167,9 @@ def _names(agent: Algorithm, parameters: Values, fields: Any) -> list[str]:
     if fields is None:
         # The options that all least-squares agents share are the experimenter's choices.
         shared = traced_fields(Agent) if isinstance(agent, Agent) else ()
-        fields = [k for k, x in variables.hyperparameters(agent).items() if np.size(x)]
+        fields = [k for k, x in hyperparameters(agent).items() if np.size(x)]
         fields = [name for name in fields if name not in shared]
-    names = [name for name in variables.listed("fields", fields) if name not in parameters]
+    names = [name for name in listed("fields", fields) if name not in parameters]
     if not names and not parameters:
         choice = f"choose from {', '.join(tunable)}" if tunable else "the agent has none to tune"
         raise ValueError(f"fields is empty; {choice}")
@@ -131,7 +202,7 @@ def _interval(
 ) -> tuple[float, float]:
     if pair is None:
         low, high = np.clip(
-            unit * np.array([-_MOST if additive else _LEAST, _MOST]), *variables.limits(valid)
+            unit * np.array([-_MOST if additive else _LEAST, _MOST]), *limits(valid)
         )
         return float(min(low, start.min())), float(max(high, start.max()))
     if pair.shape != (2,) or not (-np.inf if additive else 0) < pair[0] < pair[1]:

@@ -1,39 +1,43 @@
-"""A study's table for a paper: agents against problems, with the best marked."""
+"""A study as a paper shows it: tables in LaTeX and Markdown, and figures."""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from lsvi_jax.results import markup
-from lsvi_jax.results.curves import either, value_text
-from lsvi_jax.results.ranking import STATISTICS, rank
-from lsvi_jax.studies.entries import Entry, View
+from lsvi_jax.results import styles, tables
+from lsvi_jax.results.curves import Curve, counted, curves, either, value_text
+from lsvi_jax.results.plots import band_note, draw_curves, switch_key
+from lsvi_jax.results.statistics import STATISTICS, independent, mean_interval, rank
+from lsvi_jax.results.styles import PerCurve, Size
+from lsvi_jax.studies.plan import Entry, View, varied
 
 
 class Language(NamedTuple):
     text: Callable[[str], str]
-    table: Callable[[markup.Rows, str], str]
+    table: Callable[[tables.Rows, str], str]
     symbols: dict[int, str]
     marks: dict[str, str]
     tied: str  # the word for its mark
 
 
 LATEX = Language(
-    markup.latex_text,
-    markup.latex_table,
+    tables.latex_text,
+    tables.latex_table,
     str.maketrans({"±": r"$\pm$", "−": "$-$", "∞": r"$\infty$", "%": r"\%", "–": "--"}),
     {"best": r"\textbf{{{}}}", "tied": r"\underline{{{}}}"},
     "Underlined",
 )
 MARKDOWN = Language(
-    markup.markdown_text, markup.markdown_table, {}, {"best": "**{}**", "tied": "*{}*"}, "Italic"
+    tables.markdown_text, tables.markdown_table, {}, {"best": "**{}**", "tied": "*{}*"}, "Italic"
 )
 
 
-class Look(NamedTuple):
+class TableLook(NamedTuple):
     language: Language
     transpose: bool
     labels: Mapping[str, str]
@@ -76,7 +80,7 @@ def _cell(language: Language, statistic: str, row: Any) -> str:
     return text.translate(language.symbols)
 
 
-def _choice(look: Look, entry: Entry) -> str:
+def _choice(look: TableLook, entry: Entry) -> str:
     def value(x: Any) -> str:
         return f"({', '.join(map(value, x))})" if isinstance(x, list) else value_text(x)
 
@@ -92,7 +96,7 @@ def _choice(look: Look, entry: Entry) -> str:
 
 def _caption(
     ranked: Sequence[tuple[View, pd.DataFrame]],
-    look: Look,
+    look: TableLook,
     statistic: str,
     level: float,
     tolerance: float,
@@ -139,7 +143,9 @@ def _caption(
     return ". ".join(notes) + "."
 
 
-def table(views: Sequence[View], look: Look, statistic: str, level: float, tolerance: float) -> str:
+def table(
+    views: Sequence[View], look: TableLook, statistic: str, level: float, tolerance: float
+) -> str:
     agents, titles = [curve.label for curve in views[0].curves], [view.title for view in views]
     fields = [name for entry in views[0].entries for name in entry.grid]
     known = dict.fromkeys([*agents, *titles, *filter(None, (v.measure for v in views)), *fields])
@@ -169,3 +175,124 @@ def table(views: Sequence[View], look: Look, statistic: str, level: float, toler
             columns.append([head, *(_choice(look, entry) for entry in view.entries)])
     cells = columns if look.transpose else list(zip(*columns, strict=True))
     return look.language.table(cells, _caption(ranked, look, statistic, level, tolerance))
+
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+
+
+class FigureLook(NamedTuple):
+    size: Size
+    labels: PerCurve
+    colors: PerCurve
+    figure: Figure | None
+
+    def lines(self, agents: list[Curve]) -> list[dict[str, Any]]:
+        thin = {"linewidth": 1.1, "markersize": 3}
+        return [style | thin for style in styles.styles_of(agents, self.colors)]
+
+    def legend(self, figure: Figure, lines: list[Any], labels: list[str], note: str) -> None:
+        styles.panels_legend(figure, lines, labels, note, grow=isinstance(self.size, str))
+
+
+def _sizes(found: Sequence[Curve]) -> str:
+    failed = sum(np.isnan(curve.finals()).sum() for curve in found)
+    without = f"\nwithout {counted(failed, 'failed run')}" if failed else ""
+    return either(curve.sample_size for curve in found) + without
+
+
+def means(views: Sequence[View], look: FigureLook, band: str, level: float, log: bool) -> Figure:
+    labels, looks = styles.labels_of(views[0].curves, look.labels), look.lines(views[0].curves)
+    views = sorted(views, key=lambda view: view.place)  # a measure's panels lie together
+    figure, axes = styles.panels([view.title for view in views], look.size, look.figure)
+    lines, counts = [], []
+    for ax, view in zip(axes, views, strict=True):
+        lines, own = draw_curves(ax, view.curves, looks, band, level, log)
+        counts += own
+        styles.short_ticks(ax.xaxis)
+        styles.short_ticks(ax.yaxis)
+    firsts = [view.curves[0] for view in views]
+    styles.label_panels(axes, [c.time_unit for c in firsts], [c.measure.label for c in firsts])
+    keys, words = switch_key(axes)
+    note = f"{band_note(counts, band, level)}; {_sizes([c for v in views for c in v.curves])}"
+    look.legend(figure, lines + keys, labels + words, note)
+    return figure
+
+
+def _fields(entry: Entry, against: Mapping[str, str]) -> list[str]:
+    fields = varied(entry.grid)
+    if (field := against.get(entry.key.agent)) is not None and field not in fields:
+        raise ValueError(
+            f"the grid of {entry.key.agent!r} does not vary {field!r}; it varies "
+            f"{', '.join(fields) or 'no number'}"
+        )
+    return fields if field is None else [field]
+
+
+def _along(entry: Entry, field: str, measure: str | None) -> list[Curve]:
+    """Return the selection runs along one field of an agent's grid, through the chosen point."""
+    assert entry.selection is not None
+    others = {k: entry.grid[k].index(x) for k, x in entry.chosen.items() if k != field}
+    return curves(entry.selection.isel(others).sortby(field), measure)
+
+
+def _profile(
+    ax: Axes,
+    x: np.ndarray,
+    found: list[Curve],
+    best: np.ndarray,
+    style: dict[str, Any],
+    level: float,
+) -> Line2D:
+    mean, low, high = np.array([mean_interval(independent(c.finals()), level) for c in found]).T
+    (line,) = ax.plot(x, mean, **style)
+    ax.vlines(x, low, high, color=style["color"], linewidth=0.7)
+    ax.scatter(x[best], mean[best], 55, facecolors="none", edgecolors=style["color"], lw=0.8)
+    return line
+
+
+def sensitivity(
+    views: Sequence[View],
+    look: FigureLook,
+    against: Mapping[str, str],
+    level: float,
+    log: bool | None,
+) -> Figure:
+    first, agents = views[0].entries, views[0].curves
+    for name in against.keys() - {entry.key.agent for entry in first}:
+        raise ValueError(f"against names {name!r}, which is not among the agents")
+    owners: dict[str, list[int]] = {}  # the agents that vary each field
+    for i, entry in enumerate(first):
+        for field in _fields(entry, against):
+            owners.setdefault(field, []).append(i)
+    if not owners:
+        raise ValueError("no agent has a grid of several numbers, so there is nothing to plot")
+    labels, looks = styles.labels_of(agents, look.labels), look.lines(agents)
+    views = sorted(views, key=lambda view: view.place)
+    titles, row = [view.title for view in views], len(views) if len(owners) > 1 else 1
+    figure, axes = styles.panels(titles * len(owners), look.size, look.figure, row)
+    lines, drawn = {}, []
+    for column, view in enumerate(views):
+        own = axes[column :: len(views)]
+        for ax, (field, indices) in zip(own, owners.items(), strict=True):
+            ax.sharey(own[0])  # so that it shows which field matters most
+            place = styles.parameter_axis(ax, np.hstack([first[i].grid[field] for i in indices]))
+            for i in indices:
+                entry = view.entries[i]
+                x, found = np.sort(entry.grid[field]), _along(entry, field, view.measure)
+                lines[i] = _profile(ax, place(x), found, x == entry.chosen[field], looks[i], level)
+                drawn += found
+        heights = np.concatenate([line.get_ydata() for ax in own for line in ax.lines])
+        # On a linear axis one bad value squashes all the good ones together.
+        if styles.spans_a_decade(heights) if log is None else log and not (heights <= 0).any():
+            own[0].set_yscale("log")
+        styles.short_ticks(own[0].yaxis)
+    ys = [f"final {view.curves[0].measure.label.removeprefix('cumulative ')}" for view in views]
+    styles.label_panels(axes, [field for field in owners for _ in views], ys * len(owners))
+    note = f"selection runs: mean, {100 * level:g}% interval; ring: chosen\n{_sizes(drawn)}"
+    if any(len(varied(first[i].grid)) > 1 for i in lines):
+        note += "; other fields at their chosen values"
+    look.legend(figure, [lines[i] for i in sorted(lines)], [labels[i] for i in sorted(lines)], note)
+    return figure
