@@ -52,6 +52,7 @@ class Continuing(Episodes):
                 f"Continuing needs a model that is the same at every step, such as river_swim, but "
                 f"{self.env!r:.60} is not. Build one from arrays that have no axis of steps"
             )
+        object.__setattr__(self, "env", self.env._for_a_stream())
         object.__setattr__(self, "gain", values.optimal_gain(self.env))
 
     @property

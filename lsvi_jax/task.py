@@ -22,8 +22,8 @@ class Task:
         stationary: whether the problem is the same at every step.
         max_reward: the largest mean reward, or 1 if that is more.
         reward_unit: the size of a reward, of which the agents' defaults are multiples.
-        reward_bound: the largest mean reward, or the unit if that is more. The default cap of Q is
-            this many for each step.
+        reward_bound: the default cap of Q for each step: the largest mean reward, but at least the
+            unit if that is 1 or comes from costs or noise.
     """
 
     features: FeatureTable | None  # None for one-hot features and for simulators

@@ -36,7 +36,7 @@ def replay(mdp, layout=None, episodes=60):
     keep, grid = ["trajectories", "snapshots"], {"ridge": RIDGES}
     agent, size = lj.LSVIUCB(0.3), max(1, np.abs(mdp.rewards).max())
     result = sweep(mdp, agent, episodes=episodes, seeds=2, grid=grid, keep=keep, layout=layout)
-    cap, features = mdp.horizon * max(1, mdp.rewards.max()), mdp.features
+    cap, features = mdp.horizon * mdp.task.reward_bound, mdp.features
     for ridge in RIDGES:
         run = result.sel(ridge=ridge, seed=1)
         plans, losses = run["q_snapshots"].values, np.diff(run["regret"])

@@ -75,12 +75,12 @@ def bandit(rewards, horizon=1, **options):
     [
         ([0.5, 1], 1, 1, 1),
         ([0, 0, 0.005, 1], 1, 1, 1),  # sparse gains
-        ([-0.001, -0.001, -0.001, 1], 1.001, 1.001, 1),  # a cost that is a detail
-        ([-1, 1], 2, 2, 1),
+        ([-0.001, -0.001, -0.001, 1], 1.001, 1, 1),  # a cost that is a detail
+        ([-1, 1], 2, 1, 1),
         ([-10, -1, -1, -1, 20], 1, 20, 1 / 400),  # as in Taxi
         ([-100, -1, -1, 0, 0, 0], 1, 1, 1),  # as in CliffWalking
         ([-100, -100, 2], 100, 100, 1),
-        ([-1e6, 0, 0, 0, 3], 6, 6, 1),  # a penalty
+        ([-1e6, 0, 0, 0, 3], 6, 3, 1),  # a penalty
     ],
 )
 def test_the_units_of_a_task(rewards, unit, bound, rarity, c):
@@ -100,6 +100,14 @@ def test_the_unit_is_one_on_bundled_problems_and_where_the_largest_reward_is_nea
     assert bandit([0, 5], reward_noise=8).task.reward_unit == 8
     assert with_island(1e3).task.reward_unit == 1
     assert lj.switching([bandit([0, 3]), bandit([0, 6])], at=[5]).task.reward_unit == 6
+
+
+def test_a_stream_counts_the_rewards_that_one_round_cannot_reach():
+    brief = lj.from_tables(P, 100 * R, horizon=1)
+    assert brief.task.reward_bound == 0.5
+    task = lj.interactions.Continuing(brief).env.task
+    assert (task.reward_unit, task.reward_bound) == (100, 100)
+    assert lj.from_tables(P, R, horizon=1).task.reward_unit == 1
 
 
 def test_a_traced_model_and_a_stack_have_the_units_of_a_concrete_one():

@@ -78,6 +78,9 @@ def test_more_episodes_and_then_more_seeds(name, tmp_path, played):
 def test_fresh_runs_are_those_of_the_release(name, tmp_path):
     unpack(name, tmp_path)
     settings, _, episodes = LARGE[name]
+    if name == "many_states":  # its largest reward is 0.5, for which the defaults have changed
+        cap = settings["env"].horizon
+        settings = settings | {"agent": {"tracked": lj.LSVIUCB(0.3, 1e-4, cap=cap)}}
     assert_as_released(sweep(**settings, episodes=episodes, out=tmp_path / "new"), tmp_path)
 
 

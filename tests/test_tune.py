@@ -156,11 +156,11 @@ def test_a_stored_sample_resumes(tmp_path, played):
     xr.testing.assert_allclose(found.history, tune(DENSE, lj.LSVIUCB(), **QUICK).history, rtol=1e-4)
 
 
-def test_leaving_the_accuracy_promise_is_reported_once():
+def test_tuning_stays_within_the_accuracy_promise():
     settings = {"fields": "ridge", "optimizer": optax.sgd(0.0), **QUICK}
-    with pytest.warns(RuntimeWarning, match="tuning tries .* promised only") as caught:
-        tune(DENSE, lj.LSVIUCB(0.3, 1.01e-8), **settings)  # the start itself is within it
-    assert [warning.filename for warning in caught] == [__file__]
+    least = (DENSE.features**2).sum(axis=-1).max() / 1e9
+    found = tune(DENSE, lj.LSVIUCB(0.3, 1.01 * least), **settings)  # smoothing would leave it
+    assert np.isfinite(found.history["value"][:-1]).all()
 
 
 @pytest.mark.slow
@@ -199,7 +199,8 @@ def test_on_a_cluster(played):
         ({"optimizer": "adam"}, "optax optimiser"),
         ({"optimizer": optax.lbfgs()}, "A line search needs more evaluations"),
         ({"optimizer": optax.lookahead(optax.sgd(1), 2, 0.5)}, "lookahead a second point"),
-        ({"agent": lj.LSVIUCB(1, 1e-300)}, "gradient is not finite"),
+        ({"agent": lj.LSVIUCB(1, 1e-300)}, "Q is accurate only while"),
+        ({"agent": lj.LSVIUCB(1e300, cap=np.inf)}, "gradient is not finite"),
     ],
 )
 def test_bad_input_names_the_cause(change, message):

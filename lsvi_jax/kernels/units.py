@@ -29,7 +29,7 @@ def reward_units(rewards: Any, noise: Any, normalised: Any) -> tuple[Any, Any, A
     """
     xp, sizes = namespace(rewards, noise, normalised), abs(rewards)
     best = xp.nanmax(rewards, axis=-1, initial=0)
-    normalised = normalised | _is_near_one(best)
+    normalised = normalised | is_near_one(best)
     if xp is np and np.all(normalised):  # saves sorting
         return np.ones_like(best), np.maximum(1, best), np.ones_like(best)
     # Among costs a zero is only where the paying stops. Among gains it says that they are sparse.
@@ -39,12 +39,13 @@ def reward_units(rewards: Any, noise: Any, normalised: Any) -> tuple[Any, Any, A
     span = best + xp.minimum(best, -xp.nanmin(rewards, axis=-1, initial=0))  # without penalties
     unit = xp.maximum(xp.where(matters, typical, span), noise)
     rarity = xp.where(unit * _RARE < best, (unit / xp.where(best > 0, best, 1)) ** 2, 1)
-    unit = xp.where(normalised | (unit == 0) | ((best == 0) & _is_near_one(unit)), 1, unit)
+    unit = xp.where(normalised | (unit == 0) | ((best == 0) & is_near_one(unit)), 1, unit)
     rarity = xp.where(normalised, 1, xp.maximum(rarity, _LEAST_RARITY))
-    return unit, xp.maximum(unit, best), rarity
+    gainful = ~normalised & (best > 0) & (typical <= _RARE * best)
+    return unit, xp.maximum(best, xp.where(gainful, noise, unit)), rarity
 
 
-def _is_near_one(size: Any) -> Any:
+def is_near_one(size: Any) -> Any:
     return (size >= _NEAR_ONE[0]) & (size <= _NEAR_ONE[1])
 
 

@@ -265,6 +265,13 @@ class LinearMDP:
         tables = dataclasses.replace(tables, passing=is_traced(parts))
         return _holding(parts, tables.solved(parts, parts.optimal_q()))
 
+    def _for_a_stream(self) -> "LinearMDP":
+        if self._tables is not None or self._arrays.unending:
+            return self
+        mdp = _holding(self._arrays.replace(unending=True))
+        mdp._source = self._source
+        return mdp
+
     def backup(self, step: int, values: ArrayLike) -> np.ndarray:
         """Return r_h + P_h·V as [S,A], for values [S] of the next step; −inf where forbidden."""
         step = whole_number("step", step, 0, self.horizon - 1)

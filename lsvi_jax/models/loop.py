@@ -25,7 +25,7 @@ from lsvi_jax.kernels.sampling import (
     random_words,
     search_tree,
 )
-from lsvi_jax.kernels.units import RELATIVE, reward_size, reward_units
+from lsvi_jax.kernels.units import RELATIVE, is_near_one, reward_size, reward_units
 from lsvi_jax.models.parts import Parts, largest
 from lsvi_jax.primitives.indexing import take, take_each
 from lsvi_jax.primitives.precision import namespace
@@ -209,31 +209,32 @@ def episode_regret(tables: LoopTables, policy: Policy) -> Float[Array, ""]:
     return inner(tables.initial, loss)
 
 
-def reward_scales(
-    rewards: Any, horizon: int, noise: Any = 0, normalised: Any = False
-) -> dict[str, Any]:
-    """Return the fields of a `Task` that follow from the rewards, as `reward_units` takes them."""
+def reward_scales(rewards: Any, horizon: int, units: tuple[Any, Any, Any]) -> dict[str, Any]:
+    """Return the fields of a `Task` that follow from the rewards [..., n] that can be met."""
     xp = namespace(rewards)
     met = xp.where(xp.isnan(rewards), 0, rewards)
-    size, units = reward_size(met), reward_units(rewards, noise, normalised)
+    size = reward_size(met)
     scales = xp.maximum(1.0, met.max(axis=-1)), *units, size, RELATIVE * horizon * size
     names = "max_reward", "reward_unit", "reward_bound", "rarity", "reward_size", "tolerance"
-    return dict(zip(names, map(xp.asarray, scales), strict=True))
+    return {name: namespace(x).asarray(x) for name, x in zip(names, scales, strict=True)}
 
 
 def finite_task(models: Sequence[Parts], features: FeatureTable | None = None) -> Task:
     """Return what an agent is told of one model, or of several that take over from one another."""
-    first = models[0]
+    first, xp = models[0], models[0].xp
     if features is None and not first.one_hot:
         features = FeatureTable.of(first.features)
-    rewards = first.xp.concatenate(list(map(_reachable_rewards, models)), axis=-1)
-    noise = functools.reduce(first.xp.maximum, (0 if x.noise is None else x.noise for x in models))
+    models = models if xp is np else lax.stop_gradient(models)
+    rewards = xp.concatenate(list(map(_reachable_rewards, models)), axis=-1)
+    anywhere = xp.concatenate([x.rewards.reshape(*x.stack, -1) for x in models], axis=-1)
+    noise = functools.reduce(xp.maximum, (0 if x.noise is None else x.noise for x in models))
     normalised = functools.reduce(operator.or_, (x.normalised | x.bernoulli for x in models))
-    noise = noise if first.xp is np else lax.stop_gradient(noise)
+    normalised = normalised | is_near_one(anywhere.max(axis=-1))
+    units = reward_units(anywhere if first.unending else rewards, noise, normalised)
     return Task(
         features,
         None if first.available is None else first.available.mT.copy(),
-        **reward_scales(rewards, first.horizon, noise, normalised),
+        **reward_scales(rewards, first.horizon, units),
         **{name: getattr(first, name) for name in ("horizon", "actions", "dim", "states")},
         stationary=all(parts.stationary for parts in models),
         masked=first.available is not None,
@@ -243,7 +244,6 @@ def finite_task(models: Sequence[Parts], features: FeatureTable | None = None) -
 
 def _reachable_rewards(parts: Parts) -> Any:
     """Return the rewards in a row, with NaN for those that no policy can meet."""
-    parts = parts if parts.xp is np else lax.stop_gradient(parts)
     met = parts.reachable()[..., None]
     met = met if parts.available is None else met & parts.available
     if parts.rewards.shape[-3] == 1:

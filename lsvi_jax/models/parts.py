@@ -47,6 +47,7 @@ class Parts:
     noise: Any = None  # the standard deviation of Gaussian noise on the rewards
     normalised: Any = None  # whether the unit of reward is 1, however small the rewards are
     bernoulli: bool = static(default=False)
+    unending: bool = static(default=False)  # whether play goes on past H steps, to any state
     is_settled: bool = static(default=False)
     one_hot: bool = static(default=False)  # known once settled
 

@@ -70,12 +70,7 @@ class Recipe:
     def code(self) -> Code:
         """Trace the functions as they are now. This compiles nothing."""
         now = _traced(self)
-        forms, _, opaque = zip(*(x.opened for x in now.programs.values()), strict=True)
-        # A callback's Python cannot be compared, so it is shared only by its own simulator.
-        owner = any(opaque) and _owners.setdefault(
-            getattr(self.make, "__self__", self.make), uuid4()
-        )
-        form = hashed(*forms, owner, sorted(self.like), now.settings, self.x64)
+        form = _form(self, now)
         constants = {name: array_digest(x) for name, x in now.constants.items()}
         code = _known.setdefault(hashed(form, constants), Code(form, constants, now.settings, self))
         code.recipe = self
@@ -135,6 +130,14 @@ def _traced(recipe: Recipe) -> _Functions:
     return found
 
 
+def _form(recipe: Recipe, functions: _Functions) -> str:
+    forms, _, opaque = zip(*(x.opened for x in functions.programs.values()), strict=True)
+    # A callback's Python cannot be compared, so it is shared only by its own simulator.
+    maker = getattr(recipe.make, "__self__", recipe.make)
+    owner = any(opaque) and _owners.setdefault(maker, uuid4())
+    return hashed(*forms, owner, sorted(recipe.like), functions.settings, recipe.x64)
+
+
 def _abstract(x: Any) -> jax.ShapeDtypeStruct:
     dtype = jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
     return jax.ShapeDtypeStruct(x.shape, dtype)
@@ -186,6 +189,14 @@ def closure_converted(recipe: Recipe) -> tuple[Recipe, dict[str, Any]]:
     functions.constants.update(dict.fromkeys(parameters))
     like = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in parameters.items()}
     return Recipe(_Converted(None, functions), like, recipe.x64), parameters
+
+
+def opened(recipe: Recipe) -> tuple[Recipe, dict[str, Any], str]:
+    """Return a recipe that takes every constant as a parameter, those constants, and its form."""
+    functions = _traced(recipe)
+    constants = {k: x if is_tracer(x) else _kept(x) for k, x in functions.constants.items()}
+    converted = Recipe(_Converted(None, functions), {**recipe.like, **constants}, recipe.x64)
+    return converted, constants, _form(recipe, functions)
 
 
 def common_recipe(recipes: Sequence[Recipe]) -> tuple[Recipe, list[dict[str, Any]]]:

@@ -1,7 +1,7 @@
 """Play a simulator, explain what is wrong with its functions, and tell it from any other."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +13,7 @@ from jaxtyping import Array, PRNGKeyArray
 from lsvi_jax.backends.internals import equations, make_jaxpr, on_one_device
 from lsvi_jax.features import PER_ACTION
 from lsvi_jax.models.loop import Actor, uniforms
-from lsvi_jax.models.recipes import Recipe, key_and_index
+from lsvi_jax.models.recipes import key_and_index, opened
 from lsvi_jax.primitives.digest import (
     Memo,
     Program,
@@ -40,14 +40,14 @@ _REDRAWS, _LEEWAY = 1024, 1.02
 
 
 def episode(
-    simulator: Any, task: Task, act: Actor, key: PRNGKeyArray, start: Any = None
+    simulator: Any, task: "Task | Traced", act: Actor, key: PRNGKeyArray, start: Any = None
 ) -> tuple[Trajectory, tuple[Any, Any], Array]:
     """Return what the agent saw, the true states and next states, and the steps after the end.
 
     After the end, features and rewards are zero, which a regression ignores. An action that does
     not exist or is forbidden gets the reward NaN, which fails the run.
     """
-    horizon = task.horizon
+    horizon = simulator.horizon
     keys = jax.random.split(key, horizon + 2)
     u = uniforms(keys[horizon], horizon)[0]
 
@@ -154,39 +154,45 @@ class Sample(NamedTuple):
     finite_observation: Any
 
 
-def random_episodes(simulator: Any, task: Task) -> Sample:
+def random_episodes(simulator: Any) -> Sample:
     """Play the uniform policy. Stored sweeps are matched by these episodes: their draws stay."""
-    recipe, parameters = simulator._recipe, unshared(simulator._parameters)
+    play, given, form = _sampling(simulator)
 
     def compiled() -> Any:
-        jitted = jax.jit(lambda given: _episodes(recipe.code.recipe.simulator(given), task))
-        return jitted.lower(parameters).compile({"xla_backend_optimization_level": 0})
+        return jax.jit(play).lower(given).compile({"xla_backend_optimization_level": 0})
 
     with on_one_device(), float64_scope(), edition(this_call.get()):
-        return jax.device_get(_samplers.get(repr(recipe), compiled)(parameters))
+        return jax.device_get(_samplers.get(form, compiled)(given))
 
 
-def random_rewards(recipe: Recipe, parameters: Any, task: Task) -> Array:
-    """Return the rewards of `random_episodes` for traced parameters, and NaN after an end."""
+def random_rewards(simulator: Any) -> Array:
+    """Return the rewards of `random_episodes` for a traced simulator, and NaN after an end."""
+    play, given, form = _sampling(simulator)
 
     def rewards(given: Any) -> Array:
-        sample = _episodes(recipe.code.recipe.simulator(given), task)
+        sample = play(given)
         return jnp.where(sample.over, jnp.nan, sample.rewards)
 
     def compiled() -> Callable[[Any], Array]:
+        like = {k: jax.ShapeDtypeStruct(x.shape, x.dtype) for k, x in given.items()}
         with on_one_device(), edition(this_call.get()):
             program, captured = Program.of(rewards, like)
         return jax.jit(functools.partial(program, jax.device_get(captured)))
 
-    with jax.enable_x64(recipe.x64):
-        like = {
-            k: jax.ShapeDtypeStruct(x.shape, jax.typeof(x).dtype) for k, x in parameters.items()
-        }
-        sampler = _samplers.get((repr(recipe), str(like)), compiled)
-        return on_any_mesh(sampler)(lax.stop_gradient(parameters))
+    with jax.enable_x64(simulator._x64):
+        return on_any_mesh(_samplers.get((form, "traced"), compiled))(lax.stop_gradient(given))
 
 
-def _episodes(simulator: Any, task: Task) -> Sample:
+def _sampling(simulator: Any) -> tuple[Callable[[Any], Sample], dict[str, Any], Hashable]:
+    """Return a function of all the simulator's numbers, those numbers, and what tells it apart."""
+    recipe, constants, form = opened(simulator._recipe)
+    given = unshared(simulator._parameters) | constants
+    shapes = tuple((name, x.shape, x.dtype) for name, x in given.items())
+    sizes = simulator._traced
+    return lambda given: _episodes(recipe.simulator(given), sizes), given, (form, shapes)
+
+
+def _episodes(simulator: Any, task: "Traced") -> Sample:
     def act(h: Array, view: View, u: Array) -> Array:
         if (mask := view.available) is None:
             return (u * task.actions).astype(jnp.int32)
@@ -194,13 +200,13 @@ def _episodes(simulator: Any, task: Task) -> Sample:
 
     def one(key: PRNGKeyArray) -> Sample:
         seen, (states, _), over = episode(simulator, task, act, key)
-        mask, finite = None, jnp.ones(task.horizon, bool)
+        mask, finite = None, jnp.ones(simulator.horizon, bool)
         if simulator.available is not None:  # as it is, also after the end
             with jax.enable_x64(simulator._x64):
-                steps = jnp.arange(task.horizon, dtype=jnp.int32)
+                steps = jnp.arange(simulator.horizon, dtype=jnp.int32)
                 mask = lax.map(lambda x: jnp.asarray(simulator.available(*x)), (states, steps))
         if seen.observations is not None:
-            finite = jnp.isfinite(seen.observations).reshape(task.horizon, -1).all(axis=1)
+            finite = jnp.isfinite(seen.observations).reshape(simulator.horizon, -1).all(axis=1)
         return Sample(seen.states, seen.actions, seen.rewards, over, mask, finite)
 
     return lax.map(one, jax.random.split(jax.random.key(0, impl="threefry2x32"), _EPISODES))

@@ -233,7 +233,7 @@ class Simulator:
     def _sampled(self) -> Findings:
         if self._stack:
             return self._first._sampled
-        found = findings(random_episodes(self, self._stated_task()), self.optimal_value)
+        found = findings(random_episodes(self), self.optimal_value)
         vars(vars(self).get("_original", self))["_sampled"] = found
         return found
 
@@ -263,24 +263,18 @@ class Simulator:
     @functools.cached_property
     def task(self) -> Task:
         """What an agent may know: the sizes, and the units of the rewards."""
-        task, recipe, parameters = self._stated_task(), self._recipe, self._parameters
+        sizes = {k: x for k, x in self._traced._asdict().items() if k != "digests"}
         try:
-            _ = recipe.code
+            concrete = self._recipe.code and not is_traced(self._parameters)
         except ClosedOverTracerError:
-            recipe, parameters = closure_converted(recipe)
-        traced = is_traced(parameters)
-        met = random_rewards(recipe, parameters, task) if traced else self._sampled.rewards
+            concrete = False
+        met = self._sampled.rewards if concrete else random_rewards(self)
         units = reward_units(_with_costs(self.max_reward, met.ravel()), 0, self._normalised)
-        names = "reward_unit", "reward_bound", "rarity"
-        return dataclasses.replace(task, **dict(zip(names, units, strict=True)))
-
-    def _stated_task(self) -> Task:
-        traced = self._traced
         return Task(
             None,
             None,
-            **reward_scales(np.asarray(self.max_reward, float)[..., None], self.horizon),
-            **{k: x for k, x in traced._asdict().items() if k != "digests"},
+            **reward_scales(np.asarray(self.max_reward, float)[..., None], self.horizon, units),
+            **sizes,
             horizon=self.horizon,
             states=None,
             masked=self.available is not None,
