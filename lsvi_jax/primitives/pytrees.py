@@ -8,7 +8,9 @@ from typing import Any, TypeVar, dataclass_transform
 
 import jax
 import numpy as np
+from jaxtyping import Array, Real
 
+Scalar = float | Real[Array, ""]  # a number, which may be traced
 T = TypeVar("T")
 _BLOCK_BYTES = 2**22
 
