@@ -27,13 +27,13 @@ def mine(beta=1):
 @pytest.fixture
 def lowered(monkeypatch, uncached):
     """A list that grows by one for each of our programs that is made."""
-    made, lower = [], engine.Program._lowered
+    made, lower = [], engine.TileProgram._lowered
 
     def counted(self, name, advance):
         made.append(name)
         return lower(self, name, advance)
 
-    monkeypatch.setattr(engine.Program, "_lowered", counted)
+    monkeypatch.setattr(engine.TileProgram, "_lowered", counted)
     return made
 
 
@@ -61,13 +61,13 @@ def test_a_study_has_one_program_for_each_pair_and_an_edit_adds_one(lowered):
 
 
 def test_programs_are_compiled_side_by_side_and_the_bar_says_so(uncached, monkeypatch, capsys):
-    both, lower = threading.Barrier(2, timeout=120), engine.Program._lowered
+    both, lower = threading.Barrier(2, timeout=120), engine.TileProgram._lowered
 
     def together(self, name, advance):
         both.wait()
         return lower(self, name, advance)
 
-    monkeypatch.setattr(engine.Program, "_lowered", together)
+    monkeypatch.setattr(engine.TileProgram, "_lowered", together)
     monkeypatch.setattr(tiling.joblib, "cpu_count", lambda: 2)
     for said in (True, False):
         lj.sweep(ARMS, {"a": mine(), "b": mine(2)}, episodes=3, seeds=2, layout="plain")

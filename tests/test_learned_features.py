@@ -13,7 +13,7 @@ from support import RIVER, sweep
 import lsvi_jax as lj
 from lsvi_jax.agents.decoder_ucb import Decoder, DecoderUCB, prediction_loss
 from lsvi_jax.envs.locks import DEAD, LockState
-from lsvi_jax.sweeps.engine import Program
+from lsvi_jax.sweeps.engine import TileProgram
 
 # Its features say nothing, so whatever an agent learns here comes from the observations.
 BLIND = lj.envs.rotated_lock(4, 6, features=lambda x, h: jnp.zeros((6, 1)))
@@ -119,8 +119,8 @@ def test_the_plan_is_lsvi_ucb_on_the_latest_explored_transitions():
 
 @pytest.mark.slow
 def test_it_opens_the_lock_from_observations_alone_and_stores_them_in_place(monkeypatch):
-    programs, memory = [], Program.memory
-    monkeypatch.setattr(Program, "memory", lambda self: programs.append(self) or memory(self))
+    programs, memory = [], TileProgram.memory
+    monkeypatch.setattr(TileProgram, "memory", lambda self: programs.append(self) or memory(self))
     grid, ends = {"explore_for": [0, 3200]}, [3200, 3400]
     result = sweep(BLIND, DecoderUCB(), episodes=3400, seeds=4, grid=grid, record_at=ends)
     untrained, trained = result["cumulative_reward"].diff("episode").values[..., 0] / 200

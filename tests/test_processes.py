@@ -94,12 +94,12 @@ def test_a_sweep_begun_on_four_devices_resumes_on_one(tmp_path, uninterrupted):
 def test_four_devices_share_a_run_count_that_they_do_not_divide():
     code = """
 import json, lsvi_jax as lj
-from lsvi_jax.sweeps.engine import Program
-used, call = set(), Program.advance
+from lsvi_jax.sweeps.engine import TileProgram
+used, call = set(), TileProgram.advance
 def watched(self, runs, state, *rest, **options):
     used.update(shard.device.id for shard in state["reward"].addressable_shards)
     return call(self, runs, state, *rest, **options)
-Program.advance = watched
+TileProgram.advance = watched
 results = [lj.sweep(lj.envs.river_swim(), lj.LSVIUCB(), episodes=50, seeds=37, layout=layout)
            for layout in (None, "wide")]
 print(json.dumps([len(used), [x.regret.values.tolist() for x in results]]))

@@ -124,14 +124,14 @@ class Hungry(PlainUCB):
 def test_what_the_compiled_programs_take_stays_within_the_budget(
     agent, name, budget, monkeypatch, uncached
 ):
-    taken, advance = [], engine.Program.advance
+    taken, advance = [], engine.TileProgram.advance
 
     def measured(self, *arguments, **options):
         used = self.compiled().memory_analysis()
         taken.append(used.output_size_in_bytes + used.temp_size_in_bytes)
         return advance(self, *arguments, **options)
 
-    monkeypatch.setattr(engine.Program, "advance", measured)
+    monkeypatch.setattr(engine.TileProgram, "advance", measured)
     monkeypatch.setattr(tiling.joblib, "cpu_count", lambda: 1)
     free = sweep(DENSE, agent, episodes=2, seeds=64, layout=name)
     unlimited = max(taken)

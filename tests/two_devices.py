@@ -52,16 +52,16 @@ def first_use_inside_jit():
 
 
 def a_sweep_on_the_default_device():
-    from lsvi_jax.sweeps.engine import Program
+    from lsvi_jax.sweeps.engine import TileProgram
 
-    used, advance = set(), Program.advance
+    used, advance = set(), TileProgram.advance
 
     def watched(*arguments, **options):
         found = advance(*arguments, **options)
         used.update(found[0]["reward"].devices())
         return found
 
-    Program.advance = watched
+    TileProgram.advance = watched
     with jax.default_device(jax.devices()[1]):
         mdp = lj.envs.random_linear(5, 3, 4, 4)
         found = lj.sweep(mdp, lj.LSVIUCB(), episodes=30, seeds=SEEDS, progress=False)["regret"]

@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
+from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.checks import whole_number
 from lsvi_jax.kernels.policy import TablePolicy
 from lsvi_jax.models.finite import LinearMDP, require_single
 from lsvi_jax.models.loop import LoopTables, uniforms
 from lsvi_jax.models.sample import NO_ACTION, OVERPAID, OVERPAYS
 from lsvi_jax.models.simulator import Simulator
-from lsvi_jax.models.values import is_plan, policy_table, require_finite, settled_plan
+from lsvi_jax.models.values import Policy, policy_table, require_finite, settled_plan
 from lsvi_jax.primitives.digest import edition_of
 from lsvi_jax.primitives.indexing import take
 from lsvi_jax.primitives.meshes import on_any_mesh
@@ -22,7 +23,7 @@ from lsvi_jax.task import Trajectory
 
 
 def play(
-    env: LinearMDP | Simulator, policy: Any, key: PRNGKeyArray, *, start: Any = None
+    env: LinearMDP | Simulator, policy: Policy, key: PRNGKeyArray, *, start: Any = None
 ) -> Trajectory:
     """Play one episode, and return what an agent sees of it.
 
@@ -35,7 +36,7 @@ def play(
         start: the first state, in place of a drawn one: an index, or a simulator's own state.
     """
     if isinstance(env, Simulator):
-        if not is_plan(policy) or policy.function is None:
+        if not isinstance(policy, Plan) or policy.function is None:
             raise TypeError(
                 "a simulator's states cannot be listed, so its policy must be an agent's plan for "
                 "it, or lj.Plan.from_function(env.task, q)"
@@ -51,7 +52,7 @@ def _play(env: LinearMDP | Simulator, policy: Any, key: PRNGKeyArray, start: Any
     if isinstance(env, LinearMDP):
         model = env._outline._tables
         start, valid = (None, True) if start is None else _index("start", start, env.states)
-    if is_plan(policy):
+    if isinstance(policy, Plan):
         policy = settled_plan(model.task, policy)
     else:
         policy = TablePolicy(policy_table(env, policy).mT)  # pyright: ignore[reportArgumentType]
@@ -64,7 +65,7 @@ def _play(env: LinearMDP | Simulator, policy: Any, key: PRNGKeyArray, start: Any
 def _episode(model: Any, policy: Any, key: PRNGKeyArray, start: Any, valid: Any) -> Trajectory:
     fitted = {"capped": True} if hasattr(getattr(policy, "function", None), "fits") else {}
     seen, _ = model.play(policy.act, key, start, **fitted)
-    valid &= policy.is_finite() if is_plan(policy) else policy.is_defined()
+    valid &= policy.is_finite() if isinstance(policy, Plan) else policy.is_defined()
     return seen._replace(
         rewards=jnp.where(valid & (seen.rewards != NO_ACTION), seen.rewards, jnp.nan)
     )

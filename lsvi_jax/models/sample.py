@@ -40,7 +40,7 @@ _REDRAWS, _LEEWAY = 1024, 1.02
 
 
 def episode(
-    simulator: Any, task: "Task | Traced", act: Actor, key: PRNGKeyArray, start: Any = None
+    simulator: Any, task: "Task | Signature", act: Actor, key: PRNGKeyArray, start: Any = None
 ) -> tuple[Trajectory, tuple[Any, Any], Array]:
     """Return what the agent saw, the true states and next states, and the steps after the end.
 
@@ -192,7 +192,7 @@ def _sampling(simulator: Any) -> tuple[Callable[[Any], Sample], dict[str, Any], 
     return lambda given: _episodes(recipe.simulator(given), sizes), given, (form, shapes)
 
 
-def _episodes(simulator: Any, task: "Traced") -> Sample:
+def _episodes(simulator: Any, task: "Signature") -> Sample:
     def act(h: Array, view: View, u: Array) -> Array:
         if (mask := view.available) is None:
             return (u * task.actions).astype(jnp.int32)
@@ -215,7 +215,7 @@ def _episodes(simulator: Any, task: "Traced") -> Sample:
 Function = Callable[..., Any]
 
 
-class Traced(NamedTuple):
+class Signature(NamedTuple):
     """What tracing shows of a simulator's functions."""
 
     actions: int
@@ -268,7 +268,7 @@ def check_functions(
     features: Function,
     available: Function | None,
     observe: Function | None,
-) -> Traced:
+) -> Signature:
     """Check shapes and types by tracing."""
     key, index = key_and_index()
     starting, state = _trace("reset(key)", reset, key)
@@ -318,7 +318,7 @@ def check_functions(
             digests["observe"] = digest_constants(observing)
     actions, dim = phi.shape
     action_dim = dim // actions if returns_result_of(PER_ACTION, seeing) else None
-    return Traced(actions, dim, digests, observation, stationary, action_dim)
+    return Signature(actions, dim, digests, observation, stationary, action_dim)
 
 
 def require_actions(features: Function, observation: Any, actions: int) -> None:

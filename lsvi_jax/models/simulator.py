@@ -21,7 +21,7 @@ from lsvi_jax.models.recipes import FUNCTIONS, Recipe, closure_converted
 from lsvi_jax.models.sample import (
     OVERPAID,
     Findings,
-    Traced,
+    Signature,
     check_functions,
     episode,
     findings,
@@ -214,7 +214,7 @@ class Simulator:
         return seen, states
 
     @functools.cached_property
-    def _traced(self) -> Traced:
+    def _traced(self) -> Signature:
         if self._stack:
             return self._first._traced
         with eval_context(), float64_scope(), jax.enable_x64(self._x64), edition(this_call.get()):

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
+from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.models import unending
 from lsvi_jax.models.finite import LinearMDP, require_single
 from lsvi_jax.models.loop import LoopTables
@@ -22,6 +23,8 @@ from lsvi_jax.primitives.digest import edition_of
 from lsvi_jax.primitives.meshes import on_any_mesh
 from lsvi_jax.primitives.precision import is_traced, unshared
 from lsvi_jax.task import Task
+
+Policy = Plan | ArrayLike  # an agent's plan, or action probabilities [H,S,A] or [S,A]
 
 _BLOCK = 2**22  # numbers held at once for a batch of policies
 LEAST_LEAK = 2**-34  # of 1 − discount, by which a value's rounding is divided
@@ -126,11 +129,7 @@ def uniform_policy(mdp: LinearMDP) -> np.ndarray:
     return allowed / allowed.sum(axis=2, keepdims=True)
 
 
-def is_plan(policy: Any) -> bool:
-    return hasattr(policy, "settled")  # `Plan` is built on the models, so it cannot be imported
-
-
-def settled_plan(task: Task, plan: Any) -> Any:
+def settled_plan(task: Task, plan: Plan) -> Plan:
     """Return a plan under the task's mask and ties, if it was made for a model of these sizes."""
     if task.states is None:
         return plan.settled(unshared(task))
@@ -145,10 +144,10 @@ def settled_plan(task: Task, plan: Any) -> Any:
     return plan.settled(unshared(task))
 
 
-def read_policy(mdp: LinearMDP, policy: Any) -> tuple[Parts, Any]:
+def read_policy(mdp: LinearMDP, policy: Policy) -> tuple[Parts, Any]:
     """Return the model's arrays and the policy's chances [...,steps,S,A], both in NumPy or JAX."""
     parts = require_finite(mdp)._checked
-    if is_plan(policy):
+    if isinstance(policy, Plan):
         require_single(mdp, "a plan")
         chances = settled_plan(mdp.task, policy).probabilities
         chances = chances if is_traced(chances) else np.asarray(chances, float)
@@ -212,10 +211,10 @@ def _start(parts: Parts, table: Any) -> Any:
     return parts.xp.broadcast_to(parts.initial, (*(parts.stack or table.shape[:-3]), parts.states))
 
 
-def _in_loop(mdp: LinearMDP, policy: Any) -> bool:
+def _in_loop(mdp: LinearMDP, policy: Policy) -> bool:
     """A run scores an agent's plan in every round, so there the model's float32 tables do it."""
     ready = require_finite(mdp)._tables is not None
-    return ready and is_plan(policy) and is_traced(mdp) and not mdp._stack
+    return ready and isinstance(policy, Plan) and is_traced(mdp) and not mdp._stack
 
 
 def _from_tables(method: Any, mdp: LinearMDP, plan: Any) -> Any:
@@ -225,7 +224,7 @@ def _from_tables(method: Any, mdp: LinearMDP, plan: Any) -> Any:
 
 
 @on_any_mesh
-def policy_value(mdp: LinearMDP, policy: Any, *, discount: Any = None) -> Any:
+def policy_value(mdp: LinearMDP, policy: Policy, *, discount: Any = None) -> Any:
     """Return V^π under the start distribution.
 
     Concrete arguments give a float or, for a batch, an array, computed in float64. Under jit, vmap
@@ -261,7 +260,7 @@ def _value(parts: Parts, table: Any) -> Any:
 
 
 @on_any_mesh
-def occupancy(mdp: LinearMDP, policy: Any) -> Any:
+def occupancy(mdp: LinearMDP, policy: Policy) -> Any:
     """Return the chance that a policy meets each state and action at each step, [H,S,A].
 
     Its product with any table of rewards or costs, summed, is the policy's value for that table.

@@ -34,7 +34,7 @@ def first_state(loop: Loop, tiling: Tiling, runs: Run) -> Named:
     return _over_runs(lambda run, *_: (loop.start(run), {}), tiling)(runs, {}, None)[0]
 
 
-class Program:
+class TileProgram:
     """For tiles of runs that are shaped as `run`. Making one compiles nothing yet."""
 
     def __init__(self, run: Run, size: Footprint, tiling: Tiling, devices: Sequence[Any]) -> None:
@@ -172,10 +172,10 @@ class Spare:
         self.clear()
 
     def clear(self) -> None:
-        self.states: list[tuple[Program, Named]] = []
+        self.states: list[tuple[TileProgram, Named]] = []
         self.shared: tuple[Hashable, Any] = None, None  # a group and problem, and their inputs
 
-    def state_for(self, program: Program | None) -> Named | None:
+    def state_for(self, program: TileProgram | None) -> Named | None:
         """Give up one state, and return it if that program made it."""
         with contextlib.suppress(IndexError):
             maker, state = self.states.pop()
@@ -198,11 +198,11 @@ class Engine:
         self._measure = functools.cache(functools.partial(table.footprint, *group[:2]))
         tiling, self.size = group.tiling, self._measure()
         self._devices = (devices or local_devices(tiling.platform))[: tiling.devices]
-        self.program = Program(self._run, self.size, tiling, self._devices)
+        self.program = TileProgram(self._run, self.size, tiling, self._devices)
         self._fitting, self._spare, self._saved = threading.Lock(), spare or Spare(), saved
         self._group = group
 
-    def compile(self) -> Program:
+    def compile(self) -> TileProgram:
         """Return the program, with smaller tiles if it needs more memory than it may take."""
         with self._fitting:
             while (used := self.program.memory()) > (tiling := self.program.tiling).memory:
@@ -213,7 +213,7 @@ class Engine:
                     )
                 tile = balanced(tiling.tile, max(1, tiling.tile * tiling.memory // used))
                 tiling = dataclasses.replace(tiling, tile=tile)
-                self.program = Program(self._run, self.size, tiling, self._devices)
+                self.program = TileProgram(self._run, self.size, tiling, self._devices)
             return self.program
 
     def advance(self, piece: Piece, until: int) -> Piece:
