@@ -1,4 +1,15 @@
-"""The cost model of one episode of one run on a dense model; docs/performance.md derives it."""
+"""The cost model of one episode of one run on a dense model.
+
+Each step takes these operations, about half of them in float64, and bytes of the run's own arrays.
+The features are shared among runs, and come from cache.
+
+    regress on the next values       2·S·d + 4·d²                8·S·d + 8·d²
+    Q and V                          2·S·A·d + 5·S·A             12·S·A
+    the policy's exact regret        2·S·A·d + 2·S·d + 4·S·A     4·S·A
+    update Σ⁻¹ and the variances     2·S·A·d + 6·d² + 2·S·A      16·d² + 16·S·A
+
+From 256 states on, the regression reads only the states that a run has reached, so its S is less.
+"""
 
 import numpy as np
 from harness import timed

@@ -1,4 +1,4 @@
-"""Time whole processes, from Enter to a study's table and figure, against the last release."""
+"""Time whole processes, from Enter to a study's table and figure, against a baseline commit."""
 
 import os
 import subprocess
@@ -45,7 +45,7 @@ def _seconds(words, directory, **variables):
 
 
 def study(report, repeats):
-    """The release has no disk cache in Python, so its second process is like its first."""
+    """The baseline keeps no programs on disk, so one process of it stands for both of ours."""
     times = {name: [] for name in ("release", "first", "second", "edited")}
     with harness.release_tree() as release:
         _seconds(["-c", "import lsvi_jax"], release)  # writes its bytecode

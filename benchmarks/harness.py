@@ -21,7 +21,7 @@ import numpy as np
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE / "yardsticks"))
 os.environ["LSVI_JAX_CACHE_SIZE"] = "0"  # or a stored program would pass for a quick compilation
-RELEASE = "da2ac4e"
+RELEASE = "da2ac4e"  # the baseline commit, against which speed must not fall
 _LIBRARIES = ("lsvi-jax", "jax", "jaxlib", "numpy", "numba", "distributed", "optuna")
 
 
@@ -60,7 +60,7 @@ def fresh_process():
 
 @contextlib.contextmanager
 def release_tree():
-    """Yield a directory whose `lsvi_jax` is the last release, taken from the git history."""
+    """Yield a directory whose `lsvi_jax` is the baseline commit, taken from the git history."""
     archive = ["git", "archive", RELEASE, "lsvi_jax"]
     files = subprocess.run(archive, cwd=HERE.parent, stdout=subprocess.PIPE, check=True).stdout
     with tempfile.TemporaryDirectory() as root:

@@ -1,4 +1,8 @@
-"""Draw docs/offline.png: how far from optimal a policy fitted to a log is, by the log's size."""
+"""Plot how far from optimal a policy fitted to a log is, by the log's size.
+
+Each log comes from the optimal policy with a share of random actions. A point is the exact
+shortfall of the fitted policy, averaged over many logs.
+"""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""Over a spread of shapes, time the default layout against the others and the last release."""
+"""Over a spread of shapes, time the default layout against the others and a baseline commit."""
 
 import functools
 import sys

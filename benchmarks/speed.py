@@ -1,4 +1,4 @@
-"""Time the NumPy reference, batched NumPy, Numba, plain JAX, the last release and the library.
+"""Time the NumPy reference, batched NumPy, Numba, plain JAX, a baseline commit and the library.
 
 Each contender has a process of its own and they take turns. The exit status is 1 if a target is
 missed or the mean regrets disagree.
@@ -40,7 +40,7 @@ TARGETS = {
     ("lj.sweep", harness.RELEASE): dict.fromkeys(WORKLOADS, 0.9),
     ("outside", "Numba"): {"small": 0.7, "medium": 0.7},
 }
-RIVER_WITHOUT_AVX512 = 1.5  # against the last release
+RIVER_WITHOUT_AVX512 = 1.5  # against the baseline commit
 RUN_AGAINST_JAX = 4  # in processor time, since the two use the cores differently
 LEFT_OUT = {
     "river": ["Numba", "JAX", "outside", "lj.run"],

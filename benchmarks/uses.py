@@ -1,4 +1,4 @@
-"""Time other agents, grids, families, `tune` and `expected_regret` against the last release."""
+"""Time other agents, grids, families, `tune` and `expected_regret` against a baseline commit."""
 
 import functools
 import sys

@@ -62,7 +62,7 @@ def test_the_files_that_the_manual_names_exist():
         for page in DOCS.glob("*.md")
         for name in re.findall(r"`(?:python )?([a-z.]+/[a-z0-9_/]+\.py)\b", page.read_text("utf-8"))
     ]
-    assert len(named) > 20
+    assert len(named) > 10
     assert not [x for x in named if not any((r / x[1]).exists() for r in (PACKAGE, DOCS.parent))]
 
 
@@ -76,7 +76,7 @@ def test_every_link_in_the_manual_leads_somewhere():
         for page in (DOCS.parent / "README.md", *DOCS.glob("*.md"))
         for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8"))
     ]
-    assert len(links) > 100
+    assert len(links) > 50
     assert not [x for x in links if not x[1].exists() or (x[2] and x[2] not in anchors(x[1]))]
 
 

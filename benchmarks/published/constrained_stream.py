@@ -2,6 +2,15 @@
 
 From "Provably Efficient RL under Episode-Wise Safety in Constrained MDPs with Linear Function
 Approximation".
+
+A stream's buffer has six levels, and a step pays 1 unless it is empty. Of an episode's four
+actions, each fast or slow, at least 2.4 must be slow in expectation. Violation adds up each
+episode's shortfall from that, and regret its shortfall from the best policy that meets it. OPSE
+plays slow throughout unless it is sure of the constraint, while the other agent is optimistic.
+
+The published figures are means of one run on each of ten instances, read from the vector plot in
+matsuolab/Episode-Wise-Safe-Linear-CMDP. We repeat that whole experiment. As in the authors' code,
+the entropy term of OPSE's value is weighted by the policy twice.
 """
 
 import jax

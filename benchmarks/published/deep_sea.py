@@ -1,6 +1,10 @@
 """bsuite's DeepSea score for each agent's defaults. No figure was published for these.
 
 A run has solved a size once the share of its episodes that missed the treasure is below 0.9.
+(bsuite's analysis code also has a version with 0.8.) The score is the share of the sizes that are
+solved before episode 2^size + 100, averaged over runs. LSVI-UCB's curve steps up after size 30,
+where an untried action's default bonus, 0.3/√0.0001, stops lifting Q to its cap.
+
 Run this file itself for PSRL on all the sizes, with one run of each, as bsuite has.
 """
 

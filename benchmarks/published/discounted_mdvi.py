@@ -1,6 +1,13 @@
 """A discounted linear MDP with a generative model (Kitamura et al., 2023, section 7.1).
 
-The algorithm is their mirror descent value iteration with weighted least squares.
+The algorithm is their mirror descent value iteration with weighted least squares. One state pays
+1 and the other absorbs. Each iteration draws next states for a chosen set of pairs and fits Q. The
+weighted form trusts a target less when V* of its next state varies more.
+
+The measure is the gap (V* − max_a Q^π)/V* in the paying state, for the greedy policy π. The
+published levels are from the plot in matsuolab/Variance-Weighted-MDVI. The lower one is at that
+plot's resolution, so it only bounds ours. As in the authors' code, the fit divides its Gram matrix
+by the weight once, and its targets twice.
 """
 
 import jax

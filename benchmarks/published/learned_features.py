@@ -1,6 +1,14 @@
 """Episodes to solve BRIEE's lock (Zhang et al., 2022), with our simpler decoder and three controls.
 
-Run this file itself for the longer lock, or the lock of images. See docs/learned-features.md.
+As in BRIEE, the plan plays 20 test episodes after every 50·H training episodes, and the lock is
+solved at the fifth test in a row that averages 1. BRIEE trains its decoder against an adversary, so
+its figure, from the paper's submitted version, only gives a scale. The controls keep our
+exploration and planning, and change only the features z.
+
+The decoder's defaults were tuned on the first four seeds at H = 6 and 12, which therefore favour
+it. The width of the Fourier features was chosen from four values at H = 6.
+
+Run this file itself for the longer lock, or the lock of images.
 """
 
 import argparse

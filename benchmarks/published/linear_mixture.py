@@ -1,4 +1,9 @@
-"""OPPO and POWERS on a linear mixture MDP (He, Zhou and Gu, 2022)."""
+"""OPPO and POWERS on a linear mixture MDP (He, Zhou and Gu, 2022).
+
+The transitions are an unknown combination of known ones. 21 states lie in a line beside a goal, and
+each of 16 actions has its own small chance of reaching it. Steps begun in the goal pay 1. The
+published figures are from the runs stored in the authors' repository, uclaml/POWERS.
+"""
 
 import jax
 import jax.numpy as jnp

@@ -1,4 +1,9 @@
-"""PSRL on RiverSwim (Osband, Russo and Van Roy, 2013, Table 1)."""
+"""PSRL on RiverSwim (Osband, Russo and Van Roy, 2013, Table 1).
+
+The paper subtracts the rewards received from the optimal value, and its figure is so noisy that
+this is a weak test. The authors' code plays the first step's policy at every step, where ours plays
+each step's own.
+"""
 
 from rows import Published, mean_of
 

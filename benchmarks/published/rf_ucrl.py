@@ -1,4 +1,13 @@
-"""RF-UCRL's reward-free exploration of a double chain (Kaufmann et al., 2021, Figure 2)."""
+"""RF-UCRL's reward-free exploration of a double chain (Kaufmann et al., 2021, Figure 2).
+
+RF-UCRL explores a line of states from its middle, and sees no reward. The measure is the error of
+V* when the true reward is joined to the estimated transitions. The generative baseline may sample
+any state and action. Those errors are noisy, so the visits to each state are compared too.
+
+The published figures are read from the plot's vector paths, and samples are rounded up to whole
+episodes. The chance of a slip is that of the authors' code, omardrwch/reward-free-ucrl, since the
+one in the paper's text does not fit its plot.
+"""
 
 import math
 

@@ -1,4 +1,13 @@
-"""RLSVI on the chain (Osband, Van Roy and Wen, 2016, section 6.1.1)."""
+"""RLSVI on the chain (Osband, Van Roy and Wen, 2016, section 6.1.1).
+
+An episode has N steps on a chain of N states, and pays 1 if its last step is at the far end. Each
+run has its own ten random features that span Q*. The measure is the episodes until ten rewards,
+and a run that needs more than 40·N counts as that many.
+
+The features are so large that at N = 100 `sweep` warns of the accuracy, so Q is compared with a
+float64 refit there. Rounding can still change an action, and the means can differ by a few percent
+between processors.
+"""
 
 import math
 

@@ -1,4 +1,12 @@
-"""What a reproduction reports, and when it agrees with the published figure."""
+"""What a reproduction reports, and when it agrees with the published figure.
+
+The margin of agreement is the larger of the two figures' joint noise and the precision of a reading
+from a plot. A published figure with neither a standard error nor a count of runs has no noise.
+
+A verdict is "agrees" within the margin, and "disagrees" outside it but in the row's `expected`
+range. Where nothing was published it is "as expected" in that range, or "-" without one. Anything
+else, and any NaN, is "FAILS".
+"""
 
 import math
 from typing import NamedTuple

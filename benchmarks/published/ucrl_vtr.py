@@ -1,6 +1,10 @@
 """UCRL-VTR on a five-state river (Ayoub et al., 2020).
 
 The algorithm is not part of the library. It is written here, on the public protocol.
+
+The horizon of 20 is inferred, and we do not know how many runs the published plot averages. From
+20,000 episodes on our regret is lower than the published one, for an unknown cause. Noise explains
+the gap only if the plot has three runs or fewer.
 """
 
 import jax
