@@ -14,31 +14,32 @@ FORMAT_VERSION = 3
 _OF_CONSTANTS = ("constants", "available", "observe")
 # Describes the code of an experiment of so many episodes, as `Config.code` does.
 CodeAt = Callable[[int], dict[str, Any]]
+_SAME_CODE = " or, if the code computes the same, pass same_code=True (--same-code) once"
 
 
-def require_known_format(version: Any, source: object) -> None:
+def require_known_format(version: object, source: object, newest: int = FORMAT_VERSION) -> None:
     if version is None:
         raise ValueError(f"{source} was not written by lsvi_jax: it has no format version")
-    if version not in range(1, FORMAT_VERSION + 1):
+    if version not in range(1, newest + 1):
         raise ValueError(
-            f"{source} has format {version}, and this lsvi_jax reads formats 1 to "
-            f"{FORMAT_VERSION}. Upgrade lsvi_jax"
+            f"{source} has format {version}, and this lsvi_jax reads formats 1 to {newest}. "
+            "Upgrade lsvi_jax"
         )
 
 
-def plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """Return `value` as strict JSON holds it: "inf", "-inf" and "nan" are text there."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, dict):
-        return {key: plain(x) for key, x in value.items()}
+        return {key: _plain(x) for key, x in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(x) for x in value]
+        return [_plain(x) for x in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def strict_json(value: Any, indent: int | None = None) -> str:
-    return json.dumps(plain(value), allow_nan=False, indent=indent)
+def strict_json(value: object, indent: int | None = None) -> str:
+    return json.dumps(_plain(value), allow_nan=False, indent=indent)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,7 +177,6 @@ class Config:
 
     def differences(self, stored: "Config") -> list[str]:
         """Say how this experiment differs from `stored`, seeds, episodes and code aside."""
-
         alike = self.stacked == stored.stacked  # or their digests would differ anyway
 
         def identity(config: Config, agents: dict[str, dict[str, Any]]) -> dict[str, Any]:
@@ -210,12 +210,7 @@ class Config:
         Without `code_at` the code is taken on trust. `also` lists the caller's own differences.
         Return the agents of whose code the digests say nothing, and whose runs need a replay.
         """
-        if found := [*self.differences(stored), *also]:
-            more = f"; and {len(found) - 5} more" if len(found) > 5 else ""
-            raise ValueError(
-                f"{place} holds a different experiment: {'; '.join(found[:5])}{more}. "
-                "Choose another directory"
-            )
+        refuse(place, [*self.differences(stored), *also])
         if code_at is None or (old := stored.code) is None:
             return [] if code_at is None else list(self.agents)
         new, edits, doubted = code_at(old["episodes"]), [], []
@@ -228,7 +223,7 @@ class Config:
                 edits.append(f"the code or data behind {part} has changed")
             elif edited or now["opaque"] or old.get("scales", new["scales"]) != new["scales"]:
                 doubted.append(name)
-        _refuse_edits(place, edits)
+        refuse(place, edits, _SAME_CODE)
         return doubted
 
     def require_replayed(self, place: object, refused: Mapping[str, np.ndarray]) -> None:
@@ -239,7 +234,7 @@ class Config:
             "or the problem's has changed, or long runs round differently here"
             for name, differs in refused.items()
         ]
-        _refuse_edits(place, faults)
+        refuse(place, faults, _SAME_CODE)
 
     def losses(self, stored: "Config") -> list[str]:
         """Say what finished results of `stored` this sweep would not reproduce."""
@@ -263,12 +258,13 @@ class Config:
         return np.setdiff1d(stored.recorded, self.recorded)
 
 
-def _refuse_edits(place: object, faults: list[str]) -> None:
-    if faults:
+def refuse(place: object, faults: Iterable[str], remedy: str = "") -> None:
+    """Refuse a place if there are any `faults`, which say how its experiment differs."""
+    if found := list(dict.fromkeys(faults)):
+        more = f"; and {len(found) - 5} more" if len(found) > 5 else ""
         raise ValueError(
-            f"{place} holds a different experiment: {'; '.join([*dict.fromkeys(faults)][:5])}. "
-            "Choose another directory or, if the code computes the same, pass same_code=True "
-            "(--same-code) once"
+            f"{place} holds a different experiment: {'; '.join(found[:5])}{more}. "
+            f"Choose another directory{remedy}"
         )
 
 
@@ -293,35 +289,25 @@ def _current(description: Any) -> Any:
     return {k: _current(x) for k, x in description.items() if k not in digests}
 
 
-def differences(old: Any, new: Any) -> list[str]:
+def differences(old: object, new: object) -> list[str]:
     """Say where two descriptions differ. A key that is absent equals one that is None."""
-    return _differences("", plain(old), plain(new))
-
-
-def _equally_long(old: Any, new: Any) -> bool:
-    return isinstance(old, list) and isinstance(new, list) and len(old) == len(new)
+    return _differences("", _plain(old), _plain(new))
 
 
 def _differences(path: str, old: Any, new: Any) -> list[str]:
-    if isinstance(old, dict) and isinstance(new, dict):
+    lists, of_model = type(old) is type(new) is list, path.startswith("model")
+    if type(old) is type(new) is dict:
         pairs = {key: (old.get(key), new.get(key)) for key in old | new}
-    elif isinstance(old, list) and isinstance(new, list) and path == "model":
+    elif lists and path == "model":
         if len(old) != len(new):
             return [f"there are {len(old)} instances there and {len(new)} here"]
-        pairs = {str(i): pair for i, pair in enumerate(zip(old, new, strict=True))}
-    elif "behaviour" in path and path.startswith("model") and _equally_long(old, new):
+        pairs = dict(enumerate(zip(old, new, strict=True)))
+    elif lists and of_model and "behaviour" in path and len(old) == len(new):
         # A simulator's sample sums round differently from one machine to another.
-        return [] if np.allclose([*old], [*new], rtol=1e-5, atol=1e-7) else [f"{path} differs"]
-    elif (
-        path.endswith(" gain")
-        and path.startswith("model")
-        and isinstance(old, float)
-        and isinstance(new, float)
-    ):
-        # So does a stream's gain, which is solved for.
-        return (
-            [] if np.isclose(old, new, 1e-8, 1e-12) else [f"{path} is {old} there and {new} here"]
-        )
+        return [] if np.allclose(old, new, rtol=1e-5, atol=1e-7) else [f"{path} differs"]
     else:
-        return [] if old == new else [f"{path} is {old!s:.60} there and {new!s:.60} here"]
+        # So does a stream's gain, which is solved for.
+        gains = of_model and path.endswith(" gain") and type(old) is type(new) is float
+        same = np.isclose(old, new, 1e-8, 1e-12) if gains else old == new
+        return [] if same else [f"{path} is {old!s:.60} there and {new!s:.60} here"]
     return [d for key, pair in pairs.items() for d in _differences(f"{path} {key}".strip(), *pair)]

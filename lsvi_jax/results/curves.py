@@ -125,7 +125,7 @@ def shown_measures(
     if measure is None:
         names = measure_names(first := next(iter(_named_sweeps(results).values())))
         if len(names) > 1 and not set(names) & set(_DEFAULTS):
-            measure = [name for name in names if not own_axes(first, name)] or names
+            measure = [name for name in names if not _own_axes(first, name)] or names
     return side_by_side(measure, maximize)
 
 
@@ -161,7 +161,7 @@ class Problem(NamedTuple):
         return _same_models(self.config, other.config, instances)
 
 
-def problem_of(result: xr.Dataset, position: dict[str, int]) -> Problem:
+def _problem_of(result: xr.Dataset, position: dict[str, int]) -> Problem:
     """Return the problem at one position along the dimensions of a result's settings."""
     family = "instance" in result.sizes or "instance" in result.coords
     instances = np.atleast_1d(result["instance"] if family else 0)
@@ -223,7 +223,7 @@ def _same_models(first: str, second: str, instances: tuple[Any, ...] | None) -> 
     )
 
 
-def value_text(value: Any, digits: int = 6) -> str:
+def value_text(value: object, digits: int = 6) -> str:
     return f"{value:.{digits}g}" if isinstance(value, float) else str(value)
 
 
@@ -231,7 +231,7 @@ def counted(count: float, thing: str) -> str:
     return f"{count:,.0f} {thing}{'s' * int(count != 1)}"
 
 
-def setting_text(name: str, value: Any) -> str:
+def setting_text(name: str, value: object) -> str:
     return str(value) if name in ("sweep", "env", "agent") else f"{name}={value_text(value)}"
 
 
@@ -319,7 +319,7 @@ class Curve(NamedTuple):
         return xr.DataArray(values, [("instance", self.problem.instances), ("seed", seeds)])
 
 
-def own_axes(result: xr.Dataset, name: str) -> list[str]:
+def _own_axes(result: xr.Dataset, name: str) -> list[str]:
     """Return the dimensions of a variable that tell no runs apart, as of several constraints."""
     of_runs = result["failed"].dims if "failed" in result else result[name].dims
     return [dim for dim in settings_of(result[name]) if dim not in of_runs]
@@ -331,7 +331,7 @@ def settings_of(runs: xr.DataArray) -> list[str]:
 
 def values_of(result: xr.Dataset, measure: Measure) -> xr.DataArray:
     """Return a measure's variable, with its episodes in order."""
-    runs, axes = result[measure.name], own_axes(result, measure.name)
+    runs, axes = result[measure.name], _own_axes(result, measure.name)
     if measure.entry:
         shape = [runs.sizes[dim] for dim in axes]
         if len(measure.entry) != len(shape) or np.greater_equal(measure.entry, shape).any():
@@ -368,7 +368,7 @@ def curves(
     for name, result in _named_sweeps(results).items():
         measure_names(result)  # refuses what is no Dataset
         shown = resolve_measure(result, measure, maximize)
-        runs, axes = values_of(result, shown), own_axes(result, shown.name)
+        runs, axes = values_of(result, shown), _own_axes(result, shown.name)
         dims = settings_of(runs)
         for index in np.ndindex(*(runs.sizes[dim] for dim in dims)):
             position = dict(zip(dims, index, strict=True))
@@ -379,7 +379,7 @@ def curves(
                     runs.isel(position),
                     _failed(result, runs, position),
                     shown._replace(entry=shown.entry or tuple(position[dim] for dim in axes)),
-                    problem_of(result, position),
+                    _problem_of(result, position),
                 )
             )
     return found
@@ -388,7 +388,7 @@ def curves(
 def scalar_curves(result: xr.Dataset, measure: str | None, maximize: bool | None) -> list[Curve]:
     """Return `curves` of a measure by which runs can be ranked: one number for each."""
     shown = resolve_measure(result, measure, maximize)
-    if (axes := own_axes(result, shown.name)) and not shown.entry:
+    if (axes := _own_axes(result, shown.name)) and not shown.entry:
         raise ValueError(
             f"{shown.name} holds several numbers for each run, and a ranking needs one. Name an "
             f'entry, as in measure="{shown.name}{[0] * len(axes)}"'
@@ -399,3 +399,9 @@ def scalar_curves(result: xr.Dataset, measure: str | None, maximize: bool | None
 def either(words: Iterable[str]) -> str:
     """Join what several curves say, which is nearly always one thing."""
     return " or ".join(dict.fromkeys(words))
+
+
+def failures_note(found: Iterable[Curve]) -> str:
+    """Return a further line for a label, if some runs are left out."""
+    failed = sum(np.isnan(curve.finals()).sum() for curve in found)
+    return f"\nwithout {counted(failed, 'failed run')}" if failed else ""

@@ -10,7 +10,7 @@ import weakref
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import h5netcdf
 import numpy as np
@@ -39,6 +39,7 @@ RESULTS = "results.nc"
 # This and a CRC end the file, where HDF5 does not look. Its own checksums leave out text and
 # scalars, and damage to its table of texts can hang it. Both lie at the start of a large file.
 _SEAL, _SEALED_BYTES = b"lsvi_jax crc32 ", 2**27
+_open_files = weakref.WeakValueDictionary[int, h5netcdf.File]()
 
 
 def _skeleton(config: Config) -> xr.Dataset:
@@ -91,11 +92,6 @@ def _variables(config: Config, piece: Piece) -> dict[str, np.ndarray]:
     return variables | {"failed": np.isnan(reward[:, -1])}
 
 
-def _blank(dtype: np.dtype) -> Any:
-    """Return what stands where an agent has no such array, as UCBVI has no `bonus_snapshots`."""
-    return np.nan if dtype.kind == "f" else 0
-
-
 def _attributes(config: Config, name: str) -> dict[str, str]:
     totals = ("regret", "cumulative_reward", "switches") if config.totals is None else config.totals
     words = name.replace("_", " ")
@@ -143,8 +139,8 @@ class Collector:
             if name not in self.arrays:
                 shape = self.config.runs, *rows.shape[1:]
                 self.arrays[name] = np.empty(shape, rows.dtype)
-                if self.config.named_agents:
-                    self.arrays[name].fill(_blank(rows.dtype))
+                if self.config.named_agents:  # one may lack an array, as UCBVI does the bonuses
+                    self.arrays[name].fill(np.nan if rows.dtype.kind == "f" else 0)
             self.arrays[name][piece.runs] = rows
 
     def dataset(self) -> xr.Dataset:
@@ -266,10 +262,10 @@ class _HeldFile(io.FileIO):
         if expected not in (None, self.stamp):
             raise ValueError(f"{path} has been replaced since it was opened. Load it again")
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return type(self), (Path(str(self.name)), self.stamp)
 
-    def __deepcopy__(self, memo: Any) -> "_HeldFile":
+    def __deepcopy__(self, memo: object) -> Self:
         return self
 
     def __del__(self) -> None:
@@ -294,9 +290,6 @@ def _reporting_damage(path: Path) -> Iterator[None]:
         raise ValueError(
             f"{path} is damaged or is not NetCDF ({error}). Running its sweep again rebuilds it"
         ) from error
-
-
-_open_files: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 @atexit.register

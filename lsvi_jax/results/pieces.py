@@ -1,7 +1,8 @@
 """A piece: some runs of a sweep, all at the same episode. It is the unit of work and of storage."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -55,7 +56,7 @@ def _is_foreign(dtype: np.dtype) -> bool:
 
 def _widened(x: np.ndarray) -> np.ndarray:
     """Return the same numbers in a type of NumPy's own."""
-    if x.dtype == np.dtype("V2"):  # how version 0.2.0 stored bfloat16, the upper half of a float32
+    if x.dtype == np.dtype("V2"):  # format 3 may hold bfloat16 so: the upper half of a float32
         return (x.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     if not _is_foreign(x.dtype):
         return x
@@ -101,20 +102,27 @@ class DamagedPieceError(ValueError):
     """A stored piece cannot be read, or fails its checksums."""
 
 
+@contextlib.contextmanager
+def opened_npz(path: Path, remedy: str = "") -> Iterator[Mapping[str, np.ndarray]]:
+    """Yield the arrays of a file. Whatever goes wrong in reading them counts as damage."""
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+            yield archive
+    except (PermissionError, MemoryError):
+        raise
+    except Exception as error:  # a flipped bit in a zip's headers can raise almost anything
+        raise DamagedPieceError(f"{path} is damaged: {error}{remedy}") from error
+
+
 def read(path: Path, config: Config, *, state: bool = True) -> Piece | None:
     """Return a stored piece with the records that `config` wants, or None if it lacks some.
 
     Runs that are not in `config` are numbered −1.
     """
-    try:
-        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
-            arrays = {k: archive[k] for k in archive if state or not k.startswith("state/")}
+    with opened_npz(path) as archive:
+        arrays = {k: archive[k] for k in archive if state or not k.startswith("state/")}
         version, done = int(arrays["format_version"]), int(arrays["done"])
         cells, seeds, recorded = arrays["cells"], arrays["seeds"], arrays["recorded"]
-    except (PermissionError, MemoryError):
-        raise
-    except Exception as error:  # a flipped bit in a zip's headers can raise almost anything
-        raise DamagedPieceError(f"{path} is damaged: {error}") from error
     require_known_format(version, path)
     wanted = config.recorded[config.recorded <= done]
     if done > config.episodes or not np.isin(wanted, recorded).all():
@@ -123,12 +131,12 @@ def read(path: Path, config: Config, *, state: bool = True) -> Piece | None:
         {k.partition("/")[2]: x for k, x in arrays.items() if k.startswith(f"{group}/")}
         for group in _GROUPS
     )
-    if len(wanted) < len(recorded):
+    if trimmed := len(wanted) < len(recorded):
         records = {k: x[:, np.searchsorted(recorded, wanted)] for k, x in records.items()}
     finals = finals if done == config.episodes else {}
     if "libraries" in arrays:
         libraries = frozenset(map(tuple, arrays["libraries"].tolist()))
     else:
         libraries = frozenset((config.format1_versions or {}).items())
-    runs, trimmed = config.runs_named(cells, seeds), len(wanted) < len(recorded)
+    runs = config.runs_named(cells, seeds)
     return Piece(runs, done, records, finals, kept, version, libraries, trimmed)

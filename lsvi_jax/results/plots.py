@@ -17,6 +17,7 @@ from lsvi_jax.results.curves import (
     counted,
     curves,
     either,
+    failures_note,
     settings_of,
     shown_measures,
     value_text,
@@ -27,6 +28,8 @@ from lsvi_jax.results.styles import PerCurve, literal
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+    from matplotlib.typing import ColorType
 
 FEW_CURVES = 8
 _MARKS = 4  # on each curve
@@ -41,7 +44,7 @@ def draw_curves(
     band: str,
     level: float,
     log: bool,
-) -> tuple[list[Any], list[int]]:
+) -> tuple[list[Line2D], list[int]]:
     """Draw means, bands and changes of model. Return the lines, and their numbers of samples."""
     lines, counts = [], []
     for i, (curve, look) in enumerate(zip(found, looks, strict=True)):
@@ -80,7 +83,7 @@ def band_note(counts: Sequence[int], band: str, level: float) -> str:
     return f"mean, {100 * level:g}% {band} confidence band" if banded else "one sample, so no band"
 
 
-def switch_key(axes: Sequence[Axes]) -> tuple[list[Any], list[str]]:
+def switch_key(axes: Sequence[Axes]) -> tuple[list[Line2D], list[str]]:
     """Return the legend's handle and label for changes of model, if any are drawn."""
     lines = [x for ax in axes for x in ax.lines if x.get_label() == _SWITCH_STYLE["label"]][:1]
     return lines, ["model changes"] * len(lines)
@@ -94,8 +97,8 @@ def plot_regret(
     log: bool = False,
     ax: Axes | Sequence[Axes] | None = None,
     legend: bool | str = True,
-    labels: PerCurve = None,
-    colors: PerCurve = None,
+    labels: PerCurve[str] = None,
+    colors: PerCurve[ColorType] = None,
     measure: Measures = None,
     maximize: Maximize = None,
 ) -> Figure:
@@ -172,11 +175,10 @@ def _final_means(
     result: xr.Dataset, level: float, measure: str | None, maximize: bool | None
 ) -> tuple[xr.Dataset, list[str], str]:
     """Return the last episode's intervals, the hyperparameters that vary, and the axis label."""
-    last = (
-        result.sel(episode=[result["episode"].values.max()]) if "episode" in result.dims else result
-    )
-    found = curves(last, measure, maximize)
-    final = confidence_band(last, level=level, measure=measure)
+    if "episode" in result.dims:
+        result = result.sel(episode=[result["episode"].values.max()])
+    found = curves(result, measure, maximize)
+    final = confidence_band(result, level=level, measure=measure)
     varied = [dim for dim in settings_of(final["mean"]) if dim != "agent" and final.sizes[dim] > 1]
     agents = final.sizes.get("agent", 1)
     if not (len(varied) == 1 or (len(varied) == 2 and agents == 1)):
@@ -184,9 +186,7 @@ def _final_means(
             f"plot_final needs a grid over one hyperparameter, or over two for one agent; this "
             f"result varies {varied or 'none'} for {agents}. Narrow it with .sel(...)"
         )
-    title = f"mean {found[0].measure.label} after {found[0].duration}"
-    if failed := sum(np.isnan(curve.finals()).sum() for curve in found):
-        title += f"\nwithout {counted(failed, 'failed run')}"
+    title = f"mean {found[0].measure.label} after {found[0].duration}{failures_note(found)}"
     return final.squeeze().sortby(varied), varied, title
 
 

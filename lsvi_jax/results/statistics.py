@@ -1,8 +1,8 @@
-"""Confidence intervals and bands for mean curves."""
+"""What the runs show, and how surely: intervals, bands, and the ranking of agents."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -20,17 +20,29 @@ from lsvi_jax.results.curves import (
 )
 
 BANDS = ("pointwise", "simultaneous")
-_SIMULATIONS = 4000
+STATISTICS = {
+    "mean": "mean",
+    "median": "median",
+    "iqm": "interquartile mean",
+    "solved_at": "median episodes to solve",
+}
+_RESAMPLES = 4000
+_MOST_SHUFFLED = 100  # samples; with more, the intervals need no second opinion
+_ROUNDING = 1e-6  # of a score, whose terms were computed in float32
 _CORRELATED_POINTS = 200
+T = TypeVar("T")
 
 
-class Interval(NamedTuple):
-    mean: np.ndarray
-    low: np.ndarray  # NaN with fewer than two samples
-    high: np.ndarray
+class Interval(NamedTuple, Generic[T]):
+    mean: T
+    low: T  # NaN with fewer than two samples
+    high: T
 
 
-def _t_interval(mean: np.ndarray, squares: np.ndarray, count: int, level: float) -> Interval:
+Band = Interval[np.ndarray]
+
+
+def _t_interval(mean: np.ndarray, squares: np.ndarray, count: int, level: float) -> Band:
     """Return Student's interval, from the sum of squared deviations from the mean."""
     if count < 2:
         return Interval(mean, mean * np.nan, mean * np.nan)
@@ -52,7 +64,7 @@ def bonferroni(level: float, comparisons: int) -> float:
     return 1 - (1 - level) / max(comparisons, 1)
 
 
-def mean_interval(samples: np.ndarray, level: float = 0.95) -> Interval:
+def mean_interval(samples: np.ndarray, level: float = 0.95) -> Band:
     """Return the mean over the first axis, with Student's t interval."""
     level, samples = probability_level("level", level), np.asarray(samples, np.float64)
     mean = samples.mean(axis=0) if len(samples) else np.full(samples.shape[1:], np.nan)
@@ -70,7 +82,7 @@ def _pointwise_level(covariance: np.ndarray, level: float) -> float:
         return level
     correlation = covariance[np.ix_(varying, varying)] / np.outer(*[spread[varying]] * 2)
     values, vectors = np.linalg.eigh(correlation)
-    noise = np.random.default_rng(0).standard_normal((_SIMULATIONS, len(values)))
+    noise = np.random.default_rng(0).standard_normal((_RESAMPLES, len(values)))
     worst = np.abs(noise * np.sqrt(np.maximum(values, 0)) @ vectors.T).max(axis=1)
     return max(level, float(special.erf(np.quantile(worst, level) / np.sqrt(2))))
 
@@ -81,7 +93,7 @@ def spread_over_log(episodes: np.ndarray, count: int, first: float = 1) -> np.nd
     return np.unique(np.minimum(np.searchsorted(episodes, targets - 1e-6), len(episodes) - 1))
 
 
-def band_of(curve: Curve, band: str, level: float) -> tuple[Interval, int]:
+def band_of(curve: Curve, band: str, level: float) -> tuple[Band, int]:
     """Return a curve's mean and band, and the number of samples, in one pass over its runs."""
     if band not in BANDS:
         raise ValueError(f"band must be 'pointwise' or 'simultaneous', not {band!r}")
@@ -140,20 +152,6 @@ def confidence_band(
         coords={dim: runs[dim] for dim in dims},
         attrs=attrs | {"better": "higher" if shown.maximize else "lower"},
     )
-
-
-# Rank the agents on one problem by a mean, a median, an interquartile mean or time to solve.
-
-
-STATISTICS = {
-    "mean": "mean",
-    "median": "median",
-    "iqm": "interquartile mean",
-    "solved_at": "median episodes to solve",
-}
-_RESAMPLES = 4000
-_MOST_SHUFFLED = 100  # samples; with more, the intervals need no second opinion
-_ROUNDING = 1e-6  # of a score, whose terms were computed in float32
 
 
 def solved_at(curve: Curve, tolerance: float) -> np.ndarray:

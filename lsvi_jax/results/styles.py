@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lsvi_jax.results.curves import Curve, setting_text
 from lsvi_jax.results.tables import latex_text
@@ -16,13 +17,16 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
     from matplotlib.legend import Legend
+    from matplotlib.typing import ColorType
 
-PerCurve = Mapping[str, Any] | Sequence[Any] | None
+T = TypeVar("T")
+PerCurve = Mapping[str, T] | Sequence[T] | None
 Size = str | tuple[float, float]
 WIDTHS = {"column": 3.25, "page": 6.75}  # inches, in a two-column paper
 _POINTS = 8
 _NARROWEST, _TALLEST = 1.55, 1.9  # inches for one panel with its ticks
 _MOST_LABELS = 30
+_TICK_INCHES = 0.27
 
 # Okabe and Ito's colours for colour-blind readers, with grey for yellow and black, which vanish
 # on a white or a dark background.
@@ -30,7 +34,6 @@ _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#
 _DASHES = ("-", (0, (4, 1.5)), (0, (1, 1)), (0, (5, 1.2, 1, 1.2)))
 # The three counts share no factor, so without colour 36 curves still differ in dash or marker.
 _MARKERS = ("o", "s", "^", "D", "v", "X", "P", "<", ">")
-_TICK_INCHES = 0.27
 
 
 def line_style(index: int) -> dict[str, Any]:
@@ -57,7 +60,7 @@ def _parts(curve: Curve) -> list[str]:
     return [setting_text(*pair) for pair in curve.setting.items()]
 
 
-def for_each(what: str, given: PerCurve, found: Sequence[Curve]) -> list[Any]:
+def _for_each(what: str, given: PerCurve[T], found: Sequence[Curve]) -> list[T | None]:
     """Return each curve's entry in a list, or in a mapping from labels or parts of labels."""
     if given is None:
         return [None] * len(found)
@@ -72,9 +75,9 @@ def for_each(what: str, given: PerCurve, found: Sequence[Curve]) -> list[Any]:
     return [next((given[name] for name in own if name in given), None) for own in names]
 
 
-def labels_of(found: Sequence[Curve], given: PerCurve) -> list[str]:
+def labels_of(found: Sequence[Curve], given: PerCurve[str]) -> list[str]:
     """Return labels for matplotlib. Names stay literal, and what `given` says may hold math."""
-    entries = for_each("labels", given, found)
+    entries = _for_each("labels", given, found)
     labels = []
     for curve, entry in zip(found, entries, strict=True):
         if isinstance(given, Mapping) and curve.label not in given:
@@ -83,10 +86,12 @@ def labels_of(found: Sequence[Curve], given: PerCurve) -> list[str]:
     return labels
 
 
-def styles_of(found: Sequence[Curve], colors: PerCurve, first: int = 0) -> list[dict[str, Any]]:
+def styles_of(
+    found: Sequence[Curve], colors: PerCurve[ColorType], first: int = 0
+) -> list[dict[str, Any]]:
     return [
         line_style(first + i) | ({} if colour is None else {"color": colour})
-        for i, colour in enumerate(for_each("colors", colors, found))
+        for i, colour in enumerate(_for_each("colors", colors, found))
     ]
 
 
@@ -117,9 +122,8 @@ def parameter_axis(ax: Axes, values: np.ndarray) -> Callable[[np.ndarray], np.nd
     if len(ordinary) > 5:
         inside = ax.xaxis.get_major_locator().tick_values(ordinary[0], ordinary[-1])
         ticks = np.array([tick for tick in inside if ordinary[0] <= tick <= ordinary[-1]])
-    room = max(
-        1, int(ax.get_position().width * ax.figure.bbox.width / ax.figure.dpi / _TICK_INCHES)
-    )
+    inches = ax.get_position().width * ax.figure.bbox.width / ax.figure.dpi
+    room = max(1, int(inches / _TICK_INCHES))
     if (stride := -(-(len(ticks) + len(beyond)) // room)) > 1:
         ticks = ticks[stride // 2 :: stride]
     ticks = np.union1d(ticks, beyond)
@@ -128,7 +132,7 @@ def parameter_axis(ax: Axes, values: np.ndarray) -> Callable[[np.ndarray], np.nd
     return place
 
 
-def spans_a_decade(values: Any) -> bool:
+def spans_a_decade(values: ArrayLike) -> bool:
     """Whether a log axis suits these values."""
     finite = np.asarray(values)[np.isfinite(values)]
     return bool(finite.size and 0 < 10 * finite.min() <= finite.max())
@@ -155,18 +159,22 @@ def short_ticks(axis: Any) -> None:
         axis.set_major_formatter("{x:g}")
 
 
+def new_figure(**options: Any) -> Figure:
+    import matplotlib.pyplot as plt  # slow to import, and most sweeps plot nothing
+
+    return plt.figure(**options)
+
+
 def axes_or_new(ax: Axes | None) -> tuple[Figure, Axes]:
     """Return `ax` and its figure, or new ones."""
     figure, axes = row_of_axes(ax, 1)
     return figure, axes[0]
 
 
-def row_of_axes(given: Axes | Sequence[Axes] | None, count: int) -> tuple[Figure, list[Any]]:
+def row_of_axes(given: Axes | Sequence[Axes] | None, count: int) -> tuple[Figure, list[Axes]]:
     """Return a figure and axes for that many measures: those given, or new ones."""
     if given is None:
-        import matplotlib.pyplot as plt  # slow to import, and most sweeps plot nothing
-
-        given = plt.subplots(1, count, figsize=row_size(count), layout="constrained")[1]
+        given = new_figure(figsize=row_size(count), layout="constrained").subplots(1, count)
     axes = list(np.ravel(np.array(given, object)))
     if len(axes) != count:
         raise ValueError(f"ax must hold one Axes for each measure: {count}, not {len(axes)}")
@@ -190,10 +198,7 @@ def panels(
     most = max(1, int(width / _NARROWEST))
     rows = math.ceil(len(titles) / (row if 1 < row <= most else most))
     columns = math.ceil(len(titles) / rows)
-    if figure is None:
-        import matplotlib.pyplot as plt  # slow to import, and most sweeps plot nothing
-
-        figure = plt.figure()
+    figure = figure or new_figure()
     height = rows * min(0.8 * width / columns, _TALLEST) + 0.3
     figure.set_size_inches(width, height if isinstance(size, str) else size[1])
     figure.set_layout_engine("constrained", w_pad=0.03, h_pad=0.03)

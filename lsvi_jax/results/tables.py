@@ -1,4 +1,4 @@
-"""One row of figures for each setting of one or more sweeps, as a DataFrame, CSV or text."""
+"""Tables: a row of figures for each setting of some sweeps, and the formats that they go into."""
 
 import functools
 import re
@@ -28,6 +28,13 @@ _OF_ALL_MEASURES = ("measure", "episodes", "steps")
 _FIT_POINTS = 9
 # The default records are closer together than this share of the episode number.
 _WIDEST_GAP = 0.05
+Rows = Sequence[Sequence[str]]
+# What pdfLaTeX prints with no package. The tests compile each of these.
+_PRINTABLE = re.compile(
+    "(?![«»ÐÞðþĄąĐđĘęĮįŉŊŋŲų¸])[ -~¡-žΑ-ΡΣ-Ωα-ωϑϕϖϱϵ–—‘’“”†‡•…′⁰⁴-⁹⁺⁻₀-₉€ℓ™←-↕⇐-⇔∀∂∃∆∇∈∉∏∑−∗∘√∝∞"
+    "∥∧∨∩∪∼≃≈≠≡≤≥≪≫⊂⊃⊆⊇⊕⊗⊤⊥⋅⋆]"
+)
+_ACCENTS = {"\u0302": "hat", "\u0303": "tilde", "\u0304": "bar", "\u0307": "dot", "\u030c": "check"}
 
 
 def _with_interval(name: str, samples: np.ndarray, level: float) -> dict[str, float]:
@@ -126,7 +133,7 @@ def summarise(found: list[Curve], level: float) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def beside_each_other(tables: Mapping[Any, pd.DataFrame]) -> pd.DataFrame:
+def beside_each_other(tables: Mapping[str | None, pd.DataFrame]) -> pd.DataFrame:
     """Join the tables of some measures, and start each one's own columns with its name."""
     first, *others = tables.values()
     if not others:
@@ -199,18 +206,6 @@ def format_summary(table: pd.DataFrame, level: float = 0.95) -> str:
     if any(counts := table[f"{prefixes[0]}pairs"]) and not all(counts[1:]):
         note += "; a difference is from the first row of the same problem"
     return f"{shown.to_string(index=False)}\n({note})"
-
-
-# Tables as LaTeX or Markdown, in which a user's names stay text.
-
-
-Rows = Sequence[Sequence[str]]
-# What pdfLaTeX prints with no package. The tests compile each of these.
-_PRINTABLE = re.compile(
-    "(?![«»ÐÞðþĄąĐđĘęĮįŉŊŋŲų¸])[ -~¡-žΑ-ΡΣ-Ωα-ωϑϕϖϱϵ–—‘’“”†‡•…′⁰⁴-⁹⁺⁻₀-₉€ℓ™←-↕⇐-⇔∀∂∃∆∇∈∉∏∑−∗∘√∝∞"
-    "∥∧∨∩∪∼≃≈≠≡≤≥≪≫⊂⊃⊆⊇⊕⊗⊤⊥⋅⋆]"
-)
-_ACCENTS = {"\u0302": "hat", "\u0303": "tilde", "\u0304": "bar", "\u0307": "dot", "\u030c": "check"}
 
 
 def _latex_letter(match: re.Match[str]) -> str:

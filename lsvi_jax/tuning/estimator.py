@@ -7,8 +7,9 @@ log θ, or θ itself where it may be negative, or the cosine modes of log θ.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from types import ModuleType
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,18 +19,20 @@ from jaxtyping import Array, Float
 from lsvi_jax.checks import whole_number
 from lsvi_jax.primitives.precision import is_traced
 
-# Cosine modes: coordinates in which an array of scales moves mostly as a whole.
-#
-# With noise of its own on each of n scales, their common level is explored at only σ/√n, while each
-# scale takes a random walk. So the constant mode has the amplitude 1, and mode j only 0.3/j.
-
-
+MAX_RUNS = 2**20
 _FIRST_AMPLITUDE = 0.3
+Numbers = np.ndarray | Array  # NumPy's unless they are traced
+Values = Mapping[str, Numbers]  # by the name of a field, or of a parameter of the problem
 
 
 @dataclasses.dataclass(frozen=True)
 class Modes:
-    """Entry i of n is Σ_j z_j · amplitude_j · cos(πj(i + ½)/n), along each axis of `shape`."""
+    """Coordinates in which an array of scales moves mostly as a whole.
+
+    Entry i of n is Σ_j z_j · amplitude_j · cos(πj(i + ½)/n), along each axis of `shape`. With noise
+    of its own on each scale, their common level is explored at only σ/√n, while each takes a random
+    walk. So the constant mode has the amplitude 1, and mode j only 0.3/j.
+    """
 
     shape: tuple[int, ...]
 
@@ -46,19 +49,15 @@ class Modes:
         axes = range(-len(self.shape), 0)
         return np.asarray(scipy.fft.idctn(weights, axes=axes, norm="ortho"))
 
-    def entries(self, coordinates: np.ndarray) -> np.ndarray:
-        return self._synthesis(coordinates * self._lengths)
+    def entries(self, coordinates: Numbers) -> np.ndarray:
+        return self._synthesis(np.multiply(coordinates, self._lengths))
 
     def coordinates(self, entries: np.ndarray) -> np.ndarray:
         return np.asarray(scipy.fft.dctn(entries, norm="ortho")) / self._lengths
 
-    def entry_slopes(self, slopes: np.ndarray) -> np.ndarray:
+    def entry_slopes(self, slopes: Numbers) -> np.ndarray:
         """Turn a gradient in the coordinates into the gradient in the entries."""
-        return self._synthesis(slopes / self._lengths)
-
-
-MAX_RUNS = 2**20
-Values = dict[str, Any]
+        return self._synthesis(np.divide(slopes, self._lengths))
 
 
 class RegretEstimate(NamedTuple):
@@ -79,12 +78,14 @@ class RegretEstimate(NamedTuple):
 class Spread(NamedTuple):
     """How one field or parameter is perturbed."""
 
-    width: Any  # σ
-    additive: Any  # whether noise is added to the value, and not to its logarithm
+    width: float | Array  # σ
+    additive: (
+        bool | np.bool_ | Array
+    )  # whether noise is added to the value, and not to its logarithm
     limits: tuple[float, float]  # perturbed values are clipped to these
     modes: Modes | None = None
 
-    def moved(self, value: Any, offsets: Any) -> Any:
+    def moved(self, value: Numbers, offsets: Numbers) -> np.ndarray:
         """Return the value with `offsets` added to its coordinates, or a stack of such values."""
         xp = arrays_for(self, value, offsets)
         offsets = offsets if self.modes is None else self.modes.entries(offsets)
@@ -94,50 +95,40 @@ class Spread(NamedTuple):
         return xp.where(movable, xp.clip(moved, *self.limits), value)
 
 
-def arrays_for(*trees: Any) -> Any:
+def arrays_for(*trees: object) -> ModuleType:
     """Return NumPy where it will do, as it compiles nothing."""
     return jnp if is_traced(trees) else np
 
 
-def paired_runs(name: str, value: Any) -> int:
+def paired_runs(name: str, value: int) -> int:
     runs = whole_number(name, value, 2, MAX_RUNS)
     if runs % 2:
         raise ValueError(f"{name} must be even, since runs come in pairs, not {runs}")
     return runs
 
 
-def estimate(
-    point: Values,
-    spreads: Mapping[str, Spread],
-    noise: Values,
-    losses_at: Callable[[Values], Any],
-) -> RegretEstimate:
-    """Estimate J at `point`, and its gradient in the coordinates u.
-
-    `noise` has each pair's ε. `losses_at` gets the perturbed values of each run, and plays them.
-    With nothing to perturb there are no pairs.
-    """
-    xp = arrays_for(point, spreads, noise)
-
-    def perturbed(name: str) -> Any:
-        offsets = spreads[name].width * noise[name]
+def perturbed(point: Values, spreads: Mapping[str, Spread], noise: Values) -> Values:
+    """Return the values of each run around `point`, given each pair's ε."""
+    xp, values = arrays_for(point, spreads, noise), {}
+    for name, spread in spreads.items():
+        offsets = spread.width * noise[name]
         both = xp.stack([offsets, -offsets], axis=1).reshape(2 * len(offsets), *offsets.shape[1:])
-        return spreads[name].moved(point[name], both)
+        values[name] = spread.moved(point[name], both)
+    return values
 
-    def slopes(name: str) -> Any:
-        rises = (losses[::2] - losses[1::2]).reshape(-1, *(1,) * (noise[name].ndim - 1))
-        return rises * noise[name] / (2 * spreads[name].width)
 
-    def error(samples: Any) -> Any:
-        alone = len(samples) < 2
-        return samples[0] * np.nan if alone else samples.std(axis=0, ddof=1) / len(samples) ** 0.5
+def slopes_of(losses: Numbers, spreads: Mapping[str, Spread], noise: Values) -> Values:
+    """Return each pair's estimate of the gradient of J in u, from the `perturbed` runs' losses."""
 
-    losses = losses_at({name: perturbed(name) for name in spreads})
-    levels = losses.reshape(-1, 2 if spreads else 1).mean(axis=1)
-    samples = {name: slopes(name) for name in spreads}
-    return RegretEstimate(
-        levels.mean(),
-        error(levels),
-        {name: x.mean(axis=0) for name, x in samples.items()},
-        {name: error(x) for name, x in samples.items()},
-    )
+    def slopes(epsilon: Numbers, spread: Spread) -> Numbers:
+        rises = (losses[::2] - losses[1::2]).reshape(-1, *(1,) * (epsilon.ndim - 1))
+        return rises * epsilon / (2 * spread.width)
+
+    return {name: slopes(noise[name], spread) for name, spread in spreads.items()}
+
+
+def mean_and_error(samples: Numbers) -> tuple[Array, Array]:
+    """Return the mean over the first axis and its standard error, which is NaN for one sample."""
+    xp, count = arrays_for(samples), len(samples)
+    spread = samples.std(axis=0, ddof=1) if count > 1 else samples[0] * np.nan
+    return xp.mean(samples, axis=0), xp.divide(spread, count**0.5)

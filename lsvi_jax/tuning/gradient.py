@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -11,32 +11,27 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from lsvi_jax.agents.lsvi import Agent
 from lsvi_jax.backends.internals import eval_context
 from lsvi_jax.blocks.protocol import ANY, Algorithm, map_reals, traced_fields
 from lsvi_jax.checks import whole_number
-from lsvi_jax.models.parametric import require_callable_with
+from lsvi_jax.models.parametric import Make, require_callable_with
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.primitives.digest import ClosedOverTracerError, digested
 from lsvi_jax.primitives.precision import float64_scope, in_float64, is_traced, narrowed
 from lsvi_jax.progress import progress_bar
 from lsvi_jax.runs.footprint import unchanging_code
 from lsvi_jax.sweeps.driver import Resources
-from lsvi_jax.sweeps.problems import Env, as_function, check_agent, members_of
+from lsvi_jax.sweeps.problems import Env, Problem, as_function, check_agent, members_of
 from lsvi_jax.sweeps.request import require_accuracy
 from lsvi_jax.sweeps.run import one_key
-from lsvi_jax.tuning import space
-from lsvi_jax.tuning.batches import Runs, final_values, traced_values
-from lsvi_jax.tuning.estimator import (
-    RegretEstimate,
-    Spread,
-    Values,
-    arrays_for,
-    estimate,
-    paired_runs,
-)
+from lsvi_jax.tuning import estimator, space
+from lsvi_jax.tuning.batches import Evaluator, Runs, traced_values
+from lsvi_jax.tuning.estimator import Numbers, RegretEstimate, Spread, Values
 from lsvi_jax.tuning.instances import as_typed, episodic_models, instances_of, untraceable
 from lsvi_jax.tuning.space import DEFAULT_SMOOTHING, Smoothing
+
+_Draws = tuple[Values, Array, Array]  # each pair's ε, and each run's instance and random stream
+_Shapes = tuple[tuple[str, tuple[int, ...] | None], ...]  # None for a name that is not smoothed
 
 
 class _Inputs(NamedTuple):
@@ -44,29 +39,27 @@ class _Inputs(NamedTuple):
 
     agent: Algorithm
     parameters: Values
-    widths: Values
-    key: Any
-    env: Any = None  # problems that are themselves traced
+    widths: Mapping[str, Array]
+    key: PRNGKeyArray | None
+    env: list[Problem] | None = None  # problems that are themselves traced
 
     @property
     def point(self) -> Values:
-        return space.hyperparameters(self.agent) | self.parameters
-
-
-class _Pairs(NamedTuple):
-    runs: int
-    additive: tuple[str, ...]
+        return {**space.hyperparameters(self.agent), **self.parameters}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Job:
-    env: Any
-    fixed: Values  # the parameters that are neither smoothed nor traced
-    measure: str
+    """What no transformation reaches."""
+
+    env: Env
     episodes: int
-    pairs: _Pairs
+    runs: int
+    additive: Sequence[str]
+    measure: str
     progress: bool
     resources: Resources
+    fixed: Values = dataclasses.field(default_factory=dict)  # parameters, not smoothed or traced
 
 
 def expected_regret(
@@ -108,15 +101,9 @@ def expected_regret(
         max_memory, layout: as in `sweep`.
         measure: the variable whose expectation is estimated, in the place of regret.
     """
-    options = (
-        smoothing,
-        parameters,
-        additive,
-        progress,
-        Resources(max_memory, layout=layout),
-        measure,
-    )
-    return _value(*_checked(env, agent, key, episodes, runs, *options))
+    resources = Resources(max_memory, layout=layout)
+    job = _Job(env, episodes, runs, additive, measure, progress, resources)
+    return _value(*_checked(job, agent, key, smoothing, parameters))
 
 
 def estimate_regret(
@@ -143,34 +130,23 @@ def estimate_regret(
         runs: an even number. The errors need at least four, and are NaN with two.
         progress, max_memory, layout, measure: as in `expected_regret`.
     """
-    options = (
-        smoothing,
-        parameters,
-        additive,
-        progress,
-        Resources(max_memory, layout=layout),
-        measure,
-    )
-    return _estimate(*_checked(env, agent, key, episodes, runs, *options))
+    resources = Resources(max_memory, layout=layout)
+    job = _Job(env, episodes, runs, additive, measure, progress, resources)
+    return _estimate(*_checked(job, agent, key, smoothing, parameters))
 
 
 def _checked(
-    env: Any,
-    agent: Any,
-    key: Any,
-    episodes: Any,
-    runs: Any,
-    smoothing: Any,
-    parameters: Any,
-    additive: Any,
-    progress: bool,
-    resources: Resources,
-    measure: str,
+    job: _Job,
+    agent: Algorithm,
+    key: PRNGKeyArray,
+    smoothing: Smoothing,
+    parameters: Mapping[str, ArrayLike] | None,
 ) -> tuple[_Job, _Inputs]:
-    episodes, runs = whole_number("episodes", episodes), paired_runs("runs", runs)
+    env, episodes = job.env, whole_number("episodes", job.episodes)
+    runs = estimator.paired_runs("runs", job.runs)
     parameters = space.checked_parameters(parameters, env, agent)
     names = [*space.hyperparameters(agent), *parameters]
-    additive = space.additive_names(additive, agent, names)
+    additive = space.additive_names(job.additive, agent, names)
     widths = space.widths(smoothing, names, additive)
     if callable(env):
         require_callable_with(env, parameters, "Give its parameters' values in parameters=")
@@ -181,16 +157,16 @@ def _checked(
         _refuse_hidden_tracers(functools.partial(as_function(env), **as_typed(fixed)), varied)
     elif not varied:
         env, fixed = members_of(as_function(env)(**as_typed(fixed))), {}
-        env, traced = (None, env) if is_traced(env) else (env, None)
+        env, traced = ((), env) if is_traced(env) else (env, None)
     # Building the agent anew checks values that arrived by tree arithmetic.
     given = agent.replace(), {k: jnp.asarray(x) if is_traced(x) else x for k, x in varied.items()}
     agent = map_reals(lambda x: jnp.asarray(x, float), given[0])
     varied, widths = jax.tree.map(lambda x: jnp.asarray(x, float), (given[1], widths))
-    job = _Job(env, fixed, measure, episodes, _Pairs(runs, tuple(additive)), progress, resources)
+    job = _Job(env, episodes, runs, additive, job.measure, job.progress, job.resources, fixed)
     return job, _Inputs(agent, varied, widths, one_key(key), traced)
 
 
-def _refuse_hidden_tracers(make: Callable[..., Any], parameters: Values) -> None:
+def _refuse_hidden_tracers(make: Make, parameters: Values) -> None:
     like = {
         k: jax.ShapeDtypeStruct(np.shape(x), jnp.result_type(float)) for k, x in parameters.items()
     }
@@ -202,7 +178,7 @@ def _refuse_hidden_tracers(make: Callable[..., Any], parameters: Values) -> None
         return
 
 
-def _admit(problems: list[Any], agent: Algorithm, measure: str) -> None:
+def _admit(problems: list[Problem], agent: Algorithm, measure: str) -> None:
     simulators = (x for x in episodic_models(problems) if isinstance(x, Simulator))
     if measure == "regret" and any(model.optimal_value is None for model in simulators):
         raise ValueError(
@@ -212,17 +188,15 @@ def _admit(problems: list[Any], agent: Algorithm, measure: str) -> None:
     check_agent(agent, problems)
 
 
-def _draws(runs: int, instances: int, inputs: _Inputs) -> tuple[Values, Array, Array]:
-    """Return each pair's ε, and each run's instance and random stream. Needs float64 enabled."""
+def _draws(runs: int, instances: int, inputs: _Inputs) -> _Draws:
+    """Each traced field has a key, by its place among them. Needs float64 enabled."""
     names, point = [*traced_fields(inputs.agent), *inputs.parameters], inputs.point
-    if isinstance(inputs.agent, Agent):  # a later option must not shift the other fields' keys
-        names.sort(key=lambda name: name == "discount")
     shapes = tuple((name, point[name].shape if name in inputs.widths else None) for name in names)
     return _drawn(runs, instances, shapes, inputs.key)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _drawn(runs: int, instances: int, shapes: Any, key: Any) -> tuple[Values, Array, Array]:
+def _drawn(runs: int, instances: int, shapes: _Shapes, key: PRNGKeyArray) -> _Draws:
     # With nothing perturbed, a pair would be one run twice.
     copies = 1 if all(shape is None for _, shape in shapes) else 2
     count = runs // copies
@@ -240,47 +214,45 @@ def _drawn(runs: int, instances: int, shapes: Any, key: Any) -> tuple[Values, Ar
 
 
 def _sample(
-    pairs: _Pairs, inputs: _Inputs, draws: Any, play: Callable[[Algorithm, Runs], Any]
+    job: _Job, inputs: _Inputs, draws: _Draws, play: Callable[[Algorithm, Runs], Numbers]
 ) -> RegretEstimate:
     """Estimate in float64, on NumPy arrays or on tracers."""
-    xp, (noise, instances, streams) = arrays_for(inputs, draws), draws
+    xp, (noise, instances, streams) = estimator.arrays_for(inputs, draws), draws
     inputs = map_reals(lambda x: x.astype(np.float64), inputs._replace(key=None, env=None))
     agent, point = inputs.agent, inputs.point
     ranges = {name: space.range_of(agent, name) for name in point}
 
     def spread(name: str) -> Spread:
         signed = space.may_be_negative(ranges[name]) and ranges[name] is not ANY
-        additive = name in pairs.additive or (signed and (point[name] <= 0).any())
+        additive = name in job.additive or (signed and (point[name] <= 0).any())
         return Spread(inputs.widths[name], additive, space.limits(ranges[name]))
 
-    def losses_at(values: Values) -> Any:
-        held = {k: xp.broadcast_to(x, (pairs.runs, *x.shape)) for k, x in inputs.parameters.items()}
-        fields = {name: x for name, x in values.items() if name not in held}
-        own = {name: values.get(name, x) for name, x in held.items()}
-        losses = play(agent, Runs(fields, own, instances, streams))
-        # Traced values escape the agent's checks, and nothing can be raised here.
-        for name, value in point.items():
-            losses = xp.where(ranges[name].holds(value).all(), losses, np.nan)
-        return losses
-
-    def per_unit(slopes: Values) -> Values:
-        """Go from the coordinates to the values themselves."""
-        rates = {k: xp.where(point[k] > 0, point[k], np.nan) for k in slopes}
-        rates = {
-            k: xp.where(spreads[k].additive & xp.isfinite(point[k]), 1, rates[k]) for k in rates
-        }
-        return {name: x / rates[name] for name, x in slopes.items()}
+    def rate(name: str) -> Array:
+        """Return the derivative of a value in its coordinate."""
+        value = point[name]
+        added = spreads[name].additive & xp.isfinite(value)
+        return xp.where(added, 1, xp.where(value > 0, value, np.nan))
 
     spreads = {name: spread(name) for name in inputs.widths}
-    found = estimate(point, spreads, noise, losses_at)
-    return RegretEstimate(*found[:2], per_unit(found.gradient), per_unit(found.gradient_error))
+    fields = dict(estimator.perturbed(point, spreads, noise))
+    held = {k: xp.broadcast_to(x, (job.runs, *x.shape)) for k, x in inputs.parameters.items()}
+    parameters = {name: fields.pop(name, x) for name, x in held.items()}
+    losses = play(agent, Runs(fields, parameters, instances, streams))
+    # Traced values escape the agent's checks, and nothing can be raised here.
+    for name, value in point.items():
+        losses = xp.where(ranges[name].holds(value).all(), losses, np.nan)
+    levels = losses.reshape(-1, 2 if spreads else 1).mean(axis=1)  # unperturbed runs are not paired
+    gradient, errors = {}, {}
+    for name, slopes in estimator.slopes_of(losses, spreads, noise).items():
+        gradient[name], errors[name] = (x / rate(name) for x in estimator.mean_and_error(slopes))
+    return RegretEstimate(*estimator.mean_and_error(levels), gradient, errors)
 
 
 def _traced(job: _Job, inputs: _Inputs) -> RegretEstimate:
     dtype, x64 = jnp.result_type(float), jax.enable_x64.value
 
     def sample(inputs: _Inputs) -> RegretEstimate:
-        def make(**parameters: Any) -> Any:
+        def make(**parameters: Numbers) -> Env:
             """The user's function runs under the user's float64 setting."""
             own = parameters if x64 else narrowed(parameters)
             try:
@@ -289,12 +261,10 @@ def _traced(job: _Job, inputs: _Inputs) -> RegretEstimate:
             except Exception as error:  # the user's code can raise anything
                 raise untraceable(parameters, error) from error
 
-        def play(agent: Algorithm, runs: Runs) -> Array:
-            return traced_values(make, agent, runs, job.measure, job.episodes, job.resources)
-
+        play = functools.partial(traced_values, make, job.measure, job.episodes, job.resources)
         problems = members_of(make(**inputs.parameters))
         _admit(problems, inputs.agent, job.measure)
-        found = _sample(job.pairs, inputs, _draws(job.pairs.runs, len(problems), inputs), play)
+        found = _sample(job, inputs, _draws(job.runs, len(problems), inputs), play)
         return jax.tree.map(lambda x: x.astype(dtype), found)
 
     return in_float64(sample)(inputs)
@@ -302,37 +272,28 @@ def _traced(job: _Job, inputs: _Inputs) -> RegretEstimate:
 
 def _driven(job: _Job, inputs: _Inputs) -> RegretEstimate:
     host = jax.tree.map(np.asarray, inputs._replace(key=None, env=None))
-    instances = instances_of(inputs.env or job.env, job.fixed | host.parameters)
+    instances = instances_of(inputs.env or job.env, {**job.fixed, **host.parameters})
     _admit(problems := [x.problem for x in instances], host.agent, job.measure)
     require_accuracy(host.agent, {}, episodic_models(problems))
     with float64_scope():
-        draws = jax.device_get(_draws(job.pairs.runs, len(instances), inputs))
-    with progress_bar(job.progress, total=job.pairs.runs * job.episodes, unit="episodes") as bar:
-
-        def play(agent: Algorithm, runs: Runs) -> np.ndarray:
-            return final_values(
-                instances, agent, runs, job.measure, job.episodes, job.resources, bar
-            )
-
-        found = _sample(job.pairs, host, draws, play)
+        draws = jax.device_get(_draws(job.runs, len(instances), inputs))
+    with progress_bar(job.progress, total=job.runs * job.episodes, unit="episodes") as bar:
+        evaluator = Evaluator(instances, job.measure, job.episodes, job.resources)
+        found = _sample(job, host, draws, functools.partial(evaluator.finals, bar=bar))
     return jax.tree.map(lambda x: jax.device_put(np.asarray(x, jnp.result_type(float))), found)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 @unchanging_code()
-def _evaluated(job: _Job, inputs: _Inputs) -> RegretEstimate:
+def _estimate(job: _Job, inputs: _Inputs) -> RegretEstimate:
     if is_traced(inputs):
         return _traced(job, inputs)
     with eval_context():
         return _driven(job, inputs)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _estimate(job: _Job, inputs: _Inputs) -> RegretEstimate:
-    return _evaluated(job, inputs)
-
-
 @_estimate.defjvp
-def _no_derivative(job: _Job, primals: Any, tangents: Any) -> Any:
+def _no_derivative(job: _Job, primals: object, tangents: object) -> NoReturn:
     raise TypeError(
         "only the first derivative of expected_regret exists: not its second, and none of "
         "estimate_regret, whose result already holds the gradient"
@@ -341,11 +302,12 @@ def _no_derivative(job: _Job, primals: Any, tangents: Any) -> Any:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _value(job: _Job, inputs: _Inputs) -> Array:
-    return _evaluated(job, inputs).value
+    return _estimate(job, inputs).value
 
 
+@functools.partial(_value.defjvp, symbolic_zeros=True)
 def _value_jvp(job: _Job, primals: tuple[_Inputs], tangents: tuple[_Inputs]) -> tuple[Array, Array]:
-    given = vars(tangents[0].agent) | tangents[0].parameters
+    given = {**vars(tangents[0].agent), **tangents[0].parameters}
     moving = {k: given[k] for k in primals[0].point if not isinstance(given[k], SymbolicZero)}
     if not all(isinstance(x, SymbolicZero) for x in jax.tree.leaves(tangents[0].env)):
         raise TypeError(
@@ -361,6 +323,3 @@ def _value_jvp(job: _Job, primals: tuple[_Inputs], tangents: tuple[_Inputs]) -> 
     found = _estimate(job, primals[0])
     changes = [jnp.sum(found.gradient[name] * x) for name, x in moving.items()]
     return found.value, sum(changes, jnp.zeros_like(found.value))
-
-
-_value.defjvp(_value_jvp, symbolic_zeros=True)

@@ -1,41 +1,38 @@
-"""The problems and seeds that tuning learns from, and the sweeps on others that judge it."""
+"""The problems and seeds that tuning learns from, and the others that judge it."""
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
 import numpy as np
-import xarray as xr
+from numpy.typing import ArrayLike
 
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import whole_number
 from lsvi_jax.models.parametric import Make, require_callable_with, sharing_code
-from lsvi_jax.models.prepare import is_model
+from lsvi_jax.models.prepare import Model, is_model
 from lsvi_jax.models.simulator import Simulator
-from lsvi_jax.results.config import vars_of
 from lsvi_jax.runs.interaction import models_in
 from lsvi_jax.runs.loop import Episodes, is_episodic
-from lsvi_jax.sweeps.driver import Resources
-from lsvi_jax.sweeps.problems import as_function, check_agent, is_family, members_of
-from lsvi_jax.sweeps.sweep import sweep
-from lsvi_jax.tuning.estimator import Values
+from lsvi_jax.sweeps.problems import Env, Problem, as_function, check_agent, is_family, members_of
+from lsvi_jax.tuning.estimator import Numbers, Values
 
+Parameters = dict[str, float | np.ndarray]
 _MADE_FOR_JUDGING = 16
 
 
 class Instance(NamedTuple):
-    problem: Any  # a model or an interaction
+    problem: Problem
     make: Make  # makes it again for other values of the parameters
 
 
-def as_typed(parameters: Values) -> Values:
+def as_typed(parameters: Mapping[str, float | Numbers]) -> Parameters:
     """Return parameters as a user would type them."""
     return {k: np.asarray(x) if np.ndim(x) else float(x) for k, x in parameters.items()}
 
 
-def instances_of(env: Any, parameters: Values) -> list[Instance]:
+def instances_of(env: Env, parameters: Values) -> list[Instance]:
     """Return the problems at concrete `parameters`."""
     make = functools.partial(as_function(env), **as_typed(parameters))
     if not is_family(made := make()):
@@ -46,19 +43,9 @@ def instances_of(env: Any, parameters: Values) -> list[Instance]:
     ]
 
 
-def _member(make: Make, index: int, /, **parameters: Any) -> Any:
+def _member(make: Make, index: int, /, **parameters: ArrayLike) -> Problem:
     made = make(**parameters)
     return (members_of(made) if is_model(made) else list(made))[index]
-
-
-def as_env(instances: Sequence[Instance], parameters: Values, *, listed: bool) -> Any:
-    """Return instances as `sweep` takes them: a function, if it is to be given `parameters`."""
-
-    def env(**values: Any) -> Any:
-        problems = [make(**values) if values else problem for problem, make in instances]
-        return problems if listed else problems[0]
-
-    return env if parameters else env()
 
 
 def untraceable(parameters: Iterable[str], error: Exception) -> TypeError:
@@ -71,9 +58,9 @@ def untraceable(parameters: Iterable[str], error: Exception) -> TypeError:
     )
 
 
-def episodic_models(problems: Iterable[Any]) -> list[Any]:
+def episodic_models(problems: Iterable[Problem]) -> list[Model]:
     """Return the models in which agents play ordinary episodes."""
-    envs = (x if not is_model(x) else Episodes(x) for x in problems)
+    envs = (Episodes(x) if isinstance(x, Model) else x for x in problems)
     return [x.env for x in envs if isinstance(x, Episodes) and is_episodic(x)]
 
 
@@ -91,13 +78,13 @@ class Instances:
 
     def __init__(
         self,
-        env: Any,
+        env: Env,
         agent: Algorithm,
         parameters: Values,
-        held_out: Any,
+        held_out: int | None,
         rng: np.random.Generator,
     ) -> None:
-        self._env, self._agent, self._parameters, self._pool = env, agent, parameters, []
+        self._env, self._agent, self.start, self._pool = env, agent, parameters, []
         if "seed" in parameters:
             raise ValueError("seed cannot be tuned. tune gives it to env for each new instance")
         seeded = callable(env) and (not parameters or "seed" in inspect.signature(env).parameters)
@@ -120,11 +107,11 @@ class Instances:
             if isinstance(model, Simulator):
                 model.check()
         check_agent(agent, self.problems)
-        self.regret = _kind_of_regret(self.problems)
+        self.models, self.regret = episodic_models(self.problems), _kind_of_regret(self.problems)
 
     def _made(self, seeds: np.ndarray) -> list[Instance]:
-        makers = [functools.partial(self._env, seed=seed) for seed in seeds.tolist()]
-        made = [instances_of(make, self._parameters) for make in makers]
+        makers = [functools.partial(as_function(self._env), seed=seed) for seed in seeds.tolist()]
+        made = [instances_of(make, self.start) for make in makers]
         if any(len(family) != 1 for family in made):
             raise TypeError("env(seed=...) must make one model, not a sequence of them")
         members_of([instance.problem for (instance,) in made])
@@ -147,7 +134,7 @@ class Instances:
         return made
 
 
-def _kind_of_regret(problems: list[Any]) -> str | None:
+def _kind_of_regret(problems: list[Problem]) -> str | None:
     """Return what regret is called on these problems; None for simulators that do not state V*."""
     models = episodic_models(problems)
     if not (known := {x.optimal_value is not None for x in models if isinstance(x, Simulator)}):
@@ -155,48 +142,3 @@ def _kind_of_regret(problems: list[Any]) -> str | None:
     if len(known) > 1:
         raise ValueError("give an optimal_value to every simulator of a family, or to none")
     return "estimated regret" if known.pop() else None
-
-
-def joined(parts: list[xr.Dataset]) -> xr.Dataset:
-    """Join the sweeps before and after, whose problems differ."""
-    both = xr.concat(parts, "agent", data_vars="all", join="exact")
-    both.attrs = {"versions": both.attrs["versions"], "problem_parameters": "agent"}
-    return both
-
-
-class Evaluator(NamedTuple):
-    instances: list[Instance]
-    measure: str  # a variable of the result
-    episodes: int
-    resources: Resources
-
-    def _sweep(self, env: Any, agent: Any, held: Values, grid: Values, **more: Any) -> xr.Dataset:
-        """Sweep with the parameters `held` at one value each, which gives them no dimension."""
-        grid = grid | {name: [value] for name, value in held.items()}
-        result = sweep(
-            env, agent, episodes=self.episodes, grid=grid, **vars_of(self.resources), **more
-        )
-        return result.isel(dict.fromkeys(held, 0), drop=True)
-
-    def before_and_after(
-        self, settings: dict[str, tuple[Algorithm, Values]], out: Path | None, **options: Any
-    ) -> xr.Dataset:
-        """Return the runs of each agent at its parameters, along the dimension `agent`."""
-        parameters = settings["before"][1]
-        env = as_env(self.instances, parameters, listed=len(self.instances) > 1)
-        if not parameters:
-            agents = {name: agent for name, (agent, _) in settings.items()}
-            return self._sweep(env, agents, {}, {}, out=out, **options)
-        parts = [
-            self._sweep(env, {name: agent}, values, {}, out=out and out / name, **options)
-            for name, (agent, values) in settings.items()
-        ]
-        return joined(parts)
-
-    def over(self, grid: Values, agent: Algorithm, parameters: Values, runs: int) -> xr.DataArray:
-        """Return the mean over `runs` at each point of a grid. A family uses its first ones."""
-        used = self.instances[:runs]
-        held = {name: value for name, value in parameters.items() if name not in grid}
-        options = {"seeds": -(-runs // len(used)), "record_at": [self.episodes], "progress": False}
-        result = self._sweep(as_env(used, parameters, listed=True), agent, held, grid, **options)
-        return result[self.measure].isel(episode=-1).mean(["instance", "seed"], skipna=False)

@@ -14,10 +14,12 @@ from lsvi_jax.results.config import (
     CodeAt,
     Config,
     differences,
+    refuse,
     require_known_format,
     strict_json,
 )
 from lsvi_jax.results.directory import DESCENT, atomic
+from lsvi_jax.results.pieces import opened_npz
 from lsvi_jax.sweeps.replay import FEW, is_rounding
 from lsvi_jax.tuning.estimator import Values
 
@@ -26,14 +28,8 @@ _SAVE_SECONDS = 2.0
 
 def read_journal(path: Path) -> tuple[Config, dict[str, Any], dict[str, np.ndarray]]:
     """Return the configuration, the settings and the arrays of a descent.npz."""
-    try:
-        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
-            arrays = dict(archive)
-        version = int(arrays["format_version"])
-    except (PermissionError, MemoryError):
-        raise
-    except Exception as error:  # a flipped bit in a zip's headers can raise almost anything
-        raise ValueError(f"{path} is damaged ({error}). Delete it to start again") from error
+    with opened_npz(path, ". Delete it to start again") as archive:
+        arrays, version = dict(archive), int(archive["format_version"])
     require_known_format(version, path)
     settings = json.loads(str(arrays["settings"]))
     settings.pop("env_code", None)  # format 2's digest of bytecode
@@ -49,8 +45,8 @@ class Journal:
     """`config` describes the problems and the agent as a sweep's does, and `settings` the rest.
 
     `models_at(point)` describes the problems elsewhere on the path, which shows an edit to env.
-    Without `code_at` the code is taken on trust. If its digests say nothing, the iterations in
-    `doubted` must be played again and pass `confirm`.
+    Without `code_at` the code is taken on trust. If its digests say nothing, some iterations
+    must come out the same when they are played again.
     """
 
     def __init__(
@@ -59,7 +55,7 @@ class Journal:
         config: Config,
         settings: dict[str, Any],
         code_at: CodeAt | None,
-        models_at: Callable[[Values], Any],
+        models_at: Callable[[Values], object],
     ) -> None:
         self.directory = Path(out).expanduser()
         if self.directory.exists() and not self.directory.is_dir():
@@ -71,7 +67,7 @@ class Journal:
         self._end = stored.get("end")
         count = len(self._losses) * doubted
         spaced = np.linspace(count - 1, 0, min(count, max(2, -(-FEW // settings["batch"]))))
-        self.doubted: set[int] = set(spaced.round().astype(int).tolist())
+        self._doubted: set[int] = set(spaced.round().astype(int).tolist())
         self._differs: list[np.ndarray] = []
         self._last: Values = {}
         self._unsaved, self._saved_at = True, 0.0
@@ -84,40 +80,40 @@ class Journal:
         also = differences(_as_given(settings), _as_given(self._settings))
         return arrays, bool(self._config.require_same(config, self.directory, code_at, also))
 
-    def _refuse(self, faults: list[str]) -> None:
-        self._config.require_same(self._config, self.directory, None, faults)
-
-    def replayed(self, iteration: int, point: Values) -> np.ndarray | None:
-        """Return the stored losses of an iteration, which must have been at this point."""
-        if iteration >= len(self._losses):
-            return None
+    def losses(self, iteration: int, point: Values, play: Callable[[], np.ndarray]) -> np.ndarray:
+        """Return the losses of an iteration at this point: those stored, or else `play`'s."""
+        if iteration == len(self._losses):
+            self._add(point, play())
+            return self._losses[-1]
         if not np.allclose(self._points[iteration], flat(point), rtol=1e-6, atol=1e-12):
-            self._refuse([f"its optimizer was elsewhere at iteration {iteration}"])
+            refuse(self.directory, [f"its optimizer was elsewhere at iteration {iteration}"])
         if iteration == len(self._losses) - 1:
             # The stored point itself, since a replayed one may differ in its last digits.
             self._last = unflat(self._points[iteration], point)
             if self._last_models is not None:
                 then, now = json.loads(str(self._last_models)), self._models_at(self._last)
                 if differences({"model": then}, {"model": now}):
-                    self._refuse(["the code or data behind env has changed"])
+                    refuse(self.directory, ["the code or data behind env has changed"])
+        if iteration in self._doubted:
+            self._confirm(iteration, play())
         return self._losses[iteration]
 
-    def confirm(self, iteration: int, losses: np.ndarray) -> None:
+    def _confirm(self, iteration: int, losses: np.ndarray) -> None:
         """Take a doubted iteration's losses as they come out now. After the last, decide."""
         stored = self._losses[iteration]
         self._differs.append(~np.isclose(losses, stored, 1e-5, 1e-6 * np.abs(stored).max()))
-        if self.doubted == {iteration}:
+        if self._doubted == {iteration}:
             differs = np.concatenate(self._differs)
             if not is_rounding(differs, np.arange(len(differs)) // len(losses)):
                 self._config.require_replayed(self.directory, {"": differs})
-        self.doubted.remove(iteration)
+        self._doubted.remove(iteration)
 
     def end(self, point: Values) -> Values:
         """Return the end that the stored evaluation judged, if `point` is that but for rounding."""
         same = self._end is not None and np.allclose(self._end, flat(point), 1e-6, 1e-12)
         return unflat(np.asarray(self._end), point) if same else point
 
-    def add(self, point: Values, losses: np.ndarray) -> None:
+    def _add(self, point: Values, losses: np.ndarray) -> None:
         self._points.append(flat(point))
         self._losses.append(losses)
         self._last, self._unsaved = point, True
@@ -126,7 +122,7 @@ class Journal:
 
     def save(self, **finished: Any) -> None:
         """Write what is new. `finished` are the further arrays of a descent that has ended."""
-        if not (self._unsaved or finished) or not self._last or self.doubted:
+        if not (self._unsaved or finished) or not self._last or self._doubted:
             return
         # Another process may be at work here.
         if len(self._stored(None)[0].get("losses", ())) <= len(self._losses):

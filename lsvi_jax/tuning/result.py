@@ -1,34 +1,40 @@
-"""What `tune` returns, and how that is read back from its directory."""
+"""What `tune` returns: how it is made, read back from its directory, printed and drawn."""
 
 from __future__ import annotations
 
 import dataclasses
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 
 import lsvi_jax
+from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import whole_number
 from lsvi_jax.results.config import Config
 from lsvi_jax.results.curves import is_maximized, value_text
 from lsvi_jax.results.directory import DESCENT, IncompleteSweepError, load
 from lsvi_jax.results.statistics import Interval, mean_interval
-from lsvi_jax.results.styles import literal, spans_a_decade
+from lsvi_jax.results.styles import literal, new_figure, spans_a_decade
+from lsvi_jax.tuning.batches import Evaluator, joined
 from lsvi_jax.tuning.estimator import Values
-from lsvi_jax.tuning.instances import Evaluator, as_typed, joined
+from lsvi_jax.tuning.instances import Parameters, as_typed
 from lsvi_jax.tuning.journal import read_journal, unflat
 from lsvi_jax.tuning.space import Bounds
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _LISTED = 50  # entries of an array in the summary
 _MARGIN = 3.0  # the factor by which a landscape reaches past the path
+_BATCHES = "each batch of perturbed runs"
+A = TypeVar("A", bound=Algorithm, covariant=True)
 
 
 class Objective(NamedTuple):
@@ -53,24 +59,16 @@ class Objective(NamedTuple):
         return -1 if self.maximize else 1
 
 
-def before_and_after(
-    judged: xr.Dataset, goal: Objective, held_out: int, level: float
-) -> list[Interval]:
-    """Return the intervals of the measure at the start, at the end, and of their difference."""
-    finals = judged[goal.variable].isel(episode=-1)
-    # Runs on one instance are not independent evidence about the family.
-    samples = finals.mean("seed", skipna=False) if held_out > 1 else finals
-    before, after = samples.values.reshape(2, -1)
-    found: Any = (map(float, mean_interval(x, level)) for x in (before, after, after - before))
-    return [Interval(*floats) for floats in found]
+class Iteration(NamedTuple):
+    point: Values
+    value: float  # of the smoothed measure
+    slopes: Values
 
 
-def history_of(
-    rows: list[tuple[Values, float, Values]], last: Values, batch: int, horizon: int | None
-) -> xr.Dataset:
+def history_of(path: list[Iteration], last: Values, batch: int, horizon: int | None) -> xr.Dataset:
     """The last row is the result, where no runs were spent."""
     unknown = {name: np.full_like(value, np.nan) for name, value in last.items()}
-    points, levels, slopes = zip(*rows, (last, np.nan, unknown), strict=True)
+    points, levels, slopes = zip(*path, (last, np.nan, unknown), strict=True)
     variables: dict[str, Any] = {"value": ("iteration", list(levels))}
     for name, value in last.items():
         own = [f"{name}_axis_{i}" for i in range(value.ndim)]
@@ -82,7 +80,7 @@ def history_of(
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Tuning:
+class Tuning(Generic[A]):
     """The tuned agent, the way there, and how much better it is. Print it for a summary.
 
     Attributes:
@@ -104,12 +102,12 @@ class Tuning:
             start. The result is then the start.
     """
 
-    agent: Any
-    initial: Any
+    agent: A
+    initial: A
     history: xr.Dataset
-    before: Interval
-    after: Interval
-    change: Interval
+    before: Interval[float]
+    after: Interval[float]
+    change: Interval[float]
     measure: str
     maximize: bool
     level: float
@@ -117,27 +115,14 @@ class Tuning:
     bounds: Bounds
     evaluation: xr.Dataset
     held_out: int
-    parameters: Values
+    parameters: Parameters
     additive: tuple[str, ...]
-    _evaluator: Evaluator | None
-    rejected: Interval | None = None
+    rejected: Interval[float] | None
+    _evaluator: Evaluator | None = None
 
-    def _no_worse(self) -> Tuning:
-        """Return to the start if the path's end is clearly worse."""
-        if not (self.change.high < 0 if self.maximize else self.change.low > 0):
-            return self
-        history = self.history.copy(deep=True)
-        for name in self.bounds:
-            history[name][-1] = history[name][0].values
-        return dataclasses.replace(
-            self,
-            agent=self.initial,
-            parameters=as_typed({name: history[name].values[0] for name in self.parameters}),
-            history=history,
-            after=self.before,
-            change=Interval._make([0.0] * 3),
-            rejected=self.after,
-        )
+    @property
+    def _scalars(self) -> list[str]:
+        return [name for name in self.bounds if self.history[name].ndim == 1]
 
     def landscape(
         self, fields: Sequence[str] | None = None, *, points: int = 8, seeds: int = 2
@@ -154,7 +139,7 @@ class Tuning:
                 "a loaded tuning does not have its problem. Call tune again with the same "
                 "arguments, which repeats no run"
             )
-        scalars = [name for name in self.bounds if self.history[name].ndim == 1]
+        scalars = self._scalars
         names = [fields] if isinstance(fields, str) else list(fields or scalars[:2])
         if not 1 <= len(names) <= 2 or not set(names) <= set(scalars):
             raise ValueError(
@@ -182,18 +167,30 @@ class Tuning:
             landscape: a result of that method; by default one is swept now.
             figure: an empty matplotlib figure to draw in; by default a new one.
         """
-        if (
-            landscape is None
-            and self._evaluator
-            and any(self.history[name].ndim == 1 for name in self.bounds)
+        if landscape is None:
+            landscape = self.landscape() if self._evaluator and self._scalars else None
+        elif not (
+            isinstance(landscape, xr.DataArray)
+            and landscape.ndim in (1, 2)
+            and set(landscape.dims) <= set(self.bounds)
         ):
-            landscape = self.landscape()
-        return draw(self, landscape, figure)
+            raise ValueError("landscape must be a DataArray over one or two of the tuned fields")
+        arrays = [name for name in self.bounds if name not in self._scalars]
+        panels = 1 + (landscape is not None) + len(arrays)
+        figure = figure or new_figure(layout="constrained")
+        figure.set_size_inches(5.2 * panels, 4)
+        axes = iter(figure.subplots(1, panels, squeeze=False)[0])
+        _progress(next(axes), self)
+        if landscape is not None:
+            (_curve if landscape.ndim == 1 else _map)(ax := next(axes), self, landscape)
+            ax.set_title(_held(self, landscape), size="small")
+        for name, ax in zip(arrays, axes, strict=True):
+            _entries(ax, self, name)
+        return figure
 
     def __repr__(self) -> str:
-        aim = (
-            f"{'maximise' if self.maximize else 'lower'} {self.measure.removeprefix('estimated ')}"
-        )
+        aim = "maximise " if self.maximize else "lower "
+        aim += self.measure.removeprefix("estimated ")
         aim += ", as V* is unknown" * (self.measure == "reward" and "regret" not in self.evaluation)
         lines = [f"Tuned {type(self.agent).__name__} with {self.runs:,} runs to {aim}"]
         for name, bounds in self.bounds.items():
@@ -228,11 +225,54 @@ def _numbers(value: float | np.ndarray) -> str:
     return f"[{text}]" if np.ndim(value) else text
 
 
+def concluded(
+    initial: A,
+    tuned: A,
+    parameters: Iterable[str],
+    history: xr.Dataset,
+    judged: xr.Dataset,
+    goal: Objective,
+    settings: dict[str, Any],
+    level: float,
+) -> Tuning[A]:
+    """Return a tuning's result, which is its start if the path's end is clearly worse."""
+    finals, axes = judged[goal.variable].isel(episode=-1), settings["tuned"]
+    # Runs on one instance are not independent evidence about the family.
+    samples = finals.mean("seed", skipna=False) if settings["held_out"] > 1 else finals
+    old, new = samples.values.reshape(2, -1)
+    before, after, change = (
+        Interval(*map(float, mean_interval(x, level))) for x in (old, new, new - old)
+    )
+    rejected = None
+    if change.high < 0 if goal.maximize else change.low > 0:
+        tuned, rejected, after, change = initial, after, before, Interval(0.0, 0.0, 0.0)
+        for name in axes:
+            history[name][-1] = history[name][0].values
+    return Tuning(
+        agent=tuned,
+        initial=initial,
+        history=history,
+        before=before,
+        after=after,
+        change=change,
+        measure=goal.label,
+        maximize=goal.maximize,
+        level=level,
+        runs=int(history["runs"][-1]),
+        bounds={name: (float(x["bounds"][0]), float(x["bounds"][1])) for name, x in axes.items()},
+        evaluation=judged,
+        held_out=settings["held_out"],
+        parameters=as_typed({name: history[name].values[-1] for name in parameters}),
+        additive=tuple(name for name, x in axes.items() if x["additive"]),
+        rejected=rejected,
+    )
+
+
 def load_tuning(directory: Path) -> Tuning:
     """Open what `tune(out=directory)` stored."""
     config, settings, arrays = read_journal(directory / DESCENT)
-    folder, tuned = directory / "evaluation", settings["tuned"]
-    starts = {name: np.array(x["start"], float) for name, x in tuned.items()}
+    folder = directory / "evaluation"
+    starts = {name: np.array(x["start"], float) for name, x in settings["tuned"].items()}
     sides = [folder] if (folder / "sweep.json").exists() else [folder / "before", folder / "after"]
     if not all((side / "sweep.json").exists() for side in sides):
         raise IncompleteSweepError(
@@ -240,41 +280,24 @@ def load_tuning(directory: Path) -> Tuning:
         )
     parts = list(map(load, sides))
     last = Config.from_json(parts[-1].attrs["config"], sides[-1])
-    parameters = as_typed({name: np.array(last.grid[name][0]) for name in last.problem_parameters})
+    parameters = {name: last.grid[name][0] for name in last.problem_parameters}
     parts = [part.isel(dict.fromkeys(parameters, 0), drop=True) for part in parts]
     judged, fields = joined(parts) if parameters else parts[0], last.agents["after"]
-
-    regret = (
-        "estimated regret"
-        if judged.get("regret", judged).attrs.get("method") == "estimated"
-        else "regret"
-    )
-    measure, maximize = settings.get("measure"), settings.get("maximize")
-    goal = Objective.of(measure, maximize, regret if "regret" in judged else None)
+    regret = None
+    if "regret" in judged:
+        regret = "estimated " * (judged["regret"].attrs.get("method") == "estimated") + "regret"
+    goal = Objective.of(settings.get("measure"), settings.get("maximize"), regret)
     points, level = arrays["points"], float(arrays.get("level", 0.95))
     slopes = arrays.get("slopes", np.full_like(points, np.nan))  # format 2 has none
-    rows = [
-        (unflat(point, starts), goal.sign * losses.mean(), unflat(slope, starts))
+    path = [
+        Iteration(unflat(point, starts), goal.sign * losses.mean(), unflat(slope, starts))
         for point, losses, slope in zip(points, arrays["losses"], slopes, strict=True)
     ]
     end = {k: np.array((fields | parameters)[k], float) for k in starts if "end" not in arrays}
     end = end or unflat(arrays["end"], starts)
-    return Tuning(
-        _agent(fields),
-        _agent(config.agents[""]),
-        history_of(rows, end, settings["batch"], config.models[0].get("horizon")),
-        *before_and_after(judged, goal, settings["held_out"], level),
-        measure=goal.label,
-        maximize=goal.maximize,
-        level=level,
-        runs=len(rows) * settings["batch"],
-        bounds={name: tuple(map(float, x["bounds"])) for name, x in tuned.items()},  # pyright: ignore[reportArgumentType]
-        evaluation=judged,
-        held_out=settings["held_out"],
-        parameters=parameters,
-        additive=tuple(name for name, x in tuned.items() if x["additive"]),
-        _evaluator=None,
-    )._no_worse()
+    history = history_of(path, end, settings["batch"], config.models[0].get("horizon"))
+    initial, tuned = _agent(config.agents[""]), _agent(fields)
+    return concluded(initial, tuned, parameters, history, judged, goal, settings, level)
 
 
 def _agent(description: dict[str, Any]) -> Any:
@@ -286,40 +309,6 @@ def _agent(description: dict[str, Any]) -> Any:
         return (kind if made else SimpleNamespace)(**fields)  # pyright: ignore[reportOptionalCall]
     except TypeError:  # a class of the user's with a built-in one's name
         return SimpleNamespace(**fields)
-
-
-# The picture of a tuning: its progress, and its path over the landscape.
-
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-
-_BATCHES = "each batch of perturbed runs"
-
-
-def draw(tuning: Tuning, landscape: xr.DataArray | None, figure: Figure | None) -> Figure:
-    if landscape is not None and not (
-        isinstance(landscape, xr.DataArray)
-        and landscape.ndim in (1, 2)
-        and set(landscape.dims) <= set(tuning.bounds)
-    ):
-        raise ValueError("landscape must be a DataArray over one or two of the tuned fields")
-    arrays = [name for name in tuning.bounds if tuning.history[name].ndim > 1]
-    panels = 1 + (landscape is not None) + len(arrays)
-    if figure is None:
-        import matplotlib.pyplot as plt  # slow to import
-
-        figure = plt.figure(layout="constrained")
-    figure.set_size_inches(5.2 * panels, 4)
-    axes = iter(figure.subplots(1, panels, squeeze=False)[0])
-    _progress(next(axes), tuning)
-    if landscape is not None:
-        (_curve if landscape.ndim == 1 else _map)(ax := next(axes), tuning, landscape)
-        ax.set_title(_held(tuning, landscape), size="small")
-    for name, ax in zip(arrays, axes, strict=True):
-        _entries(ax, tuning, name)
-    return figure
 
 
 def _held(tuning: Tuning, landscape: xr.DataArray) -> str:
@@ -350,7 +339,7 @@ def _entries(ax: Axes, tuning: Tuning, name: str) -> None:
     ax.legend(fontsize="small")
 
 
-def _scale(values: Any) -> str:
+def _scale(values: ArrayLike) -> str:
     return "log" if spans_a_decade(values) else "linear"
 
 

@@ -8,29 +8,30 @@ import numpy as np
 from lsvi_jax.agents.lsvi import Agent
 from lsvi_jax.blocks.protocol import Algorithm, Range, Traced, continuous_fields, traced_fields
 from lsvi_jax.checks import real_array, real_number
+from lsvi_jax.models.prepare import Model
 from lsvi_jax.primitives.precision import is_traced
 from lsvi_jax.results.config import vars_of
-from lsvi_jax.sweeps.problems import fields_of
-from lsvi_jax.tuning.estimator import Modes, Spread, Values
+from lsvi_jax.sweeps.problems import Env, check_agent, fields_of
+from lsvi_jax.sweeps.request import least_ridge
+from lsvi_jax.tuning.estimator import Modes, Numbers, Spread, Values
 
 Smoothing = float | Mapping[str, float]
+Bounds = dict[str, tuple[float, float]]
 DEFAULT_SMOOTHING = 0.3
 _WIDEST = 10  # for a logarithm
+_LEAST, _MOST = 1e-6, 1e6  # the default bounds of a positive value
+_HISTORY = ("value", "runs", "iteration", "step")
 
 
-def hyperparameters(agent: Algorithm) -> dict[str, Any]:
+def hyperparameters(agent: Algorithm) -> Values:
     """Return the fields that are set and can be smoothed."""
     values = {name: getattr(agent, name) for name in continuous_fields(agent)}
     return {name: value for name, value in values.items() if value is not None}
 
 
-def checked_parameters(parameters: Any, env: Any, agent: Any) -> dict[str, Any]:
+def checked_parameters(parameters: Mapping[str, Any] | None, env: Env, agent: Algorithm) -> Values:
     """Return the problem's parameters as float64 arrays, or as the tracers that they are."""
-    if not isinstance(agent, Algorithm):
-        raise TypeError(
-            f"agent must be an agent such as LSVIUCB(), or an instance of your own subclass of "
-            f"lj.Algorithm, not {agent!r:.60}"
-        )
+    check_agent(agent, ())
     if not isinstance(parameters := {} if parameters is None else parameters, Mapping):
         raise TypeError(f"parameters must map names to numbers, not {parameters!r:.60}")
     for name in () if callable(env) else parameters.keys() - fields_of(env):
@@ -56,13 +57,13 @@ def limits(valid: Range) -> tuple[float, float]:
     return valid.limits or (-np.inf if may_be_negative(valid) else 0.0, np.inf)
 
 
-def listed(what: str, given: Any) -> list[str]:
+def listed(what: str, given: Iterable[str]) -> list[str]:
     if not isinstance(given, Iterable):
         raise TypeError(f"{what} must be a sequence of names, not {given!r:.60}")
     return [given] if isinstance(given, str) else list(given)
 
 
-def additive_names(given: Any, agent: Algorithm, names: list[str]) -> list[str]:
+def additive_names(given: Iterable[str], agent: Algorithm, names: list[str]) -> list[str]:
     for name in (chosen := listed("additive", given)):
         if name not in names:
             raise ValueError(f"additive names {name!r}, which is not one of {', '.join(names)}")
@@ -71,7 +72,7 @@ def additive_names(given: Any, agent: Algorithm, names: list[str]) -> list[str]:
     return chosen
 
 
-def widths(smoothing: Any, names: list[str], additive: Iterable[str]) -> dict[str, float]:
+def widths(smoothing: Smoothing, names: list[str], additive: Iterable[str]) -> dict[str, float]:
     """Return σ for each of the `names` that is smoothed."""
     given = smoothing if isinstance(smoothing, Mapping) else dict.fromkeys(names, smoothing)
     for name in given:
@@ -84,11 +85,6 @@ def widths(smoothing: Any, names: list[str], additive: Iterable[str]) -> dict[st
     return {name: width for name, width in checked.items() if width}
 
 
-Bounds = dict[str, tuple[float, float]]
-_LEAST, _MOST = 1e-6, 1e6  # the default bounds of a positive value
-_HISTORY = ("value", "runs", "iteration", "step")
-
-
 class Axis(NamedTuple):
     """One tuned field or parameter."""
 
@@ -99,7 +95,7 @@ class Axis(NamedTuple):
     @property
     def unit(self) -> float:
         """The optimiser's unit. An additive value has no natural one, so it follows σ."""
-        return self.spread.width / DEFAULT_SMOOTHING if self.spread.additive else 1.0
+        return float(self.spread.width) / DEFAULT_SMOOTHING if self.spread.additive else 1.0
 
     def coordinates(self, value: np.ndarray) -> np.ndarray:
         entries = value / self.unit if self.spread.additive else np.log(value)
@@ -108,7 +104,7 @@ class Axis(NamedTuple):
     def stepped(self, value: np.ndarray, update: np.ndarray) -> np.ndarray:
         return self.spread._replace(limits=self.bounds).moved(value, update * self.unit)
 
-    def entry_slopes(self, slopes: np.ndarray) -> np.ndarray:
+    def entry_slopes(self, slopes: Numbers) -> Numbers:
         return slopes if self.spread.modes is None else self.spread.modes.entry_slopes(slopes)
 
 
@@ -118,20 +114,21 @@ Space = dict[str, Axis]
 def space_of(
     agent: Algorithm,
     parameters: Values,
-    *,
-    fields: Any,
-    bounds: Any,
-    smoothing: Any,
-    additive: Any,
-    modes: bool,
+    models: list[Model],
     units: Mapping[str, float],
-    least_ridge: float,
+    *,
+    fields: list[str] | None,
+    bounds: Mapping[str, tuple[float, float]] | None,
+    smoothing: Smoothing,
+    additive: Iterable[str],
+    modes: bool,
 ) -> Space:
     """Return the fields to tune, in the agent's order, and then the problem's parameters.
 
     The default bounds of a field are multiples of its entry in `units`, if it has one.
     """
-    starts = {name: getattr(agent, name) for name in _names(agent, parameters, fields)} | parameters
+    starts = {name: getattr(agent, name) for name in _names(agent, parameters, fields)}
+    starts |= parameters
     if not isinstance(bounds := {} if bounds is None else bounds, Mapping):
         raise TypeError(f"bounds must map fields to (low, high), not {bounds!r:.60}")
     for name in bounds:
@@ -146,14 +143,14 @@ def space_of(
         if may_be_negative(valid) and start is not None:
             additive += [name] * bool((np.append(start, pairs.get(name, [])) <= 0).any())
         _check_start(name, start, name in additive)
+    floor = max(map(least_ridge, models), default=0) if isinstance(agent, Agent) else 0
     sigmas, space = widths(smoothing, list(starts), additive), {}
     for name, start in starts.items():
         if name not in sigmas:
             raise ValueError(f"tuning {name} needs a positive smoothing for it")
-        start, added = np.asarray(start), name in additive
-        valid = ranges[name]
-        if name == "ridge" and least_ridge:  # so that no run fails for a loss of accuracy
-            valid = valid._replace(limits=(least_ridge, np.inf))
+        start, added, valid = np.asarray(start), name in additive, ranges[name]
+        if name == "ridge" and floor:  # so that no run fails for a loss of accuracy
+            valid = valid._replace(limits=(floor, np.inf))
         interval = _interval(name, start, valid, added, pairs.get(name), units.get(name, 1))
         # Only the user knows which values of a parameter make a model.
         within = interval if name in parameters else limits(valid)
@@ -162,14 +159,14 @@ def space_of(
     return space
 
 
-def _names(agent: Algorithm, parameters: Values, fields: Any) -> list[str]:
+def _names(agent: Algorithm, parameters: Values, fields: list[str] | None) -> list[str]:
     tunable = continuous_fields(agent)
     if fields is None:
         # The options that all least-squares agents share are the experimenter's choices.
         shared = traced_fields(Agent) if isinstance(agent, Agent) else ()
         fields = [k for k, x in hyperparameters(agent).items() if np.size(x)]
         fields = [name for name in fields if name not in shared]
-    names = [name for name in listed("fields", fields) if name not in parameters]
+    names = [name for name in fields if name not in parameters]
     if not names and not parameters:
         choice = f"choose from {', '.join(tunable)}" if tunable else "the agent has none to tune"
         raise ValueError(f"fields is empty; {choice}")
@@ -182,7 +179,7 @@ def _names(agent: Algorithm, parameters: Values, fields: Any) -> list[str]:
     return [name for name in tunable if name in names]
 
 
-def _check_start(name: str, value: Any, additive: bool) -> None:
+def _check_start(name: str, value: Numbers | None, additive: bool) -> None:
     if name in _HISTORY:
         raise ValueError(f"a tuning's history has its own {name!r}. Rename it to tune it")
     if value is None or not np.size(value) or not np.isfinite(value).all():
