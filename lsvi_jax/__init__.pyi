@@ -2,7 +2,6 @@
 
 from . import agents as agents
 from . import envs, features, interactions, reference, theory
-from . import kernels as kernels
 from .agents.decoder_ucb import DecoderUCB
 from .agents.lin_ucb import LinUCB
 from .agents.lmc_lsvi import LMCLSVI
@@ -18,13 +17,8 @@ from .blocks.protocol import Algorithm
 from .blocks.regression import Regression
 from .envs.gym import from_gymnasium
 from .envs.gymnax import from_gymnax
-from .kernels import (
-    backward_value_iteration,
-    elliptical_bonus,
-    pessimistic_value_iteration,
-    ridge_regression,
-)
-from .kernels.ridge import Ridge
+from .kernels.offline import backward_value_iteration, pessimistic_value_iteration
+from .kernels.ridge import Ridge, elliptical_bonus, ridge_regression
 from .models.finite import LinearMDP, from_tables
 from .models.playing import play, sample
 from .models.simulator import Simulator

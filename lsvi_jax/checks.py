@@ -44,13 +44,13 @@ def byte_count(name: str, text: str) -> int:
         raise ValueError(f"{name} must be a size such as 500MB or 2GiB, not {text!r}") from None
 
 
-def refuse_masked(name: str, value: Any) -> None:
+def refuse_masked(name: str, value: object) -> None:
     """Refuse masked entries: NumPy and JAX would read whatever lies under the mask."""
     if any(map(np.ma.is_masked, value if isinstance(value, list | tuple) else [value])):
         raise ValueError(f"{name} has masked entries. Fill them in, or leave them out")
 
 
-def real_array(name: str, value: Any, *, infinite: bool = False) -> np.ndarray:
+def real_array(name: str, value: object, *, infinite: bool = False) -> np.ndarray:
     """Return a read-only float64 copy of `value`, which must be real and, by default, finite."""
     refuse_masked(name, value)
     try:
@@ -73,7 +73,7 @@ def real_array(name: str, value: Any, *, infinite: bool = False) -> np.ndarray:
     return array
 
 
-def real_number(name: str, value: Any, low: float = -np.inf, high: float = np.inf) -> float:
+def real_number(name: str, value: object, low: float = -np.inf, high: float = np.inf) -> float:
     """Return `value` as a finite float in [low, high]."""
     array = real_array(name, value)
     if array.ndim:
@@ -83,7 +83,7 @@ def real_number(name: str, value: Any, low: float = -np.inf, high: float = np.in
     return float(array)
 
 
-def whole_numbers(name: str, values: Any, low: int, high: int) -> np.ndarray:
+def whole_numbers(name: str, values: object, low: int, high: int) -> np.ndarray:
     """Return a non-empty sequence of distinct whole numbers in [low, high] as int64."""
     if operator.length_hint(values) > MAX_LISTED:
         raise ValueError(f"{name} is limited to {MAX_LISTED:,} listed numbers")
@@ -115,7 +115,7 @@ def require_distinct(name: str, values: np.ndarray) -> None:
         raise ValueError(f"{name} repeats {unique[counts > 1][0]:.15g}; list each value once")
 
 
-def probability_level(name: str, value: Any) -> float:
+def probability_level(name: str, value: object) -> float:
     """Return a probability strictly between 0 and 1."""
     level = real_number(name, value)
     if not 0 < level < 1:
@@ -123,7 +123,7 @@ def probability_level(name: str, value: Any) -> float:
     return level
 
 
-def seeded(seed: Any) -> np.random.Generator:
+def seeded(seed: object) -> np.random.Generator:
     """Return the generator of a checked seed."""
     return np.random.default_rng(whole_number("seed", seed, 0, 2**32 - 1))
 

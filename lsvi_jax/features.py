@@ -7,16 +7,16 @@ under jit, vmap or grad. Only their shapes can be checked then.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 from numpy.typing import ArrayLike
 
 from lsvi_jax.checks import as_vector, real_array, real_number, seeded, whole_number
 from lsvi_jax.primitives.precision import is_traced
+from lsvi_jax.primitives.pytrees import Scalar
 
 __all__ = ["from_function", "one_hot", "radial_basis", "random_fourier"]
 
@@ -27,14 +27,14 @@ _MAX_SIZE = 2**13
 class FeatureMap:
     """A state's vector, copied into the block of each action."""
 
-    vector: Callable[[Any], Float[Array, " size"]]
+    vector: Callable[[PyTree], Float[Array, " size"]]
     actions: int
     name: str
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "actions", whole_number("actions", self.actions, high=_MAX_SIZE))
 
-    def __call__(self, state: Any, h: Any = None) -> Float[Array, "actions dim"]:
+    def __call__(self, state: PyTree, h: ArrayLike | None = None) -> Float[Array, "actions dim"]:
         return _per_action(np.eye(self.actions, dtype=bool)[:, :, None], self.vector(state))
 
     def __repr__(self) -> str:
@@ -50,7 +50,7 @@ _spread.__name__ = PER_ACTION = "lsvi_jax.per_action"
 _per_action = jax.jit(_spread)
 
 
-def _positive(name: str, value: Any) -> Any:
+def _positive(name: str, value: Scalar) -> Scalar:
     if is_traced(value):
         if jnp.ndim(value):
             raise ValueError(f"{name} must be one number, not an array of shape {jnp.shape(value)}")
@@ -60,7 +60,7 @@ def _positive(name: str, value: Any) -> Any:
     return number
 
 
-def _unit_box(low: ArrayLike, high: ArrayLike) -> tuple[Callable[[Any], Array], int]:
+def _unit_box(low: ArrayLike, high: ArrayLike) -> tuple[Callable[[PyTree], Array], int]:
     """Return the map from the box to the unit cube, and the number of coordinates."""
     start, end = (
         (jnp.asarray(bound) if is_traced(bound) else real_array(name, bound)).ravel()
@@ -75,7 +75,7 @@ def _unit_box(low: ArrayLike, high: ArrayLike) -> tuple[Callable[[Any], Array], 
     elif (start >= end).any():
         raise ValueError(f"low must be below high, but is not at index {(start >= end).argmax()}")
 
-    def rescale(state: Any) -> Array:
+    def rescale(state: PyTree) -> Array:
         x = jnp.asarray(state, jnp.float32).ravel()
         if x.shape != start.shape:
             raise ValueError(f"low and high have {start.size} coordinates and the state {x.size}")
@@ -93,7 +93,7 @@ def one_hot(states: int, actions: int) -> FeatureMap:
     """
     states = whole_number("states", states, high=_MAX_SIZE)
 
-    def vector(state: Any) -> Array:
+    def vector(state: PyTree) -> Array:
         if jnp.ndim(state):
             raise ValueError(f"one_hot needs one state index, not shape {jnp.shape(state)}")
         here = jnp.asarray(state, jnp.float32) == np.arange(states, dtype=np.float32)
@@ -103,7 +103,7 @@ def one_hot(states: int, actions: int) -> FeatureMap:
 
 
 def radial_basis(
-    low: ArrayLike, high: ArrayLike, actions: int, *, centres: ArrayLike = 5, width: float = 0.5
+    low: ArrayLike, high: ArrayLike, actions: int, *, centres: ArrayLike = 5, width: Scalar = 0.5
 ) -> FeatureMap:
     """Gaussian bumps on a grid over the box from `low` to `high`, scaled to unit length.
 
@@ -126,7 +126,7 @@ def radial_basis(
     gaps = np.array(counts, np.float32) - 1
     grid = np.stack(np.unravel_index(np.arange(np.prod(counts)), counts)).astype(np.float32)
 
-    def vector(state: Any) -> Array:
+    def vector(state: PyTree) -> Array:
         distances = jnp.sum((((rescale(state) * gaps)[:, None] - grid) / width) ** 2, axis=0)
         # Unit length without underflow, however far the state is from the box.
         bumps = jnp.exp((distances.min() - distances) / 2)
@@ -141,7 +141,7 @@ def random_fourier(
     actions: int,
     *,
     size: int = 32,
-    width: float = 0.25,
+    width: Scalar = 0.25,
     seed: int = 0,
 ) -> FeatureMap:
     """Sines and cosines whose inner products approach a Gaussian kernel (Rahimi and Recht, 2007).
@@ -160,7 +160,7 @@ def random_fourier(
     rng = seeded(seed)
     frequencies = rng.standard_normal((pairs, coordinates)) / _positive("width", width)
 
-    def vector(state: Any) -> Array:
+    def vector(state: PyTree) -> Array:
         angles = jnp.matmul(frequencies.astype(np.float32), rescale(state), precision="highest")
         return jnp.concatenate([jnp.cos(angles), jnp.sin(angles)]) * pairs**-0.5
 
@@ -168,7 +168,7 @@ def random_fourier(
 
 
 def from_function(
-    function: Callable[[Any], Any], actions: int, *, max_norm: float | None = None
+    function: Callable[[PyTree], PyTree], actions: int, *, max_norm: Scalar | None = None
 ) -> FeatureMap:
     """The flattened result of any pure JAX `function(state)`, such as a frozen network.
 
@@ -182,7 +182,7 @@ def from_function(
         raise TypeError(f"function must be a function of the state, not {function!r:.60}")
     bound = 0.0 if max_norm is None else _positive("max_norm", max_norm)
 
-    def vector(state: Any) -> Array:
+    def vector(state: PyTree) -> Array:
         leaves = [jnp.ravel(leaf) for leaf in jax.tree.leaves(function(state))]
         if not sum(leaf.size for leaf in leaves) or any(map(jnp.iscomplexobj, leaves)):
             raise ValueError("the feature function must return at least one number, all real")

@@ -3,13 +3,12 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.checks import refuse_masked
@@ -19,6 +18,7 @@ from lsvi_jax.models.finite import LinearMDP
 from lsvi_jax.models.prepare import Model, is_model
 from lsvi_jax.primitives.indexing import take_each
 from lsvi_jax.primitives.precision import is_traced
+from lsvi_jax.primitives.pytrees import Scalar
 from lsvi_jax.runs.interaction import Run, as_arrays
 from lsvi_jax.runs.loop import Episodes
 from lsvi_jax.task import Task, Trajectory
@@ -40,7 +40,7 @@ class Continuing(Episodes):
     """
 
     env: LinearMDP
-    gain: Any = dataclasses.field(init=False)  # the best reward per step in the long run
+    gain: Scalar = dataclasses.field(init=False)  # the best reward per step in the long run
 
     def __post_init__(self) -> None:
         if not isinstance(self.env, LinearMDP):
@@ -83,7 +83,7 @@ class WarmStart(Episodes):
     """
 
     env: Model
-    log: Any
+    log: PyTree
 
     def __post_init__(self) -> None:
         if not is_model(self.env):
@@ -102,13 +102,13 @@ class WarmStart(Episodes):
                 "Give a log for each seed, or one log without the seeds' axis"
             )
 
-    def _first_state(self, run: Run, episodes: int) -> Any:
+    def _first_state(self, run: Run, episodes: int) -> PyTree:
         agent, task, log = run.agent, self.env.task, self.log
         if log.actions.ndim == 3:
             log = jax.tree.map(lambda x: jnp.asarray(x)[run.stream[1] % len(x)], log)
         log = log._replace(rewards=jnp.asarray(log.rewards, jnp.float64))
 
-        def learn(state: Any, episode: tuple[Trajectory, Array]) -> tuple[Any, None]:
+        def learn(state: PyTree, episode: tuple[Trajectory, Array]) -> tuple[PyTree, None]:
             # Most agents' `update` does not read the plan, and then it is never computed.
             plan = agent.plan(task, state, episode[1]).settled(task)
             return agent.update(task, state, episode[0], plan), None
@@ -122,7 +122,7 @@ def _own_key(run: Run) -> Array:
     return jax.random.fold_in(run.key, np.uint32(2**32 - 1))
 
 
-def _checked_log(log: Any, task: Task) -> Trajectory:
+def _checked_log(log: PyTree, task: Task) -> Trajectory:
     names = Trajectory._fields
     if hasattr(log, "keys") and all(name in log for name in names):
         log = Trajectory(**{x: log[x] for x in (*names, *Trajectory.__annotations__) if x in log})
@@ -181,7 +181,7 @@ def _simulator_log(log: Trajectory, task: Task) -> Trajectory:
     return Trajectory(**arrays)
 
 
-def _finite_log(arrays: Any) -> Trajectory:
+def _finite_log(arrays: PyTree) -> Trajectory:
     try:
         seeds = np.shape(arrays[0])[:-2]
     except ValueError:  # `read_log` explains

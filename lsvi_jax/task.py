@@ -1,5 +1,6 @@
 """What passes between an environment and an agent. The true model is not part of it."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -10,6 +11,9 @@ from lsvi_jax.primitives.indexing import take
 from lsvi_jax.primitives.precision import unshared
 from lsvi_jax.primitives.products import FeatureTable
 from lsvi_jax.primitives.pytrees import pytree, static
+
+_Rows = ArrayLike | Sequence[ArrayLike] | None
+_EXTRAS = ("next_available", "observations", "next_observations")  # of a `Trajectory`
 
 
 @pytree
@@ -35,13 +39,13 @@ class Task:
     # 1 or, if the largest reward is far above the unit, (unit/largest)². A default ridge shrinks
     # by it, so that the bonus of an untried action still reaches the largest value.
     rarity: Float[Array, ""]
-    reward_size: Float[Array, ""]  # the unit of a tie, as `kernels.ties.reward_size` gives it
+    reward_size: Float[Array, ""]  # the unit of a tie, as `kernels.units.reward_size` gives it
     tolerance: Float[Array, ""]  # actions this close to the best Q tie with it
     horizon: int = static()
     actions: int = static()
     dim: int = static()
-    states: int | None = static()  # None for a simulator
-    stationary: bool = static()  # whether the problem is the same at every step
+    states: int | None = static()
+    stationary: bool = static()
     masked: bool = static()  # whether some action is forbidden somewhere
     # One-hot only: how many distinct next states an action can have, if far fewer than all.
     branching: int | None = static(default=None)
@@ -90,9 +94,6 @@ class _Steps(NamedTuple):
     next_states: Int[Array, " steps"] | Float[Array, "steps actions dim"]
 
 
-_EXTRAS = ("next_available", "observations", "next_observations")
-
-
 @jax.tree_util.register_pytree_with_keys_class
 class Trajectory(_Steps):
     """One episode: `states`, `actions`, `rewards` and `next_states`, each with H rows.
@@ -107,15 +108,15 @@ class Trajectory(_Steps):
     next_observations: Array | None = None
 
     def __new__(
-        cls, states: Any, actions: Any, rewards: Any, next_states: Any, **extras: Any
+        cls, states: _Rows, actions: _Rows, rewards: _Rows, next_states: _Rows, **extras: _Rows
     ) -> Self:
         for name in extras.keys() - _EXTRAS:
             raise TypeError(f"a Trajectory has no {name!r}; it may add {', '.join(_EXTRAS)}")
-        self = super().__new__(cls, states, actions, rewards, next_states)
+        self = cls._make((states, actions, rewards, next_states))
         vars(self).update(extras)
         return self
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: _Rows) -> Self:
         """Return a copy with `changes`, such as costs in the place of the `rewards`."""
         return self._replace(**changes)
 

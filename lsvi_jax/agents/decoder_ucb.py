@@ -4,23 +4,24 @@ The data are gathered as in BRIEE (Zhang et al., 2022). The decoder's training i
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from lsvi_jax.blocks.by_hand import callable_by_hand
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import COUNT, NON_NEGATIVE, POSITIVE, Algorithm, Default, traced
 from lsvi_jax.checks import whole_number
-from lsvi_jax.kernels import RidgeFit, elliptical_bonus, ridge_regression
 from lsvi_jax.kernels.policy import backward
+from lsvi_jax.kernels.ridge import RidgeFit, elliptical_bonus, ridge_regression
 from lsvi_jax.primitives.products import dot
-from lsvi_jax.primitives.pytrees import static
+from lsvi_jax.primitives.pytrees import Scalar, static
 from lsvi_jax.task import Task, Trajectory, View
 
+T = TypeVar("T")
 _RIDGE = 0.01  # of the prediction
 _FIRST_LOGITS = 0.3  # their standard deviation before training
 
@@ -60,7 +61,7 @@ class Decoder(NamedTuple):
         return jax.nn.softmax(dot(self.weights, x) + self.biases[:, None], axis=0)
 
 
-class Memory(NamedTuple):
+class Experience(NamedTuple):
     samples: Samples  # stacked over the steps
     decoders: Decoder  # likewise
     episodes: Int[Array, ""]
@@ -73,7 +74,7 @@ class Round(NamedTuple):
     explored: Int[Array, ""]  # actions are uniform at this step and the next; H for none
 
 
-def _at(stack: Any, h: Array) -> Any:
+def _at(stack: T, h: Array) -> T:
     return jax.tree.map(lambda x: x[h], stack)
 
 
@@ -97,11 +98,11 @@ class DecoderUCB(Algorithm):
         train_steps: Adam's steps in one training of one decoder.
     """
 
-    bonus_scale: Any = traced(default=Default(0.5), valid=NON_NEGATIVE)
-    ridge: Any = traced(default=0.03, valid=POSITIVE)
-    learning_rate: Any = traced(default=1.0, valid=POSITIVE, kw_only=True)
-    round_length: Any = traced(default=200, valid=COUNT, kw_only=True)
-    explore_for: Any = traced(default=None, valid=NON_NEGATIVE, kw_only=True)
+    bonus_scale: Scalar = traced(default=Default(0.5), valid=NON_NEGATIVE)
+    ridge: Scalar = traced(default=0.03, valid=POSITIVE)
+    learning_rate: Scalar = traced(default=1.0, valid=POSITIVE, kw_only=True)
+    round_length: Scalar = traced(default=200, valid=COUNT, kw_only=True)
+    explore_for: Scalar | None = traced(default=None, valid=NON_NEGATIVE, kw_only=True)
     latents: int = static(default=3, kw_only=True)
     slots: int = static(default=96, kw_only=True)
     train_steps: int = static(default=50, kw_only=True)
@@ -111,7 +112,7 @@ class DecoderUCB(Algorithm):
         for name in ("latents", "slots", "train_steps"):
             object.__setattr__(self, name, whole_number(name, getattr(self, name)))
 
-    def _units(self, task: Task) -> dict[str, Any]:
+    def _units(self, task: Task) -> dict[str, Scalar]:
         return {"bonus_scale": task.reward_unit}
 
     def check(self, task: Task) -> None:
@@ -125,7 +126,7 @@ class DecoderUCB(Algorithm):
         if task.masked:
             raise ValueError(f"{who} tries every action, so the Simulator must have no available=")
 
-    def init(self, task: Task, *, episodes: int | None = None) -> Memory:
+    def init(self, task: Task, *, episodes: int | None = None) -> Experience:
         assert task.observation is not None
         size, pairs = math.prod(task.observation.shape), (task.horizon, task.actions)
 
@@ -133,7 +134,7 @@ class DecoderUCB(Algorithm):
             return jnp.zeros(shape, jnp.float32)
 
         seen, rewards = zeros(*pairs, self.slots, size), zeros(*pairs, self.slots)
-        return Memory(
+        return Experience(
             Samples(seen, rewards, seen, jnp.zeros(pairs, jnp.int32)),
             Decoder(zeros(task.horizon, self.latents, size), zeros(task.horizon, self.latents)),
             jnp.int32(0),
@@ -158,7 +159,7 @@ class DecoderUCB(Algorithm):
         """
         return decoder(x.T).T
 
-    def plan(self, task: Task, state: Memory, key: PRNGKeyArray) -> Plan:
+    def plan(self, task: Task, state: Experience, key: PRNGKeyArray) -> Plan:
         horizon = task.horizon
         explored = state.episodes // jnp.asarray(self.round_length, jnp.int32) % horizon
 
@@ -185,10 +186,8 @@ class DecoderUCB(Algorithm):
             # With φ = e_a ⊗ z, Σ has a block for each action, which is a regression of its own.
             samples = _at(state.samples, h)
             phi = z(h, samples.observations).reshape(*next_values.shape, -1)
-            phi *= samples.filled[..., None]
-            fits = jax.vmap(ridge_regression, (0, 0, None))(
-                phi, samples.rewards + next_values, ridge
-            )
+            phi, targets = phi * samples.filled[..., None], samples.rewards + next_values
+            fits = jax.vmap(ridge_regression, (0, 0, None))(phi, targets, ridge)
             reached = z(h, state.samples.next_observations[jnp.maximum(h - 1, 0)])
             return q(fits, reached).max(axis=0).reshape(next_values.shape), fits
 
@@ -201,7 +200,7 @@ class DecoderUCB(Algorithm):
             explored = jnp.where(state.episodes < self.explore_for, explored, horizon)
         return Plan.from_function(task, q_of_view, extra=Round(decoders, explored))
 
-    def plan_is_due(self, task: Task, state: Memory, plan: Plan) -> ArrayLike:
+    def plan_is_due(self, task: Task, state: Experience, plan: Plan) -> ArrayLike:
         return (state.episodes % self.round_length == 0) & (plan.extra.explored < task.horizon)
 
     def act(
@@ -218,14 +217,16 @@ class DecoderUCB(Algorithm):
         behaviour = plan.replace(epsilon=jnp.asarray(uniform, jnp.float32))
         return super().act(behaviour, step, state, key, observation=observation)
 
-    def update(self, task: Task, state: Memory, trajectory: Trajectory, plan: Plan) -> Memory:
+    def update(
+        self, task: Task, state: Experience, trajectory: Trajectory, plan: Plan
+    ) -> Experience:
         if trajectory.observations is None or trajectory.next_observations is None:
             raise ValueError("DecoderUCB needs the observations and next_observations of a step")
         steps = plan.extra.explored + jnp.arange(2, dtype=jnp.int32)
         actions, counts = trajectory.actions[steps], state.samples.counts
         slots = counts[steps, actions] % self.slots
 
-        def stored(buffer: Array, seen: Any) -> Array:
+        def stored(buffer: Array, seen: Array) -> Array:
             rows = seen[steps].reshape(2, *buffer.shape[3:]).astype(buffer.dtype)
             return buffer.at[steps, actions, slots].set(rows, mode="drop")  # drops steps from H on
 
@@ -235,7 +236,7 @@ class DecoderUCB(Algorithm):
             stored(state.samples.next_observations, trajectory.next_observations),
             counts.at[steps, actions].add(1, mode="drop"),
         )
-        return Memory(samples, plan.extra.decoders, state.episodes + 1)
+        return Experience(samples, plan.extra.decoders, state.episodes + 1)
 
 
 def prediction_loss(z: Float[Array, "actions latents slots"], targets: Array) -> Float[Array, ""]:
@@ -253,17 +254,17 @@ def trained(old: Decoder, samples: Samples, key: PRNGKeyArray, steps: int, rate:
 
     filled, size = samples.filled, old.weights.shape[1]
     inputs, centre, scale = samples.standardised(samples.observations)
-    outcomes = samples.next_observations, samples.rewards[..., None]
-    targets = jnp.concatenate([samples.standardised(outcomes[0])[0], outcomes[1]], axis=-1)
+    reached = samples.standardised(samples.next_observations)[0]
+    targets = jnp.concatenate([reached, samples.rewards[..., None]], axis=-1)
 
-    def loss(decoder: Any, x: Float[Array, "size points"]) -> Array:
+    def loss(decoder: Decoder, x: Float[Array, "size points"]) -> Array:
         z = decoder(x).reshape(-1, *filled.shape) * filled
         return prediction_loss(z.swapaxes(0, 1), targets)
 
     # Adam moves every weight by about its rate, and so a logit by √size times that.
     adam, columns = optax.adam(rate.astype(jnp.float32) * size**-0.5), inputs.reshape(-1, size).T
 
-    def descend(_: Array, carry: Any) -> Any:
+    def descend(_: Array, carry: PyTree) -> PyTree:
         change, moments = adam.update(jax.grad(loss)(carry[0], columns), carry[1])
         return optax.apply_updates(carry[0], change), moments
 

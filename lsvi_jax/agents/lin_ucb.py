@@ -1,14 +1,15 @@
 """LinUCB (Abbasi-Yadkori, Pál and Szepesvári, 2011)."""
 
 import math
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from lsvi_jax.agents.lsvi import Agent
 from lsvi_jax.blocks.protocol import ANY, NON_NEGATIVE, OPEN_PROBABILITY, POSITIVE, Default, traced
 from lsvi_jax.blocks.regression import Regression
+from lsvi_jax.primitives.pytrees import Scalar
 from lsvi_jax.task import Task
 
 
@@ -28,15 +29,15 @@ class LinUCB(Agent):
         discount, restart_every: ways to forget old data, as in `Agent`. Rewards are not discounted.
     """
 
-    noise: Any = traced(default=Default(1.0), valid=NON_NEGATIVE)
-    weight_bound: Any = traced(default=Default(1.0), valid=NON_NEGATIVE)
-    delta: Any = traced(default=0.05, valid=OPEN_PROBABILITY)
-    ridge: Any = traced(default=1.0, valid=POSITIVE)
-    cap: Any = traced(default=math.inf, valid=ANY, kw_only=True)
+    noise: Scalar = traced(default=Default(1.0), valid=NON_NEGATIVE)
+    weight_bound: Scalar = traced(default=Default(1.0), valid=NON_NEGATIVE)
+    delta: Scalar = traced(default=0.05, valid=OPEN_PROBABILITY)
+    ridge: Scalar = traced(default=1.0, valid=POSITIVE)
+    cap: Scalar | None = traced(default=math.inf, valid=ANY, kw_only=True)
 
     keep: ClassVar[tuple[str, ...]] = ("log_det",)
 
-    def _units(self, task: Task) -> dict[str, Any]:
+    def _units(self, task: Task) -> dict[str, Scalar]:
         return {"noise": task.reward_unit, "weight_bound": task.reward_bound}
 
     def check(self, task: Task) -> None:
@@ -44,9 +45,7 @@ class LinUCB(Agent):
         if task.horizon != 1:
             raise ValueError(f"LinUCB needs horizon 1, not {task.horizon}; use LSVIUCB instead")
 
-    def _bonus_scales(
-        self, task: Task, state: Regression, episode: Array
-    ) -> Float[Array, " steps"]:
+    def _bonus_scales(self, task: Task, state: Regression, episode: Array) -> Array:
         assert state.log_det is not None
         radius = self.noise * jnp.sqrt(state.log_det - 2 * jnp.log(self.delta))
         return radius + jnp.sqrt(self.ridge) * self.weight_bound

@@ -1,7 +1,7 @@
 """LMC-LSVI (Ishfaq et al., 2024): exploration by Langevin Monte Carlo."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,8 @@ from lsvi_jax.blocks.backward import backward_pass
 from lsvi_jax.blocks.by_hand import callable_by_hand
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import FRACTION, POSITIVE, Algorithm, Default, Range, traced
-from lsvi_jax.blocks.regression import Elementwise, Regression
+from lsvi_jax.blocks.regression import Elementwise, Points, Regression
+from lsvi_jax.primitives.pytrees import Scalar
 from lsvi_jax.task import Task, Trajectory
 
 _FLOOR = Range("a number or −infinity", lambda x: x < float("inf"))
@@ -40,13 +41,13 @@ class LMCLSVI(Algorithm):
             the least reward times the steps left.
     """
 
-    inverse_temperature: Any = traced(default=Default(50.0), valid=POSITIVE)
-    ridge: Any = traced(default=Default(1e-3), valid=POSITIVE)
-    updates: Any = traced(default=1e4, valid=POSITIVE, kw_only=True)
-    step_size: Any = traced(default=0.5, valid=FRACTION, kw_only=True)
-    floor: Any = traced(default=None, valid=_FLOOR, kw_only=True)
+    inverse_temperature: Scalar = traced(default=Default(50.0), valid=POSITIVE)
+    ridge: Scalar = traced(default=Default(1e-3), valid=POSITIVE)
+    updates: Scalar = traced(default=1e4, valid=POSITIVE, kw_only=True)
+    step_size: Scalar = traced(default=0.5, valid=FRACTION, kw_only=True)
+    floor: Scalar | None = traced(default=None, valid=_FLOOR, kw_only=True)
 
-    def _units(self, task: Task) -> dict[str, Any]:
+    def _units(self, task: Task) -> dict[str, Scalar]:
         return self._with_ridge(task, inverse_temperature=task.reward_unit**-2)
 
     def init(self, task: Task, *, episodes: int | None = None) -> Chain:
@@ -67,12 +68,11 @@ class LMCLSVI(Algorithm):
             spectrum = jnp.maximum(spectrum, self.ridge)
             return basis @ self._walk(spectrum, b @ basis, start @ basis, noise @ basis)
 
-        def q(h: Array, weights: Array, phi: Any) -> Array:
+        def q(h: Array, weights: Array, phi: Points) -> Array:
             left = task.horizon - h
             floor = left * state.worst if self.floor is None else self.floor
-            return jnp.clip(
-                phi.predict(weights), jnp.float32(floor), jnp.float32(left * task.reward_bound)
-            )
+            cap = left * task.reward_bound
+            return jnp.clip(phi.predict(weights), jnp.float32(floor), jnp.float32(cap))
 
         return backward_pass(task, data, fit, Elementwise(q))
 

@@ -1,6 +1,6 @@
 """γ-LSCVI-UCB (Hong, Chae, Zhang, Lee and Tewari, 2025), for problems without a horizon."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import lax
@@ -18,6 +18,7 @@ from lsvi_jax.blocks.protocol import (
     traced,
 )
 from lsvi_jax.blocks.regression import Regression
+from lsvi_jax.primitives.pytrees import Scalar
 from lsvi_jax.task import Task, Trajectory
 
 # Q is about this many rewards, and float32 must still tell two actions apart.
@@ -41,15 +42,15 @@ class LSCVIUCB(Algorithm):
         replan_determinant: plan again when det Σ has grown by more than this factor.
     """
 
-    bonus_scale: Any = traced(default=Default(1.0), valid=NON_NEGATIVE)
-    ridge: Any = traced(default=Default(0.01), valid=POSITIVE)
-    lookahead: Any = traced(default=100.0, valid=_LOOKAHEAD, kw_only=True)
-    span: Any = traced(default=None, valid=POSITIVE, kw_only=True)
-    replan_determinant: Any = traced(default=2.0, valid=ABOVE_ONE, kw_only=True)
+    bonus_scale: Scalar = traced(default=Default(1.0), valid=NON_NEGATIVE)
+    ridge: Scalar = traced(default=Default(0.01), valid=POSITIVE)
+    lookahead: Scalar = traced(default=100.0, valid=_LOOKAHEAD, kw_only=True)
+    span: Scalar | None = traced(default=None, valid=POSITIVE, kw_only=True)
+    replan_determinant: Scalar = traced(default=2.0, valid=ABOVE_ONE, kw_only=True)
 
     _rare_long_plans: ClassVar[bool] = True
 
-    def _units(self, task: Task) -> dict[str, Any]:
+    def _units(self, task: Task) -> dict[str, Scalar]:
         return self._with_ridge(task, bonus_scale=task.reward_unit)
 
     def check(self, task: Task) -> None:

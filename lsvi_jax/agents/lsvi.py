@@ -4,14 +4,14 @@ import dataclasses
 import functools
 import inspect
 import math
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Callable, Sequence
+from typing import ClassVar, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from lsvi_jax.blocks.backward import backward_pass
 from lsvi_jax.blocks.by_hand import callable_by_hand
@@ -29,19 +29,14 @@ from lsvi_jax.blocks.protocol import (
 )
 from lsvi_jax.blocks.regression import Elementwise, Points, Regression
 from lsvi_jax.checks import probability_level, real_number, whole_number
-from lsvi_jax.kernels.policy import capped
 from lsvi_jax.kernels.units import tolerance_under
-from lsvi_jax.primitives.pytrees import static
+from lsvi_jax.models.prepare import Model
+from lsvi_jax.primitives.pytrees import Scalar, static
 from lsvi_jax.task import Task, Trajectory
 
 Noise = Callable[[PRNGKeyArray], Array]  # draws from N(0, Σ⁻¹)
 _SLACK = 1e-9  # lets growth by exactly a factor count, however the logarithms round
-_NEAR_MISSES = {
-    "make_plan": "plan",
-    "bonus_scales": "_bonus_scales",
-    "perturbed": "_draw_weights",
-    "random_share": "_random_share",
-}
+_HOOKS = "_bonus_scales", "_draw_weights", "_random_share"
 
 
 class Fit(NamedTuple):
@@ -74,7 +69,7 @@ def value_iteration(
         value = functools.reduce(jnp.maximum, map(phi.predict, candidates))
         if fit.bonus_scale is not None:
             value += phi.width() * fit.bonus_scale
-        return capped(value, fit.cap)
+        return jnp.minimum(fit.cap, value)
 
     # V_h = max_a Q_h, from h = H − 1 down to 0.
     return backward_pass(task, data, fit, Elementwise(q))
@@ -99,18 +94,18 @@ class Agent(Algorithm):
         restart_every: forget everything after every n-th episode.
     """
 
-    cap: Any = traced(default=None, valid=ANY, kw_only=True)
+    cap: Scalar | None = traced(default=None, valid=ANY, kw_only=True)
     tight_cap: bool = static(default=False, kw_only=True)
     pooled: bool = static(default=False, kw_only=True)
     replan_every: int = static(default=1, kw_only=True)
     replan_growth: float | None = static(default=None, kw_only=True)
-    replan_determinant: Any = traced(default=None, valid=ABOVE_ONE, kw_only=True)
-    discount: Any = traced(default=None, valid=FRACTION, kw_only=True)
+    replan_determinant: Scalar | None = traced(default=None, valid=ABOVE_ONE, kw_only=True)
+    discount: Scalar | None = traced(default=None, valid=FRACTION, kw_only=True)
     restart_every: int | None = static(default=None, kw_only=True)
 
     keep: ClassVar[tuple[str, ...]] = ()  # as for `Regression.empty`
 
-    def _bonus_scales(self, task: Task, state: Regression, episode: Array) -> Array:
+    def _bonus_scales(self, task: Task, state: Regression, episode: Array) -> Scalar:
         """Return the multiplier of ‖φ‖ in the Σ⁻¹ norm, a scalar or [H], after `episode` ones."""
         return jnp.zeros(())
 
@@ -118,7 +113,7 @@ class Agent(Algorithm):
         """Return a stack of weights; Q takes their maximum. `noise(key)` draws from N(0, Σ⁻¹)."""
         return weights[None]
 
-    def _random_share(self) -> Array | None:
+    def _random_share(self) -> Scalar | None:
         """Return the chance of a uniformly random action, if there is one."""
         return None
 
@@ -166,24 +161,26 @@ class Agent(Algorithm):
         empty = jax.tree.map(lambda x, like: x[tuple(map(slice, like.shape))], empty, data)
         return lax.cond(data.episodes < self.restart_every, lambda: data, lambda: empty)
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
-        _adapt(cls)
+        # Under one of these names a method looks like an override.
+        meant = {hook.lstrip("_"): hook for hook in _HOOKS}
+        for name, right in (meant | {"perturbed": "_draw_weights", "make_plan": "plan"}).items():
+            if inspect.isfunction(vars(cls).get(name)) and right not in vars(cls):
+                raise TypeError(f"{cls.__name__}.{name} would never be called. Override `{right}`")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("tight_cap", "pooled"):
             if not isinstance(getattr(self, name), bool | np.bool_):
                 raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
-        object.__setattr__(self, "replan_every", whole_number("replan_every", self.replan_every))
+        vars(self)["replan_every"] = whole_number("replan_every", self.replan_every)
         if self.restart_every is not None:
-            period = whole_number("restart_every", self.restart_every)
-            object.__setattr__(self, "restart_every", period)
+            vars(self)["restart_every"] = whole_number("restart_every", self.restart_every)
         if self.replan_growth is not None:
-            growth = real_number("replan_growth", self.replan_growth)
+            growth = vars(self)["replan_growth"] = real_number("replan_growth", self.replan_growth)
             if growth <= 1:
                 raise ValueError(f"replan_growth must be above 1, not {growth:g}")
-            object.__setattr__(self, "replan_growth", growth)
         if sum(self._schedules) > 1:
             raise ValueError("choose one of replan_every, replan_growth and replan_determinant")
         if self.discount is not None and self.replan_determinant is not None:
@@ -205,10 +202,10 @@ class Agent(Algorithm):
         remaining = jnp.arange(task.horizon, 0, -1, dtype=jnp.float64) / task.horizon
         return jnp.broadcast_to(cap * remaining if self.tight_cap else cap, (task.horizon,))
 
-    def plan_is_due(self, task: Task, state: Any, plan: Plan) -> ArrayLike:
+    def plan_is_due(self, task: Task, state: Regression, plan: Plan) -> ArrayLike:
         episode = state.episodes
         if self.replan_determinant is not None:
-            growth = jnp.max(state.log_det - plan.log_det)
+            growth = jnp.max(cast(Array, state.log_det) - cast(Array, plan.log_det))
             return (episode == 0) | (growth + _SLACK >= jnp.log(self.replan_determinant))
         if self.replan_growth is not None:
             k = jnp.maximum(jnp.stack([episode - 1, episode]), 1).astype(jnp.float64)
@@ -244,24 +241,6 @@ class Agent(Algorithm):
         )
 
 
-def _adapt(cls: Any) -> None:
-    """Let every caller pass the plan to a subclass's `update`, and let no override go unused."""
-    for name, right in _NEAR_MISSES.items():
-        if inspect.isfunction(vars(cls).get(name)) and right not in vars(cls):
-            raise TypeError(f"{cls.__name__}.{name} would never be called. Override `{right}`")
-    update = cls.update
-    try:
-        inspect.signature(update).bind("self", "task", "state", "trajectory", "plan")
-    except TypeError:
-
-        def with_plan(
-            self: Agent, task: Task, state: Any, trajectory: Any, plan: Any = None
-        ) -> Any:
-            return update(self, task, state, trajectory)
-
-        cls.update = with_plan
-
-
 class LSVIUCB(Agent):
     """Least-squares value iteration with an optimistic bonus.
 
@@ -277,21 +256,21 @@ class LSVIUCB(Agent):
         discount, restart_every: ways to forget old data, as in `Agent`. Rewards are not discounted.
     """
 
-    bonus_scale: Any = traced(default=Default(0.3), valid=NON_NEGATIVE)
-    ridge: Any = traced(default=Default(1e-4), valid=POSITIVE)
-    step_scales: Any = traced(default=None, valid=NON_NEGATIVE, per_step=True, kw_only=True)
-    bonus_growth: Any = traced(default=None, valid=POSITIVE, kw_only=True)
+    bonus_scale: Scalar = traced(default=Default(0.3), valid=NON_NEGATIVE)
+    ridge: Scalar = traced(default=Default(1e-4), valid=POSITIVE)
+    step_scales: Sequence[float] | ArrayLike | None = traced(
+        default=None, valid=NON_NEGATIVE, per_step=True, kw_only=True
+    )
+    bonus_growth: Scalar | None = traced(default=None, valid=POSITIVE, kw_only=True)
 
-    def _units(self, task: Task) -> dict[str, Any]:
+    def _units(self, task: Task) -> dict[str, Scalar]:
         return self._with_ridge(task, bonus_scale=task.reward_unit)
 
-    def _bonus_scales(
-        self, task: Task, state: Regression, episode: Array
-    ) -> Float[Array, " steps"]:
-        scale = self.bonus_scale
+    def _bonus_scales(self, task: Task, state: Regression, episode: Array) -> Array:
+        scale, steps = self.bonus_scale, self.step_scales
         if self.bonus_growth is not None:
             scale = scale * self.bonus_growth ** jnp.log10(jnp.asarray(episode, jnp.float64) + 1)
-        return scale * (jnp.ones(task.horizon) if self.step_scales is None else self.step_scales)
+        return scale * jnp.asarray(jnp.ones(task.horizon) if steps is None else steps)
 
     @classmethod
     def theoretical(
@@ -310,7 +289,7 @@ class LSVIUCB(Agent):
         return cls(bonus_scale=scale, ridge=1.0)
 
     @classmethod
-    def scaled_to(cls, model: Any, **options: Any) -> Self:
+    def scaled_to(cls, model: Model, **options: PyTree) -> Self:
         """Return the agent with its defaults written out as numbers in a model's units of reward.
 
         Args:

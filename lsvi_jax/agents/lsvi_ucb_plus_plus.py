@@ -1,19 +1,19 @@
 """LSVI-UCB++ (He, Zhao, Zhou and Gu, 2023)."""
 
 import math
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from lsvi_jax.blocks.backward import backward_pass
 from lsvi_jax.blocks.by_hand import callable_by_hand
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import NON_NEGATIVE, POSITIVE, Algorithm, Default, traced
-from lsvi_jax.blocks.regression import Regression
+from lsvi_jax.blocks.regression import Points, Regression
 from lsvi_jax.checks import whole_number
-from lsvi_jax.primitives.pytrees import static
+from lsvi_jax.primitives.pytrees import Scalar, static
 from lsvi_jax.task import Task, Trajectory
 
 Pair = tuple[Array, Array]  # an upper bound's and a lower bound's
@@ -30,12 +30,12 @@ class Fits(NamedTuple):
 
 
 class State(NamedTuple):
-    data: Any  # a Regression, with the weights 1/σ̄²
+    data: Regression  # with the weights 1/σ̄²
     bounds: "TableEnvelope | RecentEnvelope"  # Q and Q̌: the tightest of all the bounds so far
     log_det: Float[Array, " steps"]  # when they last changed
 
     def doubled(self) -> Array:
-        return jnp.max(self.data.log_det - self.log_det) >= math.log(2)
+        return jnp.max(cast(Array, self.data.log_det) - self.log_det) >= math.log(2)
 
 
 @callable_by_hand
@@ -58,22 +58,22 @@ class LSVIUCBPlusPlus(Algorithm):
         memory: on a simulator, Q is the least of this many latest bounds (all).
     """
 
-    bonus_scale: Any = traced(default=1.0, valid=NON_NEGATIVE)
-    ridge: Any = traced(default=Default(1e-4), valid=POSITIVE)
-    lower_scale: Any = traced(default=None, valid=NON_NEGATIVE, kw_only=True)
-    square_scale: Any = traced(default=None, valid=NON_NEGATIVE, kw_only=True)
-    error_scale: Any = traced(default=0.003, valid=NON_NEGATIVE, kw_only=True)
-    gap_scale: Any = traced(default=Default(0.001), valid=NON_NEGATIVE, kw_only=True)
-    width_scale: Any = traced(default=Default(0.1), valid=NON_NEGATIVE, kw_only=True)
-    variance_floor: Any = traced(default=Default(0.03), valid=POSITIVE, kw_only=True)
-    least_deviation: Any = traced(default=None, valid=POSITIVE, kw_only=True)
+    bonus_scale: Scalar = traced(default=1.0, valid=NON_NEGATIVE)
+    ridge: Scalar = traced(default=Default(1e-4), valid=POSITIVE)
+    lower_scale: Scalar | None = traced(default=None, valid=NON_NEGATIVE, kw_only=True)
+    square_scale: Scalar | None = traced(default=None, valid=NON_NEGATIVE, kw_only=True)
+    error_scale: Scalar = traced(default=0.003, valid=NON_NEGATIVE, kw_only=True)
+    gap_scale: Scalar = traced(default=Default(0.001), valid=NON_NEGATIVE, kw_only=True)
+    width_scale: Scalar = traced(default=Default(0.1), valid=NON_NEGATIVE, kw_only=True)
+    variance_floor: Scalar = traced(default=Default(0.03), valid=POSITIVE, kw_only=True)
+    least_deviation: Scalar | None = traced(default=None, valid=POSITIVE, kw_only=True)
     memory: int = static(default=4, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "memory", whole_number("memory", self.memory, high=1024))
 
-    def _units(self, task: Task) -> dict[str, Any]:
+    def _units(self, task: Task) -> dict[str, Scalar]:
         unit = task.reward_unit  # the weights, and so Σ, are in 1/unit²
         units = {"gap_scale": unit, "width_scale": unit**0.5, "variance_floor": unit**2}
         return units | {"ridge": task.rarity / unit**2}
@@ -88,10 +88,10 @@ class LSVIUCBPlusPlus(Algorithm):
         data = Regression.empty(task, self.ridge, episodes=episodes, keep=["widths", "log_det"])
         cap = jnp.float32(task.horizon * task.reward_bound)
         if task.states is None:
-            return State(
-                data, RecentEnvelope.loose(task, cap, self.memory), jnp.zeros(task.horizon)
-            )
-        return State(data, TableEnvelope.loose(task, cap), jnp.zeros(task.horizon))
+            bounds = RecentEnvelope.loose(task, cap, self.memory)
+        else:
+            bounds = TableEnvelope.loose(task, cap)
+        return State(data, bounds, jnp.zeros(task.horizon))
 
     def plan(self, task: Task, state: State, key: PRNGKeyArray) -> Plan:
         data, due, scales = state.data, state.doubled(), self._scales()
@@ -101,7 +101,7 @@ class LSVIUCBPlusPlus(Algorithm):
             later = data.fit(h, (upper, lower, upper**2), rewards=False)
             return Fits(data.fit(h, data.zero_values()), *later)
 
-        def q(h: Array, fits: Fits, phi: Any) -> Pair:
+        def q(h: Array, fits: Fits, phi: Points) -> Pair:
             return _tightened(state.bounds.at(h, scales, phi), due, fits.of_q(), scales, phi)
 
         return backward_pass(task, data, fit, q, tables=2)
@@ -112,14 +112,14 @@ class LSVIUCBPlusPlus(Algorithm):
         return State(
             data.add(task, trajectory, weights=1 / deviations**2),
             state.bounds.add(task, data, due, fits.of_q(), self._scales()),
-            jnp.where(due, data.log_det, state.log_det),
+            jnp.where(due, cast(Array, data.log_det), state.log_det),
         )
 
     def _scales(self) -> Pair:
         lower = self.bonus_scale if self.lower_scale is None else self.lower_scale
         return jnp.float32(self.bonus_scale), jnp.float32(lower)
 
-    def _deviations(self, task: Task, fits: Fits, phi: Any) -> Float[Array, " steps"]:
+    def _deviations(self, task: Task, fits: Fits, phi: Points) -> Float[Array, " steps"]:
         """Return σ̄ for the pairs played."""
         H, u, (beta, beta_bar) = task.horizon * task.reward_bound, phi.width(), self._scales()
         beta_tilde = H * beta if self.square_scale is None else self.square_scale
@@ -133,11 +133,11 @@ class LSVIUCBPlusPlus(Algorithm):
         return jnp.maximum(jnp.sqrt(variance + self.variance_floor), least)
 
 
-def _bounds(weights: Pair, scales: Pair, phi: Any, width: Array) -> Pair:
+def _bounds(weights: Pair, scales: Pair, phi: Points, width: Array) -> Pair:
     return phi.predict(weights[0]) + scales[0] * width, phi.predict(weights[1]) - scales[1] * width
 
 
-def _tightened(old: Pair, due: Array, weights: Pair, scales: Pair, phi: Any) -> Pair:
+def _tightened(old: Pair, due: Array, weights: Pair, scales: Pair, phi: Points) -> Pair:
     """Return min(Q, φ·w + βu) and max(Q̌, φ·w̌ − β̄u) if that is `due`, and else Q and Q̌."""
     upper, lower = _bounds(weights, scales, phi, phi.width())
     return (
@@ -157,11 +157,11 @@ class TableEnvelope(NamedTuple):
         zero = jnp.zeros((task.horizon, task.states, task.actions), jnp.float32)
         return cls(zero + cap, zero)
 
-    def at(self, h: Array, scales: Pair, phi: Any) -> Pair:
+    def at(self, h: Array, scales: Pair, phi: Points) -> Pair:
         return self.upper[h], self.lower[h]
 
-    def add(self, task: Task, data: Any, due: Array, weights: Pair, scales: Pair) -> Self:
-        def step(row: tuple[Array, Any, Pair]) -> Pair:
+    def add(self, task: Task, data: Regression, due: Array, weights: Pair, scales: Pair) -> Self:
+        def step(row: tuple[Array, Pair, Pair]) -> Pair:
             h, old, weights = row
             return _tightened(old, due, weights, scales, data.points(task, h))
 
@@ -183,19 +183,18 @@ class RecentEnvelope(NamedTuple):
         roots = jnp.zeros((memory, task.horizon, task.dim, task.dim), jnp.float32)
         return cls(cap, jnp.zeros(memory, bool), weights, roots)
 
-    def at(self, h: Array, scales: Pair, phi: Any) -> Pair:
-        def one(used: Array, weights: Any, root: Array) -> Pair:
+    def at(self, h: Array, scales: Pair, phi: Points) -> Pair:
+        def one(used: Array, weights: Array, root: Array) -> Pair:
             width = jnp.linalg.norm(jax.vmap(phi.predict)(root), axis=0)
-            upper, lower = _bounds(weights, scales, phi, width)
+            upper, lower = _bounds((weights[0], weights[1]), scales, phi, width)
             return jnp.where(used, upper, self.cap), jnp.where(used, lower, 0)
 
         upper, lower = jax.vmap(one)(self.used, self.weights[:, :, h], self.roots[:, h])
         return jnp.minimum(upper.min(axis=0), self.cap), jnp.maximum(lower.max(axis=0), 0)
 
-    def add(self, task: Task, data: Any, due: Array, weights: Pair, scales: Pair) -> Self:
-        def pushed(stack: Array, new: Any) -> Array:
-            return jnp.where(
-                due, jnp.concatenate([jnp.array([new], stack.dtype), stack[:-1]]), stack
-            )
+    def add(self, task: Task, data: Regression, due: Array, weights: Pair, scales: Pair) -> Self:
+        def pushed(stack: Array, new: ArrayLike | Pair) -> Array:
+            moved = jnp.concatenate([jnp.array([new], stack.dtype), stack[:-1]])
+            return jnp.where(due, moved, stack)
 
         return type(self)(self.cap, *map(pushed, self[1:], (True, weights, data.width_roots())))

@@ -1,6 +1,6 @@
 """Posterior sampling (Osband, Russo and Van Roy, 2013)."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,10 @@ from lsvi_jax.blocks.by_hand import callable_by_hand
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import POSITIVE, Algorithm, Default, Range, traced
 from lsvi_jax.kernels.sampling import dirichlet, log_gamma
+from lsvi_jax.primitives.pytrees import Scalar
 from lsvi_jax.task import Task, Trajectory
 
-MAX_COUNTS = 2**24
+_MAX_COUNTS = 2**24
 _FINITE = Range("a finite number", lambda x: abs(x) < float("inf"))
 
 
@@ -45,30 +46,29 @@ class PSRL(Algorithm):
             noise_count/2 and the mean 1/noise_scale².
     """
 
-    noise_scale: Any = traced(default=Default(0.1), valid=POSITIVE)
-    prior_mean: Any = traced(default=None, valid=_FINITE, kw_only=True)
-    prior_count: Any = traced(default=Default(0.01), valid=POSITIVE, kw_only=True)
-    concentration: Any = traced(default=1.0, valid=POSITIVE, kw_only=True)
-    noise_count: Any = traced(default=None, valid=POSITIVE, kw_only=True)
+    noise_scale: Scalar = traced(default=Default(0.1), valid=POSITIVE)
+    prior_mean: Scalar | None = traced(default=None, valid=_FINITE, kw_only=True)
+    prior_count: Scalar = traced(default=Default(0.01), valid=POSITIVE, kw_only=True)
+    concentration: Scalar = traced(default=1.0, valid=POSITIVE, kw_only=True)
+    noise_count: Scalar | None = traced(default=None, valid=POSITIVE, kw_only=True)
 
-    def _units(self, task: Task) -> dict[str, Any]:
+    def _units(self, task: Task) -> dict[str, Scalar]:
         rarity = task.rarity if "noise_scale" in self._defaults else 1
         return {"noise_scale": task.reward_unit, "prior_count": rarity}
 
     def check(self, task: Task) -> None:
         super().check(task)
         require_tabular(self, task)
-        if (size := _steps(task) * task.dim * (task.states or 0)) > MAX_COUNTS:
+        if (size := _steps(task) * task.dim * (task.states or 0)) > _MAX_COUNTS:
             raise ValueError(
                 f"PSRL would draw {size:,} transition probabilities in each episode, and the "
-                f"limit is {MAX_COUNTS:,}. Use RLSVI or UCBVI on a model of this size"
+                f"limit is {_MAX_COUNTS:,}. Use RLSVI or UCBVI on a model of this size"
             )
 
     def init(self, task: Task, *, episodes: int | None = None) -> Counts:
         pairs = _steps(task), task.states, task.actions
-        return Counts(
-            jnp.zeros((task.states, *pairs), jnp.int32), jnp.zeros(pairs), jnp.zeros(pairs)
-        )
+        moves = jnp.zeros((task.states, *pairs), jnp.int32)
+        return Counts(moves, jnp.zeros(pairs), jnp.zeros(pairs))
 
     def draw_model(self, state: Counts, key: PRNGKeyArray) -> tuple[Array, Array]:
         """Draw transitions and mean rewards with `key`, from the posterior of `state`'s counts."""
@@ -94,9 +94,8 @@ class PSRL(Algorithm):
 
         def backup(h: Array, next_values: Array) -> Array:
             step = 0 if task.stationary else h
-            return rewards[step] + jnp.sum(
-                transitions[:, step] * next_values[:, None, None], axis=0
-            )
+            later = jnp.sum(transitions[:, step] * next_values[:, None, None], axis=0)
+            return rewards[step] + later
 
         return backward_pass(task, None, backup, lambda h, q, _: q).replace(extra=None)
 

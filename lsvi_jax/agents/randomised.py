@@ -1,14 +1,13 @@
 """Least-squares agents that explore at random: in their actions, or in their weights."""
 
-from typing import Any
-
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from lsvi_jax.agents.lsvi import Agent, Noise
 from lsvi_jax.blocks.protocol import NON_NEGATIVE, POSITIVE, PROBABILITY, Default, traced
 from lsvi_jax.checks import whole_number
-from lsvi_jax.primitives.pytrees import static
+from lsvi_jax.primitives.pytrees import Scalar, static
 from lsvi_jax.task import Task
 
 
@@ -23,10 +22,10 @@ class EpsilonGreedy(Agent):
         discount, restart_every: ways to forget old data, as in `Agent`. Rewards are not discounted.
     """
 
-    epsilon: Any = traced(default=0.1, valid=PROBABILITY)
-    ridge: Any = traced(default=0.1, valid=POSITIVE)
+    epsilon: Scalar = traced(default=0.1, valid=PROBABILITY)
+    ridge: Scalar = traced(default=0.1, valid=POSITIVE)
 
-    def _random_share(self) -> Array:
+    def _random_share(self) -> Scalar:
         return self.epsilon
 
 
@@ -41,14 +40,14 @@ class RLSVI(Agent):
         discount, restart_every: ways to forget old data, as in `Agent`. Rewards are not discounted.
     """
 
-    noise_scale: Any = traced(default=Default(0.1), valid=NON_NEGATIVE)
-    ridge: Any = traced(default=Default(1e-3), valid=POSITIVE)
+    noise_scale: Scalar = traced(default=Default(0.1), valid=NON_NEGATIVE)
+    ridge: Scalar = traced(default=Default(1e-3), valid=POSITIVE)
 
-    def _units(self, task: Task) -> dict[str, Any]:
+    def _units(self, task: Task) -> dict[str, Scalar]:
         return self._with_ridge(task, noise_scale=task.reward_unit)
 
     def _draw_weights(self, weights: Array, noise: Noise, key: PRNGKeyArray) -> Array:
-        return (weights + self.noise_scale.astype(weights.dtype) * noise(key))[None]
+        return (weights + jnp.asarray(self.noise_scale, weights.dtype) * noise(key))[None]
 
 
 class LSVIPHE(Agent):
@@ -63,17 +62,17 @@ class LSVIPHE(Agent):
         discount, restart_every: ways to forget old data, as in `Agent`. Rewards are not discounted.
     """
 
-    noise_scale: Any = traced(default=Default(0.1), valid=NON_NEGATIVE)
-    ridge: Any = traced(default=Default(1e-4), valid=POSITIVE)
+    noise_scale: Scalar = traced(default=Default(0.1), valid=NON_NEGATIVE)
+    ridge: Scalar = traced(default=Default(1e-4), valid=POSITIVE)
     samples: int = static(default=4)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "samples", whole_number("samples", self.samples, high=256))
 
-    def _units(self, task: Task) -> dict[str, Any]:
+    def _units(self, task: Task) -> dict[str, Scalar]:
         return self._with_ridge(task, noise_scale=task.reward_unit)
 
     def _draw_weights(self, weights: Array, noise: Noise, key: PRNGKeyArray) -> Array:
         draws = jax.lax.map(noise, jax.random.split(key, self.samples))
-        return weights[None] + self.noise_scale.astype(weights.dtype) * draws
+        return weights[None] + jnp.asarray(self.noise_scale, weights.dtype) * draws

@@ -1,7 +1,5 @@
 """UCBVI (Azar, Osband and Munos, 2017), with the simpler bonus of omardrwch/ucbmq_code."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
@@ -10,6 +8,7 @@ from lsvi_jax.blocks.by_hand import callable_by_hand
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import NON_NEGATIVE, Algorithm, Default, traced
 from lsvi_jax.blocks.regression import Elementwise, Regression
+from lsvi_jax.primitives.pytrees import Scalar
 from lsvi_jax.task import Task, Trajectory
 
 
@@ -33,9 +32,9 @@ class UCBVI(Algorithm):
             An untried pair's is m times that reward.
     """
 
-    bonus_scale: Any = traced(default=Default(0.1), valid=NON_NEGATIVE)
+    bonus_scale: Scalar = traced(default=Default(0.1), valid=NON_NEGATIVE)
 
-    def _units(self, task: Task) -> dict[str, Any]:
+    def _units(self, task: Task) -> dict[str, Scalar]:
         return {"bonus_scale": task.reward_bound / task.max_reward}
 
     def check(self, task: Task) -> None:

@@ -30,10 +30,8 @@ def threefry(first: Array, second: Array, counters: Array) -> tuple[Array, Array
     for group in range(1, 6):
         for turn in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
             x = lax.add(x, y)
-            left, right = (
-                lax.shift_left(y, constant(turn)),
-                lax.shift_right_logical(y, constant(32 - turn)),
-            )
+            left = lax.shift_left(y, constant(turn))
+            right = lax.shift_right_logical(y, constant(32 - turn))
             y = lax.bitwise_xor(x, lax.bitwise_or(left, right))
         x = lax.add(x, words[group % 3])
         y = lax.add(lax.add(y, words[(group + 1) % 3]), constant(group))

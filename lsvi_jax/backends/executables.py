@@ -32,7 +32,7 @@ class Executable(NamedTuple):
     memory: int  # the bytes that a call takes on each device
 
 
-class Recipe(NamedTuple):
+class Compilation(NamedTuple):
     """How to make a program of flat arguments and results."""
 
     key: tuple[Hashable, ...]  # all that the program depends on, but the devices
@@ -43,36 +43,34 @@ class Recipe(NamedTuple):
 
 
 in_memory: Memo[Executable] = Memo(128)
+_this_thread = threading.local()  # its `event` is the last that JAX announced
 
 
-def is_ready(recipe: Recipe) -> bool:
-    return (recipe.key, recipe.devices) in in_memory
+def is_ready(wanted: Compilation) -> bool:
+    return (wanted.key, wanted.devices) in in_memory
 
 
-def executable(recipe: Recipe) -> Executable:
+def executable(wanted: Compilation) -> Executable:
     def make() -> Executable:
         limit, path = size_limit(), None
         with contextlib.suppress(Exception):
-            if limit and (path := _path(recipe)):
-                return _loaded(path, recipe)
+            if limit and (path := _path(wanted)):
+                return _loaded(path, wanted)
         _this_thread.event = None
-        compiled, storable = recipe.compile()
+        compiled, storable = wanted.compile()
         made = Executable(compiled, memory_of(compiled))
         with contextlib.suppress(Exception):
             if path and storable and _compiled_afresh():
                 _store(path, compiled, made.memory, limit)
         return made
 
-    return in_memory.get((recipe.key, recipe.devices), make)
+    return in_memory.get((wanted.key, wanted.devices), make)
 
 
-def inspectable(recipe: Recipe) -> Any:
+def inspectable(wanted: Compilation) -> Any:
     """Return a program as a `jax.stages.Compiled`, which one that was loaded is not."""
-    call = executable(recipe).call
-    return call if isinstance(call, jax.stages.Compiled) else recipe.compile()[0]
-
-
-_this_thread = threading.local()
+    call = executable(wanted).call
+    return call if isinstance(call, jax.stages.Compiled) else wanted.compile()[0]
 
 
 @jax.monitoring.register_event_listener
@@ -98,12 +96,12 @@ def size_limit() -> int:
     return byte_count("LSVI_JAX_CACHE_SIZE", os.environ.get("LSVI_JAX_CACHE_SIZE") or _SIZE)
 
 
-def _path(recipe: Recipe) -> Path | None:
+def _path(wanted: Compilation) -> Path | None:
     """Return where a program is stored, or None if it is not to be."""
-    if not recipe.storable or len(recipe.devices) != 1:
+    if not wanted.storable or len(wanted.devices) != 1:
         return None
     root = Path(os.environ.get("LSVI_JAX_CACHE_DIR") or platformdirs.user_cache_path("lsvi-jax"))
-    folder, device = root.expanduser() / "programs", recipe.devices[0]
+    folder, device = root.expanduser() / "programs", wanted.devices[0]
     folder.mkdir(0o700, parents=True, exist_ok=True)
     status = folder.stat()
     # The files hold machine code, so nobody but this user and root may be able to write them.
@@ -112,16 +110,15 @@ def _path(recipe: Recipe) -> Path | None:
     compiler = version("jaxlib"), device.client.platform_version, os.environ.get("XLA_FLAGS")
     settings = sorted(x for x in jax.config.values.items() if _may_matter(*x))
     hardware = internals.compiler_target(device), device.device_kind, device.id
-    return (
-        folder / f"{hashed(FORMAT_VERSION, TRACER, *recipe.key, hardware, compiler, settings)}.npz"
-    )
+    name = hashed(FORMAT_VERSION, TRACER, *wanted.key, hardware, compiler, settings)
+    return folder / f"{name}.npz"
 
 
 def _may_matter(name: str, value: Any) -> bool:
     return "cache" not in name and "log" not in name and isinstance(value, bool | int | float | str)
 
 
-def _loaded(path: Path, recipe: Recipe) -> Executable:
+def _loaded(path: Path, wanted: Compilation) -> Executable:
     with np.load(path, allow_pickle=False) as archive:  # a zip file has checksums
         code, memory = archive["code"].tobytes(), int(archive["memory"])
         constants = [archive[f"arr_{i}"].view(x) for i, x in enumerate(archive["dtypes"])]
@@ -129,8 +126,8 @@ def _loaded(path: Path, recipe: Recipe) -> Executable:
     with contextlib.suppress(OSError):  # the disk may be read-only
         os.utime(path)
     if calls_out:
-        recipe.lower()  # JAX sets up a library such as LAPACK when it first lowers a call to it
-    return Executable(internals.deserialized(code, constants, recipe.devices[0]), memory)
+        wanted.lower()  # JAX sets up a library such as LAPACK when it first lowers a call to it
+    return Executable(internals.deserialized(code, constants, wanted.devices[0]), memory)
 
 
 def _store(path: Path, compiled: jax.stages.Compiled, memory: int, room: int) -> None:

@@ -174,14 +174,22 @@ def equations(jaxpr: Any) -> Iterator[Any]:
                 yield from equations(inner)
 
 
-class Traced(NamedTuple):
+class Trace(NamedTuple):
+    """A traced function, which can be called with the leaves of its arguments."""
+
     jaxpr: Any
-    consts: list[Any]
-    result: Any  # the structure of what the function returns
+    captured: list[Any]  # the arrays that it read from its surroundings
+    shapes: Any  # of what it returns
     reads: list[bool]  # for each leaf of the arguments, whether the result depends on it
 
     def __call__(self, *leaves: Any) -> Any:
-        return self.result.unflatten(eval_jaxpr(self.jaxpr, self.consts, *leaves))
+        results = eval_jaxpr(self.jaxpr, self.captured, *leaves)
+        return jax.tree.structure(self.shapes).unflatten(results)
+
+    def operations(self) -> Iterator[tuple[str, list[Any]]]:
+        """Yield each operation's name and the types of its operands."""
+        for eqn in equations(self.jaxpr):
+            yield eqn.primitive.name, [var.aval for var in eqn.invars]
 
 
 def make_jaxpr(function: Callable[..., Any], arguments: Any) -> tuple[Any, Any]:
@@ -223,7 +231,7 @@ def off_mesh(code: Any) -> Any:
     return code.replace(eqns=eqns, **ends(code, "constvars", "invars", "outvars"), **kept)
 
 
-def traced(function: Callable[..., Any], arguments: Any) -> Traced:
+def traced(function: Callable[..., Any], arguments: Any) -> Trace:
     """Trace `function(*arguments)`, and drop whatever its result does not need."""
     closed, shapes = make_jaxpr(function, arguments)
     jaxpr = closed.jaxpr
@@ -233,7 +241,7 @@ def traced(function: Callable[..., Any], arguments: Any) -> Traced:
         jaxpr, _ = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
     read = {id(var) for eqn in jaxpr.eqns for var in eqn.invars} | set(map(id, jaxpr.outvars))
     reads = [id(var) in read for var in jaxpr.invars]
-    return Traced(jaxpr, list(closed.consts), jax.tree.structure(shapes), reads)
+    return Trace(jaxpr, list(closed.consts), shapes, reads)
 
 
 def with_xla_metadata(values: Any, **attributes: str) -> Any:

@@ -27,7 +27,7 @@ from lsvi_jax.backends.internals import (
     is_literal,
     traced,
 )
-from lsvi_jax.backends.products import FOLD, UNROLL, add_up
+from lsvi_jax.backends.products import FOLD, UNROLL, add_up, rows_of
 from lsvi_jax.primitives.indexing import gather, put, take
 from lsvi_jax.primitives.pytrees import is_key
 
@@ -69,8 +69,9 @@ def in_lanes(function: Callable[..., Any], axes: Any, lanes: Lanes) -> Callable[
             for x, flag in zip(map(jax.typeof, leaves), flags, strict=True)
         ]
         program = traced(function, structure.unflatten(one))
-        results = _evaluate(lanes, program.jaxpr, program.consts, leaves)
-        return program.result.unflatten(map(lanes.spread, results, program.jaxpr.outvars))
+        results = _evaluate(lanes, program.jaxpr, program.captured, leaves)
+        results = map(lanes.spread, results, program.jaxpr.outvars)
+        return jax.tree.unflatten(jax.tree.structure(program.shapes), results)
 
     return batched
 
@@ -100,9 +101,7 @@ def _apply(lanes: Lanes, eqn: Any, inputs: list[Any]) -> Any:
     if name in KEY_RULES and any(flags) and hashes_counters(eqn, inputs[0]):
         if 0 < eqn.outvars[0].aval.size < 2**31:
             results = KEY_RULES[name](lanes, eqn, *inputs)
-    elif name in RULES and all(
-        _is_ordinary(lanes, var.aval) for var in (*eqn.invars, *eqn.outvars)
-    ):
+    elif name in RULES and _are_ordinary(lanes, *eqn.invars, *eqn.outvars):
         if any(flags) or name == "optimization_barrier":
             results = RULES[name](lanes, eqn, *inputs)
         elif lanes.written_out and name in _NOT_NATIVE:
@@ -117,9 +116,9 @@ def _apply(lanes: Lanes, eqn: Any, inputs: list[Any]) -> Any:
     return jax.vmap(functools.partial(bind, eqn), axes, -1)(*inputs)
 
 
-def _is_ordinary(lanes: Lanes, aval: Any) -> bool:
+def _are_ordinary(lanes: Lanes, *variables: Any) -> bool:
     """The rules are for arrays of numbers, not empty, whose positions fit an int32."""
-    return not is_key(aval) and 0 < aval.size * lanes.runs < 2**31
+    return all(not is_key(x.aval) and 0 < x.aval.size * lanes.runs < 2**31 for x in variables)
 
 
 def _call(lanes: Lanes, closed: Any, inputs: Sequence[Any]) -> list[Any]:
@@ -168,10 +167,8 @@ def _scan(lanes: Lanes, eqn: Any, inputs: list[Any]) -> list[Any]:
     def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
         return sum(x.aval.ndim == y.aval.ndim for x, y in zip(outer, inner, strict=True))
 
-    end, carried = (
-        unstacked(eqn.invars, body.jaxpr.invars),
-        unstacked(eqn.outvars, body.jaxpr.outvars),
-    )
+    end = unstacked(eqn.invars, body.jaxpr.invars)
+    carried = unstacked(eqn.outvars, body.jaxpr.outvars)
     start = end - carried
     varying = _settled(body, flags[:start], flags[start:end], flags[end:])
 
@@ -182,11 +179,7 @@ def _scan(lanes: Lanes, eqn: Any, inputs: list[Any]) -> list[Any]:
     first = _spread(lanes, inputs[start:end], eqn.outvars, varying)
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
     stacked = eqn.outvars[carried:]
-    if (
-        lanes.written_out
-        and options["length"]
-        and all(_is_ordinary(lanes, y.aval) for y in stacked)
-    ):
+    if lanes.written_out and options["length"] and _are_ordinary(lanes, *stacked):
         flags = _may_vary(body.jaxpr, flags[:start] + varying + flags[end:])[carried:]
         stacks = [_blank(lanes, var.aval, flag) for var, flag in zip(stacked, flags, strict=True)]
         return _filled(step, first, inputs[end:], stacks, **options)
@@ -218,19 +211,14 @@ def _filled(
         ]
         return carry, [put(stack, x, i) for stack, x in zip(both[1], results, strict=True)]
 
-    carry, stacks = lax.fori_loop(
-        np.int32(0), np.int32(length), turn, (first, stacks), unroll=unroll
-    )
+    limits = np.int32(0), np.int32(length)
+    carry, stacks = lax.fori_loop(*limits, turn, (first, stacks), unroll=unroll)
     return carry + stacks
 
 
 def _while(lanes: Lanes, eqn: Any, inputs: list[Any]) -> list[Any]:
-    test, body, flags = (
-        eqn.params["cond_jaxpr"],
-        eqn.params["body_jaxpr"],
-        _flags(inputs, eqn.invars),
-    )
-    middle = eqn.params["cond_nconsts"]
+    test, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
+    flags, middle = _flags(inputs, eqn.invars), eqn.params["cond_nconsts"]
     start = middle + eqn.params["body_nconsts"]
     varying = _settled(body, flags[middle:start], flags[start:], [])
     (uneven,) = _may_vary(test.jaxpr, flags[:middle] + varying)
@@ -334,7 +322,7 @@ def _starts(eqn: Any, indices: Any, indexed: Any, paired: Any, partners: Any) ->
     """Return a gather's or a scatter's start on each axis, broadcastable to [*batch, runs]."""
     table, listed = (var.aval for var in eqn.invars[:2])
     indices = indices if indices.ndim > listed.ndim else indices[..., None]
-    starts = dict(zip(indexed, _along(indices, listed.ndim - 1), strict=True))
+    starts = dict(zip(indexed, rows_of(indices, listed.ndim - 1), strict=True))
     for axis, partner in zip(paired, partners, strict=True):  # from a vmap inside the run
         starts[axis] = lax.broadcasted_iota(jnp.int32, (*listed.shape[:-1], 1), partner)
     return [starts.get(axis, jnp.int32(0)) for axis in range(table.ndim)]
@@ -359,7 +347,7 @@ def _read(lanes: Lanes, x: Any, starts: Any, sizes: Any, batch: tuple[int, ...] 
         return _rows(lanes, x.reshape(-1, width, *own), rows).reshape(result)
     flat = jnp.broadcast_to(_position(starts, shape), (*batch, lanes.runs))
     if width == 1 and batch and math.prod(shape) <= _SELECTS:
-        return _chosen(_along(x.reshape(-1, *own), 0), flat).reshape(result)
+        return _chosen(rows_of(x.reshape(-1, *own), 0), flat).reshape(result)
     flat = lax.broadcast_in_dim(flat, result, (*range(len(batch)), len(result) - 1))
     for axis, size in enumerate(sizes):
         if size > 1:
@@ -396,7 +384,7 @@ def _rows(lanes: Lanes, table: Any, rows: Any) -> Any:
     if table.ndim == 2 and 4 <= width <= _SELECTS:
         # Copying a shared row whole and then transposing beats reading number by number.
         whole = lanes.barrier(gather(lanes.barrier(table), lanes.barrier(rows.astype(np.uint32))))
-        return lanes.barrier(jnp.stack(_along(whole, whole.ndim - 1), axis=-2))
+        return lanes.barrier(jnp.stack(rows_of(whole, whole.ndim - 1), axis=-2))
     flat = rows[..., None, :] * width + jnp.arange(width, dtype=jnp.int32)[:, None]
     if table.ndim > 2:
         flat = flat * lanes.runs + jnp.arange(lanes.runs, dtype=jnp.int32)
@@ -438,11 +426,10 @@ def _write(
             hit &= lax.broadcasted_iota(jnp.int32, x.shape, axis) == take(i, k)
         return merged(x, take(blocks, k), hit)
 
+    small = math.prod(shape) <= _MASKED * math.prod(sizes)
     if all(i.shape[1] == 1 for i in moving.values()):
         one = in_place
-    elif all(sizes[axis] == 1 for axis in moving) and math.prod(shape) <= _MASKED * math.prod(
-        sizes
-    ):
+    elif small and all(sizes[axis] == 1 for axis in moving):
         one = by_mask
     else:
         one = run_by_run
@@ -481,16 +468,13 @@ def _gather(lanes: Lanes, eqn: Any, x: Any, indices: Any) -> Any:
             return None
         indices = indices.astype(jnp.int32)
     paired, batch = numbers.operand_batching_dims, listed.shape[:-1]
-    starts = _starts(
-        eqn, indices, numbers.start_index_map, paired, numbers.start_indices_batching_dims
-    )
-    starts, inside = _placed(starts, table.shape, sizes)
+    indexed, partners = numbers.start_index_map, numbers.start_indices_batching_dims
+    starts, inside = _placed(_starts(eqn, indices, indexed, paired, partners), table.shape, sizes)
     kept = [n for a, n in enumerate(sizes) if a not in (*numbers.collapsed_slice_dims, *paired)]
     found = _read(lanes, x, starts, sizes, batch).reshape(*batch, *kept, lanes.runs)
     if mode == _Mode.FILL_OR_DROP:
-        inside = jnp.broadcast_to(inside, (*batch, lanes.runs)).reshape(
-            *batch, *[1] * len(kept), -1
-        )
+        inside = jnp.broadcast_to(inside, (*batch, lanes.runs))
+        inside = inside.reshape(*batch, *[1] * len(kept), -1)
         found = _select(inside, found, lax.full_like(found, eqn.params["fill_value"]))
     return jnp.moveaxis(found, range(len(batch), rank), numbers.offset_dims)
 
@@ -506,25 +490,20 @@ def _scatter(
     applies_a_function = merge is _replace and eqn.params["update_jaxpr"] is not None
     if not lanes.written_out or applies_a_function or (x.dtype == bool and merge is not _replace):
         return None
-    paired, batch, window = (
-        numbers.operand_batching_dims,
-        listed.shape[:-1],
-        numbers.update_window_dims,
-    )
+    paired, window = numbers.operand_batching_dims, numbers.update_window_dims
+    batch = listed.shape[:-1]
     lengths, single = iter(given.shape[a] for a in window), (*numbers.inserted_window_dims, *paired)
     sizes = [1 if axis in single else next(lengths) for axis in range(table.ndim)]
     indexed, partners = numbers.scatter_dims_to_operand_dims, numbers.scatter_indices_batching_dims
     starts, inside = _placed(_starts(eqn, indices, indexed, paired, partners), table.shape, sizes)
 
     def listing(i: Any) -> Any:
-        return jnp.broadcast_to(i, (*batch, i.shape[-1] if i.ndim else 1)).reshape(
-            math.prod(batch), -1
-        )
+        runs = i.shape[-1] if i.ndim else 1
+        return jnp.broadcast_to(i, (*batch, runs)).reshape(math.prod(batch), -1)
 
     x, updates = lanes.spread(x, eqn.invars[0]), lanes.spread(updates, eqn.invars[2])
-    blocks = jnp.moveaxis(updates, window, range(len(batch), given.ndim)).reshape(
-        -1, *sizes, lanes.runs
-    )
+    blocks = jnp.moveaxis(updates, window, range(len(batch), given.ndim))
+    blocks = blocks.reshape(-1, *sizes, lanes.runs)
     # Unless it is told to clip, XLA drops a window that does not fit.
     inside = None if eqn.params["mode"] == _Mode.CLIP else listing(inside)
     return _write(lanes, x, list(map(listing, starts)), blocks, inside, merge)
@@ -533,15 +512,11 @@ def _scatter(
 # Reductions and products
 
 
-def _along(x: Any, axis: int) -> list[Any]:
-    return [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
-
-
 def _fold(lanes: Lanes, step: Callable[[Any, Any], Any], x: Any, axis: int) -> Any:
     """Reduce along an axis by writing out the terms: slices of it, or of a long one, blocks."""
     length = x.shape[axis]
     if length <= FOLD:
-        return lanes.barrier(functools.reduce(step, _along(x, axis)))
+        return lanes.barrier(functools.reduce(step, rows_of(x, axis)))
     size = -(-length // UNROLL)
     blocks = [
         lax.slice_in_dim(x, i, min(i + size, length), 1, axis) for i in range(0, length, size)
@@ -569,7 +544,7 @@ def _position_of_best(beats: Callable[[Any, Any], Any], lanes: Lanes, eqn: Any, 
     (axis,), number = eqn.params["axes"], np.dtype(eqn.params["index_dtype"]).type
     if not lanes.written_out or x.shape[axis] > UNROLL:
         return _unchanged(lanes, eqn, x)
-    best, *others = _along(lanes.barrier(x), axis)
+    best, *others = rows_of(lanes.barrier(x), axis)
     position = jnp.zeros(best.shape, number)
     for i, row in enumerate(others, 1):
         wins = beats(row, best) | ((row != row) & (best == best))
@@ -606,7 +581,7 @@ def _dot(lanes: Lanes, eqn: Any, left: Any, right: Any) -> Any:
         if lanes.written_out:
             return _fold(lanes, lax.add, a * b, 0)
         return jnp.sum(a * b, axis=0, dtype=result.dtype)
-    a, b = ([lax.broadcast_in_dim(row, shape, at) for row in _along(x, 0)] for x, at in operands)
+    a, b = ([lax.broadcast_in_dim(row, shape, at) for row in rows_of(x, 0)] for x, at in operands)
     return lanes.barrier(add_up(list(map(lax.mul, a, b))))
 
 
@@ -614,7 +589,7 @@ def _dot(lanes: Lanes, eqn: Any, left: Any, right: Any) -> Any:
 
 
 def _words(keys: Any) -> list[Any]:
-    return _along(jax.random.key_data(keys), keys.ndim)
+    return rows_of(jax.random.key_data(keys), keys.ndim)
 
 
 def _hashed(lanes: Lanes, eqn: Any, keys: Any, counters: Any = None) -> tuple[Any, Any]:

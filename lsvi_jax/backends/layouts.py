@@ -1,33 +1,32 @@
 """Compile a function of one run for a stack of runs: plainly, or in a tuned layout."""
 
 import importlib
+import operator
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import PyTree
 
 from lsvi_jax.runs.interaction import Function, Run, vmapped
+
+T = TypeVar("T")
+LAYOUTS = ("plain", "serial", "lanes", "tiled", "wide")
 
 
 def in_python(function: Function, shared: bool) -> Function:
     """One run after another on concrete values, for `jax.disable_jit`: a debugger sees numbers."""
 
-    def call(runs: Run, own: Any, common: Any) -> Any:
-        def one(i: int) -> Any:
-            varied = None if shared else runs.env, runs.agent, runs.stream, own
-            env, agent, stream, state = jax.tree.map(lambda x: x[i], varied)
-            run = Run(runs.env if shared else env, agent, stream, runs.observer)
-            return function(run, state, common)
+    def call(runs: Run, own: PyTree, common: PyTree) -> PyTree:
+        def one(i: int) -> PyTree:
+            row = operator.itemgetter(i)
+            return function(runs.each(row, shared), jax.tree.map(row, own), common)
 
         return jax.tree.map(lambda *rows: jnp.stack(rows), *map(one, range(len(runs.stream))))
 
     return call
-
-
-T = TypeVar("T")
-LAYOUTS = ("plain", "serial", "lanes", "tiled", "wide")
 
 
 def tuned_layouts(finite: bool) -> tuple[str, ...]:

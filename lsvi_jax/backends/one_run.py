@@ -1,7 +1,6 @@
 """Forms for a CPU that works on one run at a time: step by step, in place, with data in cache."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,10 +19,6 @@ from lsvi_jax.primitives.indexing import add, gather, put, take
 from lsvi_jax.primitives.replaceable import as_written
 
 _UNROLLED_TERMS = 64
-
-
-def _steps(count: int) -> Array:
-    return jnp.arange(count, dtype=jnp.int32)
 
 
 def add_each(table: Array, values: Array, *index: Array | None) -> Array:
@@ -50,10 +45,9 @@ def arrived_sums(values: Array, sums: Array, arrivals: Array, h: Array) -> Array
 
     def one_block(b: Array, sofar: Array) -> Array:
         start = jnp.minimum(b * UNROLL, last)  # so the last block may overlap the one before
-        states = lax.dynamic_slice_in_dim(
-            take(arrivals, h), start, UNROLL, allow_negative_indices=False
-        )
-        unread = start + _steps(UNROLL) >= b * UNROLL
+        listed = take(arrivals, h)
+        states = lax.dynamic_slice_in_dim(listed, start, UNROLL, allow_negative_indices=False)
+        unread = start + jnp.arange(UNROLL, dtype=jnp.int32) >= b * UNROLL
         weights = fusion_barrier(jnp.where(unread, values_at(states, values), 0))
         return sofar + add_up([weights[i] * take(sums, h, start + i) for i in range(UNROLL)])
 
@@ -78,23 +72,22 @@ def inverse_roots(grams: Array) -> Array:
 def table_variances(root: Array, columns: Array) -> Array:
     dim, root, zeros = len(root), root.astype(columns.dtype), jnp.zeros_like(columns[0])
     together = min(dim, _UNROLLED_TERMS // dim)  # rows that share one reading of the features
-    if together < 2:
-        return lax.scan(lambda sofar, row: (sofar + vecmat(row, columns) ** 2, None), zeros, root)[
-            0
-        ]
+
+    def add_row(sofar: Array, row: Array) -> tuple[Array, None]:
+        return sofar + vecmat(row, columns) ** 2, None
 
     def add_rows(sofar: Array, rows: Array) -> tuple[Array, None]:
         for row in rows:
             sofar += functools.reduce(lax.add, map(lax.mul, row, columns)) ** 2
         return sofar, None
 
-    groups = fusion_barrier(
-        jnp.pad(root, ((0, -dim % together), (0, 0))).reshape(-1, together, dim)
-    )
-    return lax.scan(add_rows, zeros, groups)[0]
+    if together < 2:
+        return lax.scan(add_row, zeros, root)[0]
+    groups = jnp.pad(root, ((0, -dim % together), (0, 0))).reshape(-1, together, dim)
+    return lax.scan(add_rows, zeros, fusion_barrier(groups))[0]
 
 
-def goes_forward(world: LoopTables, policy: Policy) -> bool:
+def _goes_forward(world: LoopTables, policy: Policy) -> bool:
     """Going forward takes a turn for each action that ties, which pays only in a large table."""
     features = world.task.features
     return (
@@ -107,16 +100,17 @@ def goes_forward(world: LoopTables, policy: Policy) -> bool:
     )
 
 
-def episode_regret(world: LoopTables, policy: Any, *, tiled: bool = False) -> Array:
+def episode_regret(world: LoopTables, policy: Policy, *, tiled: bool = False) -> Array:
     """Follow the distribution of states forward, which reads only the best actions' features.
 
     If `tiled`, under vmap, the runs read theirs in turn. That beats a matrix product over all
     actions where actions and features are many.
     """
-    if not goes_forward(world, policy) or (tiled and world.task.actions * world.task.dim < 256):
+    if not _goes_forward(world, policy) or (tiled and world.task.actions * world.task.dim < 256):
         return as_written(loop.episode_regret)(world, policy)
     dynamics, features, task = world.dynamics, world.task.features, world.task
     assert isinstance(dynamics, FactoredDynamics)
+    assert isinstance(policy, GreedyPolicy)
     assert features is not None
 
     def mean_feature(rows: Array, h: Array, best: Array, share: Array) -> Array:
@@ -124,7 +118,7 @@ def episode_regret(world: LoopTables, policy: Any, *, tiled: bool = False) -> Ar
         states = jnp.arange(len(best), dtype=jnp.uint32)
         size = task.actions * len(states)
 
-        def one_action(carry: Any) -> Any:
+        def one_action(carry: tuple[Array, Array]) -> tuple[Array, Array]:
             """Take one of each state's best actions. Without ties, once is enough."""
             left, sofar = carry
             actions = fusion_barrier(31 - lax.clz(left | 1))

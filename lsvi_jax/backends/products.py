@@ -7,18 +7,17 @@ scalar code past 16 terms. Unrolled sums of whole rows have neither fault.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from lsvi_jax.backends.xla import after, fusion_barrier
 from lsvi_jax.blocks import regression
 from lsvi_jax.blocks.regression import Pairs, Points
 from lsvi_jax.kernels.ridge import RootUpdate, add_outer
-from lsvi_jax.primitives.indexing import take
+from lsvi_jax.primitives.indexing import Index, take
 from lsvi_jax.primitives.products import FeatureTable
 from lsvi_jax.primitives.replaceable import as_written
 
@@ -34,7 +33,7 @@ def add_up(terms: list[Array]) -> Array:
     return functools.reduce(lax.add, chains)
 
 
-def _contract(weights: Array | None, stack: Array, index: tuple[Array, ...], axis: int) -> Array:
+def _contract(weights: Array | None, stack: Array, index: tuple[Index, ...], axis: int) -> Array:
     """Sum the matrix stack[index] along an axis, a few long slices in each vectorised loop."""
 
     def part(start: int, size: int) -> Array:
@@ -57,26 +56,26 @@ def _contract(weights: Array | None, stack: Array, index: tuple[Array, ...], axi
     return add_up(terms + [lax.squeeze(part(i, 1), (axis,)) for i in range(done, count)])
 
 
-def _product(weights: Array, stack: Array, index: tuple[Array, ...], axis: int = 0) -> Array:
+def _product(weights: Array, stack: Array, index: tuple[Index, ...], axis: int = 0) -> Array:
     # Unless they are stored, XLA computes the weights, and the result, again for each reader.
     return fusion_barrier(_contract(fusion_barrier(weights), stack, index, axis))
 
 
-def vecmat(weights: Array, rows: Array, *index: Any) -> Array:
+def vecmat(weights: Array, rows: Array, *index: Index) -> Array:
     flat = rows.reshape(*rows.shape[: len(index) + 1], -1)
     return _product(weights, flat, index).reshape(rows.shape[len(index) + 1 :])
 
 
-def project(weights: Array, rows: Array, *index: Any) -> Array:
+def project(weights: Array, rows: Array, *index: Index) -> Array:
     return vecmat(weights.astype(rows.dtype), rows, *index)
 
 
-def project_once(weights: Array, rows: Array, *index: Any) -> Array:
+def project_once(weights: Array, rows: Array, *index: Index) -> Array:
     """Left to fuse with its reader, whose square roots then overlap the wait for the rows."""
     return _contract(fusion_barrier(weights.astype(rows.dtype)), rows, index, 0)
 
 
-def tabulate(q: Callable[[Points], Any], pairs: Pairs) -> Any:
+def tabulate(q: Callable[[Points], PyTree], pairs: Pairs) -> PyTree:
     """An elementwise Q is one long loop over the pairs, however short the table's rows are."""
     if not isinstance(q, regression.Elementwise):
         return fusion_barrier(as_written(regression.tabulate)(q, pairs))
@@ -128,7 +127,7 @@ def narrow(x: Array) -> Array:
     return fusion_barrier(x.astype(jnp.float32))
 
 
-def matvec(matrices: Array, vector: Array, *index: Any) -> Array:
+def matvec(matrices: Array, vector: Array, *index: Index) -> Array:
     return _product(vector.astype(matrices.dtype), matrices, index, 1)
 
 
@@ -141,8 +140,8 @@ def inner(left: Array, right: Array) -> Array:
     return fusion_barrier(terms[0])
 
 
-def rows_of(x: Array) -> list[Array]:
-    return [lax.index_in_dim(x, i, keepdims=False) for i in range(len(x))]
+def rows_of(x: Array, axis: int = 0) -> list[Array]:
+    return [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
 
 
 def _fold(step: Callable[[Array, Array], Array], whole: Callable[..., Array], x: Array) -> Array:

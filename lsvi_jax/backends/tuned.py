@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import PyTree
 
 from lsvi_jax.backends import draws, many_runs, one_run, products, xla
 from lsvi_jax.backends.lanes import Lanes, in_lanes
@@ -40,6 +41,7 @@ _WITHOUT_LANES: Forms = {
     plain.narrow: products.narrow,
     ridge.arrived_sums: one_run.arrived_sums,
 }
+_PLAIN_BARRIER: Forms = {xla.fusion_barrier: lax.optimization_barrier}
 _NATIVE: Forms = {plain.project: products.project, plain.project_once: products.project_once}
 FORMS: dict[str, Forms] = {
     "serial": {
@@ -61,14 +63,14 @@ FORMS: dict[str, Forms] = {
     "lanes": {
         **_CPU,
         **_NATIVE,
-        xla.fusion_barrier: lax.optimization_barrier,
+        **_PLAIN_BARRIER,
         plain.expected: many_runs.expected,
         indexing.add_each: many_runs.add_each,
         ridge.shrink_variances: functools.partial(products.shrink_variances, in_blocks=False),
     },
     "wide": {
         **_EVERYWHERE,
-        xla.fusion_barrier: lax.optimization_barrier,
+        **_PLAIN_BARRIER,
         policy.greedy: many_runs.greedy,
         plain.project: many_runs.project_written_out,
     },
@@ -82,27 +84,24 @@ def options(platform: str) -> dict[str, Any]:
 def over_runs(function: Function, layout: str, shared: bool, platform: str) -> Function:
     on_cpu = platform == "cpu"
 
-    def batched(runs: Run, states: Any, common: Any) -> Any:
+    def batched(runs: Run, states: PyTree, common: PyTree) -> PyTree:
         finite = not runs.simulated
         # A simulator's runs each read their own long history, so they gain nothing from lanes.
         used = layout if finite or layout == "serial" else "tiled"
-        forms = (
-            FORMS[used] if on_cpu else {**FORMS[used], xla.fusion_barrier: lax.optimization_barrier}
-        )
-        native = on_cpu and finite and used != "wide"
+        forms = FORMS[used] if on_cpu else {**FORMS[used], **_PLAIN_BARRIER}
+        natively = _native if on_cpu and finite and used != "wide" else lambda f: f
         with replaced(forms):
             if used == "tiled":
                 return vmapped(function, shared)(runs, states, common)
             if used == "serial":
-                return _in_turn(
-                    _native(function) if native else function, shared, runs, states, common
-                )
+                return _in_turn(natively(function), shared, runs, states, common)
             barrier = xla.cpu_barrier if on_cpu else lax.optimization_barrier
             lanes = Lanes(len(runs.stream), barrier, written_out=used == "lanes")
-            axes: Any = (None if shared else -1, -1, -1, None)
-            last = in_lanes(function, (Run(*axes), -1, None), lanes)
+            last = natively(in_lanes(function, (Run.axes(-1, shared), -1, None), lanes))
             move = xla.moveaxis if on_cpu else jnp.moveaxis
-            return _runs_last(_native(last) if native else last, move, shared, runs, states, common)
+            to_last, to_first = (lambda x: move(x, 0, -1)), (lambda x: move(x, -1, 0))
+            results = last(runs.each(to_last, shared), jax.tree.map(to_last, states), common)
+            return jax.tree.map(to_first, results)
 
     return batched
 
@@ -112,27 +111,15 @@ def _native(function: Function) -> Function:
     return lambda run, state, common: kernel(common, run, state)
 
 
-def _runs_last(
-    function: Function, move: Any, shared: bool, runs: Run, states: Any, common: Any
-) -> Any:
-    def moved(tree: Any, source: int, destination: int) -> Any:
-        return jax.tree.map(lambda x: move(x, source, destination), tree)
-
-    env = runs.env if shared else moved(runs.env, 0, -1)
-    agent, stream = moved((runs.agent, runs.stream), 0, -1)
-    runs = Run(env, agent, stream, runs.observer)
-    return moved(function(runs, moved(states, 0, -1), common), -1, 0)
-
-
-def _in_turn(function: Function, shared: bool, runs: Run, states: Any, common: Any) -> Any:
+def _in_turn(function: Function, shared: bool, runs: Run, states: PyTree, common: PyTree) -> PyTree:
     """Each new state takes the place of the old one."""
 
-    def one(states: Any, i: jax.Array) -> Any:
-        row = functools.partial(jax.tree.map, lambda x: take(x, i))
-        env = runs.env if shared else row(runs.env)
-        run = Run(env, row(runs.agent), row(runs.stream), runs.observer)
+    def one(states: PyTree, i: jax.Array) -> PyTree:
+        run = runs.each(lambda x: take(x, i), shared)
         turns = jnp.where(run.stream[0] == PADDING, 0, common[0])  # padding can simply be skipped
-        state, records = function(run, row(states), (turns, *common[1:]))
+        state, records = function(
+            run, jax.tree.map(lambda x: take(x, i), states), (turns, *common[1:])
+        )
         return jax.tree.map(lambda rows, new: put(rows, new, i), states, state), records
 
     return lax.scan(one, states, jnp.arange(len(runs.stream)))

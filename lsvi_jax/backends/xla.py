@@ -8,17 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from lsvi_jax.backends.internals import (
-    CALLS,
-    ELEMENTWISE,
-    equations,
-    eval_jaxpr,
-    is_tracer,
-    traced,
-    with_xla_metadata,
-)
+from lsvi_jax.backends.internals import CALLS, ELEMENTWISE, is_tracer, traced, with_xla_metadata
 from lsvi_jax.primitives.indexing import gather
-from lsvi_jax.primitives.pytrees import is_key
+from lsvi_jax.primitives.pytrees import as_key_like, key_words
 from lsvi_jax.primitives.replaceable import replaceable
 
 CPU_OPTIONS = {
@@ -76,12 +68,10 @@ cpu_barrier = jax.custom_jvp(lambda values: _barrier(values))
 cpu_barrier.defjvp(lambda primals, tangents: (cpu_barrier(*primals), *tangents))
 
 
-def _fits(eqn: Any) -> bool:
-    name = eqn.primitive.name
+def _fits(name: str, operands: list[jax.ShapeDtypeStruct]) -> bool:
     if name.startswith("reduce_") and jax.__version_info__ < (0, 12):
         # These versions hand a large reduction to a library, which a native loop cannot call.
-        operand = eqn.invars[0].aval
-        return name in _NATIVE and (operand.size < 4096 or operand.dtype.kind != "f")
+        return name in _NATIVE and (operands[0].size < 4096 or operands[0].dtype.kind != "f")
     return name in _NATIVE
 
 
@@ -96,14 +86,14 @@ def natively(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(*arguments: Any) -> Any:
         program, leaves = traced(function, arguments), jax.tree.leaves(arguments)
-        if not all(map(_fits, equations(program.jaxpr))):
+        if not all(_fits(*operation) for operation in program.operations()):
             return program(*leaves)
 
         # XLA aborts on an empty argument and, in JAX 0.10 and 0.11, on an unused one.
-        given = [*leaves, *program.consts]
-        needed = [True, *program.reads[1:], *map(is_tracer, program.consts)]
+        given = [*leaves, *program.captured]
+        needed = [True, *program.reads[1:], *map(is_tracer, program.captured)]
         passed = [i for i, x in enumerate(given) if x.size and needed[i]]
-        outputs = [var.aval for var in program.jaxpr.outvars]
+        outputs, structure = jax.tree.flatten(program.shapes)
 
         @jax.jit
         def kernel(turns: jax.Array, *others: Any) -> Any:
@@ -115,9 +105,9 @@ def natively(function: Callable[..., Any]) -> Callable[..., Any]:
                 _restored(x, inside.get(i)) if i in inside or i < len(leaves) or not x.size else x
                 for i, x in enumerate(given)
             ]
-            results = eval_jaxpr(program.jaxpr, values[len(leaves) :], *values[: len(leaves)])
+            results = program._replace(captured=values[len(leaves) :])(*values[: len(leaves)])
             # Without the barrier an unchanged argument skips the call, and would misplace the tags.
-            return jax.lax.optimization_barrier(list(map(_numbers, results)))
+            return jax.lax.optimization_barrier(list(map(_numbers, jax.tree.leaves(results))))
 
         operands = [_numbers(given[i]) for i in passed]
         if jax.__version_info__ < (0, 12):  # a constant would be copied in, and so become unused
@@ -125,19 +115,15 @@ def natively(function: Callable[..., Any]) -> Callable[..., Any]:
         results = kernel(*operands)
         # The attributes land on the call that produced the tagged values.
         results = with_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
-        return program.result.unflatten(map(_restored, outputs, results))
+        return structure.unflatten(map(_restored, outputs, results))
 
     return call
 
 
-def _numbers(x: Any) -> Any:
+def _numbers(x: jax.Array) -> jax.Array | None:
     """Return what crosses into or out of a native loop: a key's words, and no empty array."""
-    if not x.size:
-        return None
-    return jax.random.key_data(x) if is_key(x) else x
+    return key_words(x) if x.size else None
 
 
-def _restored(like: Any, numbers: Any) -> Any:
-    if numbers is None:
-        return jnp.zeros(like.shape, like.dtype)
-    return jax.random.wrap_key_data(numbers, dtype=like.dtype) if is_key(like) else numbers
+def _restored(like: jax.Array, numbers: jax.Array | None) -> jax.Array:
+    return jnp.zeros(like.shape, like.dtype) if numbers is None else as_key_like(like, numbers)

@@ -2,30 +2,28 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, PyTree
 
-from lsvi_jax.blocks.history import HistoryRegression
-from lsvi_jax.blocks.plan import Closure, Plan
-from lsvi_jax.blocks.regression import Elementwise, Points, Regression, checked_q
-from lsvi_jax.kernels.policy import Soft, backward, follow, greedy, masked
+from lsvi_jax.blocks.history import HistoryRegression, one_state
+from lsvi_jax.blocks.plan import Closure, FittedQ, Plan
+from lsvi_jax.blocks.regression import Elementwise, Points, Regression, checked_q, tabulate
+from lsvi_jax.kernels.policy import Greedy, Soft, backward, follow, greedy, masked
 from lsvi_jax.primitives.indexing import take
 from lsvi_jax.primitives.precision import narrowed
-from lsvi_jax.primitives.pytrees import pytree
-from lsvi_jax.task import Task, View
+from lsvi_jax.task import Task
 
 
 def backward_pass(
     task: Task,
     data: Regression | None,
-    fit: Callable[[Array, Any], Any],
-    q: Callable[[Array, Any, Points], Any],
+    fit: Callable[[Array, PyTree], PyTree],
+    q: Callable[[Array, PyTree, Points], PyTree],
     *,
     tables: int = 1,
-    policy: Callable[[Array, Any], ArrayLike] | None = None,
+    policy: Callable[[Array, PyTree], ArrayLike] | None = None,
 ) -> Plan:
     """For h = H − 1 … 0, fit the next step's values, evaluate Q, and take V_h = max_a Q.
 
@@ -49,27 +47,26 @@ def backward_pass(
     if data is None and task.states is None:
         raise ValueError("a simulator's states cannot be listed, so data must be a Regression")
     zero = jnp.zeros(task.states, jnp.float32) if data is None else data.zero_values()
-    tolerance = jnp.asarray(task.tolerance, jnp.float32)
 
-    def evaluate(h: Array, q_h: Callable[[Any], Any]) -> tuple[Any, Any]:
+    def evaluate(h: Array, q_h: Callable[..., PyTree]) -> tuple[PyTree, Greedy | Soft | None]:
         """Return each table's V_h, and what a finite model's plan keeps of the step."""
+        policy_h = None if policy is None else partial(policy, h)
+        if isinstance(data, HistoryRegression):
+            return data.values(task, h, q_h, policy_h), None
         if data is not None and policy is None:
-            values, found = data.evaluate(task, h, q_h)
-            return values, found and found[0]
-        if isinstance(data, HistoryRegression) and policy is not None:
-            policy_h = partial(policy, h)
-            return data.evaluate(task, h, q_h, lambda qs, mask: follow(policy_h, qs, mask).values)
+            qs = tabulate(q_h, data._pairs(task, h))
+        else:
+            qs = q_h(None if data is None else data.points(task, h))
+            qs = jax.tree.map(lambda x: checked_q(x, (task.states or 0, task.actions)), qs)
         mask = None if task.available is None else take(task.available, h)
-        qs = q_h(None if data is None else data.points(task, h))
-        qs = jax.tree.map(lambda x: checked_q(x, (task.states or 0, task.actions)), qs)
-        if policy is not None:
-            soft = follow(partial(policy, h), qs, mask)
+        if policy_h is not None:
+            soft = follow(policy_h, qs, mask)
             return soft.values, soft
         leaves, structure = jax.tree.flatten(qs)
-        found = [greedy(masked(table, mask), tolerance) for table in leaves]
+        found = [greedy(masked(x, mask), jnp.asarray(task.tolerance, jnp.float32)) for x in leaves]
         return jax.tree.unflatten(structure, [x.values for x in found]), found[0]
 
-    def backup(next_values: Any, h: Array) -> tuple[Any, Any]:
+    def backup(next_values: PyTree, h: Array) -> tuple[PyTree, PyTree]:
         fitted = fit(h, next_values)
         bind = Elementwise if isinstance(q, Elementwise) else partial
         values, found = evaluate(h, bind(q, h, narrowed(fitted)))
@@ -80,45 +77,36 @@ def backward_pass(
 
     _, (fits, found) = backward(backup, zero if tables == 1 else (zero,) * tables, task.horizon)
     log_det = None if data is None else data.log_det
+    tolerance = jnp.asarray(task.tolerance, jnp.float32)
     plan = Plan(fits, None, tolerance, None, log_det, actions=task.actions, masked=task.masked)
     if isinstance(data, HistoryRegression):
         roots = narrowed(data.root_blocks())
-        return plan.replace(function=FittedQ.of(task, q, policy, narrowed(fits), roots))
+        return plan.replace(function=_at_new_states(task, q, policy, narrowed(fits), roots))
     return plan.replace(tables=found) if policy is None else plan.replace(soft=found)
 
 
-@pytree
-class FittedQ:
-    """A simulator's Q, and the policy if it is not greedy, at states not yet seen."""
+def _at_new_states(
+    task: Task,
+    q: Callable[..., PyTree],
+    policy: Callable[..., ArrayLike] | None,
+    fits: PyTree,
+    roots: Array,
+) -> FittedQ:
+    def tables(h: Array, fits: PyTree, roots: Array, features: Array) -> PyTree:
+        fitted = jax.tree.map(lambda x: take(x, h), fits)
+        return q(h, fitted, one_state(features, roots, h))
 
-    fits: Any
-    roots: Float[Array, "steps dim block"]
-    closure: Closure
-    policy: Closure | None = None
+    def first(*arguments: PyTree) -> Array:
+        return jax.tree.leaves(tables(*arguments))[0]
 
-    @classmethod
-    def of(cls, task: Task, q: Callable[..., Any], policy: Any, fits: Any, roots: Array) -> Self:
-        def tables(h: Array, fits: Any, roots: Array, features: Array) -> Any:
-            fitted = jax.tree.map(lambda x: take(x, h), fits)
-            return q(h, fitted, Points.of(features, roots, h))
+    def followed(h: Array, fits: PyTree, roots: Array, features: Array, mask: Array | None) -> Soft:
+        assert policy is not None
+        qs = jax.tree.map(lambda x: x.astype(jnp.float32), tables(h, fits, roots, features))
+        column = jax.tree.map(lambda x: x[:, None], (qs, mask))
+        return jax.tree.map(lambda x: x[..., 0], follow(partial(policy, h), *column))
 
-        def first(*arguments: Any) -> Array:
-            return jax.tree.leaves(tables(*arguments))[0]
-
-        def followed(h: Array, fits: Any, roots: Array, features: Array, mask: Any) -> Soft:
-            qs = jax.tree.map(lambda x: x.astype(jnp.float32), tables(h, fits, roots, features))
-            one_state = jax.tree.map(lambda x: x[:, None], (qs, mask))
-            return jax.tree.map(lambda x: x[..., 0], follow(partial(policy, h), *one_state))
-
-        features = jax.ShapeDtypeStruct((task.actions, task.dim), jnp.float32)
-        mask = jax.ShapeDtypeStruct((task.actions,), bool) if task.masked else None
-        example = jnp.int32(0), fits, roots, features
-        soft = None if policy is None else Closure.of(followed, *example, mask)
-        return cls(fits, roots, Closure.of(first, *example), soft)
-
-    def __call__(self, step: Array, view: View, /) -> Float[Array, " actions"]:
-        return self.closure(step, self.fits, self.roots, view.features)
-
-    def followed(self, step: Array, view: View) -> Soft:
-        assert self.policy is not None
-        return self.policy(step, self.fits, self.roots, view.features, view.available)
+    features = jax.ShapeDtypeStruct((task.actions, task.dim), jnp.float32)
+    mask = jax.ShapeDtypeStruct((task.actions,), bool) if task.masked else None
+    example = jnp.int32(0), fits, roots, features
+    soft = None if policy is None else Closure.of(followed, *example, mask)
+    return FittedQ(fits, roots, Closure.of(first, *example), soft)

@@ -7,11 +7,11 @@ code as raw bits, and a plan's `extra` in float32. A sweep calls the methods dir
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import Algorithm, map_reals
@@ -20,19 +20,23 @@ from lsvi_jax.primitives.digest import edition_of
 from lsvi_jax.primitives.meshes import on_any_mesh
 from lsvi_jax.primitives.precision import (
     float64_scope,
-    in_float64,
     in_scope,
     is_packed,
     is_traced,
     narrowed,
+    on_bits,
     packed,
     unpacked,
     unshared,
 )
 from lsvi_jax.task import Task, Trajectory
 
-Method = Callable[..., Any]
+Method = Callable[..., PyTree]
 AnAlgorithm = TypeVar("AnAlgorithm", bound=type[Algorithm])
+_NO_DERIVATIVE = (
+    "an agent's steps have no derivative. Differentiate backward_value_iteration on fixed data, "
+    "or expected_regret"
+)
 
 
 def callable_by_hand(cls: AnAlgorithm) -> AnAlgorithm:
@@ -49,7 +53,7 @@ def _init(method: Method) -> Method:
     def with_room_for(episodes: int | None) -> Method:
         return lambda agent, task: method(agent, task, episodes=episodes)
 
-    def init(self: Algorithm, task: Task, *, episodes: int | None = None) -> Any:
+    def init(self: Algorithm, task: Task, *, episodes: int | None = None) -> PyTree:
         self.check(task)
         episodes = None if episodes is None else whole_number("episodes", episodes)
         return _call(with_room_for(None if task.states else episodes), self, task)
@@ -58,26 +62,26 @@ def _init(method: Method) -> Method:
 
 
 def _plan(method: Method) -> Method:
-    def plan(self: Algorithm, task: Task, state: Any, key: Array) -> Plan:
+    def plan(self: Algorithm, task: Task, state: PyTree, key: Array) -> Plan:
         return _call(method, self, task, state, key)
 
     return plan
 
 
 def _plan_is_due(method: Method) -> Method:
-    def plan_is_due(self: Algorithm, task: Task, state: Any, plan: Plan) -> Array:
+    def plan_is_due(self: Algorithm, task: Task, state: PyTree, plan: Plan) -> Array:
         return _call(method, self, task, state, plan)
 
     return plan_is_due
 
 
 def _update(method: Method) -> Method:
-    def guarded(agent: Algorithm, task: Task, state: Any, seen: Trajectory, plan: Any) -> Any:
-        return method(agent, task, state, _nan_if_out_of_range(task, seen), plan)
+    def guarded(self: Algorithm, task: Task, state: PyTree, seen: Trajectory, plan: Plan) -> PyTree:
+        return method(self, task, state, _nan_if_out_of_range(task, seen), plan)
 
     def update(
-        self: Algorithm, task: Task, state: Any, trajectory: Trajectory, plan: Any = None
-    ) -> Any:
+        self: Algorithm, task: Task, state: PyTree, trajectory: Trajectory, plan: Plan | None = None
+    ) -> PyTree:
         if plan is None and not method.__defaults__:
             raise TypeError(f"{type(self).__name__}.update needs the plan that was followed")
         seen = _as_arrays(task, trajectory)
@@ -87,42 +91,31 @@ def _update(method: Method) -> Method:
 
 
 @on_any_mesh
-def _call(method: Method, agent: Algorithm, task: Task, *arguments: Any) -> Any:
+def _call(method: Method, agent: Algorithm, task: Task, *arguments: PyTree) -> PyTree:
     if in_scope():
         with edition_of(agent, *arguments):
             return method(agent.in_units(task), task, *arguments)
-    as_bits = not jax.enable_x64.value or is_packed(arguments[:1])
-    if as_bits and arguments and not is_traced(arguments[0]):
+    if jax.enable_x64.value and not is_packed(arguments[:1]):
+        return _widened(method, *unshared((agent, task, *arguments)))
+    if arguments and not is_traced(arguments[0]):
         with jax.enable_x64():  # the state may have been made with it on
             arguments = packed(arguments[0]), *arguments[1:]
-    return _compiled(method, as_bits)(*unshared((agent, task, *arguments)))
+    call = on_bits(_with_narrow_extra, method, no_derivative=_NO_DERIVATIVE)
+    return call(*unshared((agent, task, *arguments)))
 
 
-@functools.cache
-def _compiled(method: Method, as_bits: bool) -> Method:
-    def widened(agent: Algorithm, task: Task, *arguments: Any) -> Any:
-        with float64_scope():
-            agent, task = map_reals(lambda x: jnp.asarray(x, jnp.float64), (agent, task))
-            if (table := task.features) is not None:
-                table = replace(table, columns=table.columns.astype(jnp.float32))
-            task = replace(task, features=table)
-            result = method(agent.in_units(task), task, *unpacked(arguments))
-            if as_bits and isinstance(result, Plan):
-                result = result.replace(extra=narrowed(result.extra))
-            return packed(result) if as_bits else result
+@functools.partial(jax.jit, static_argnums=0)
+def _widened(method: Method, agent: Algorithm, task: Task, *arguments: PyTree) -> PyTree:
+    with float64_scope():
+        agent, task = map_reals(lambda x: jnp.asarray(x, jnp.float64), (agent, task))
+        if (table := task.features) is not None:
+            task = replace(task, features=replace(table, columns=table.columns.astype(jnp.float32)))
+        return method(agent.in_units(task), task, *unpacked(arguments))
 
-    if not as_bits:
-        return jax.jit(widened)
-    guarded = jax.custom_jvp(in_float64(widened))
 
-    @guarded.defjvp
-    def _(primals: Any, tangents: Any) -> Any:
-        raise TypeError(
-            "an agent's steps have no derivative. Differentiate backward_value_iteration on fixed "
-            "data, or expected_regret"
-        )
-
-    return jax.jit(guarded)
+def _with_narrow_extra(method: Method, *arguments: PyTree) -> PyTree:
+    result = _widened(method, *arguments)
+    return result.replace(extra=narrowed(result.extra)) if isinstance(result, Plan) else result
 
 
 def _as_arrays(task: Task, trajectory: Trajectory) -> Trajectory:

@@ -4,22 +4,14 @@ Its size does not grow with the data. A simulator's, in history.py, has the same
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
-from lsvi_jax.blocks.regression import (
-    Options,
-    Pairs,
-    Points,
-    Regression,
-    evaluate_table,
-    require_gram,
-)
+from lsvi_jax.blocks.regression import Options, Pairs, Points, Regression
 from lsvi_jax.kernels.ridge import (
     FREE,
     Ridge,
@@ -46,10 +38,13 @@ from lsvi_jax.primitives.products import (
     spread,
     vecmat,
 )
-from lsvi_jax.primitives.pytrees import pytree, static
+from lsvi_jax.primitives.pytrees import pytree
 from lsvi_jax.task import Task, Trajectory
 
 MAX_CONDITION = 1e9  # the largest ‖φ‖²/ridge at which Q is accurate
+_MANY_STATES = 256  # with fewer, reading every row costs less than finding those in use
+Pair = tuple[Array, Array]
+Samples = tuple[Array, Array | None, Array, Array | None]  # as `_observe` takes them
 
 
 @pytree
@@ -67,29 +62,27 @@ class FeatureRegression(Regression):
     grams: Float[Array, "steps dim block"] | None  # Σ
     squares: Float[Array, "steps dim block"] | None  # Σ̃, with a discount
     sandwich: Float[Array, "steps dim block"] | None  # a root of Σ⁻¹Σ̃Σ⁻¹, with a discount
-    has_gram: bool = static()
 
     @staticmethod
     def _prior(
         task: Task, shared: Regression, options: Options, block: int, defer: bool
-    ) -> dict[str, Any]:
-        shape = options.steps, task.dim, block
+    ) -> dict[str, PyTree]:
+        shape, discounted = (options.steps, task.dim, block), shared.discount is not None
         ones = jnp.broadcast_to(identity(task.dim, block), shape)
         roots, grams = ones / jnp.sqrt(shared.ridge), ones * shared.ridge
         return vars(shared) | {
             "reward_sums": jnp.zeros(shape[:2], jnp.float64),
             "roots": None if defer else roots,
-            "grams": grams if defer or options.discounted or "gram" in options.keep else None,
-            "squares": grams if options.discounted else None,
-            "sandwich": roots if options.discounted else None,
-            "has_gram": "gram" in options.keep,
+            "grams": grams if defer or discounted or shared.has_gram else None,
+            "squares": grams if discounted else None,
+            "sandwich": roots if discounted else None,
         }
 
     @staticmethod
-    def _tracks_variances(task: Task, options: Options) -> bool:
+    def _tracks_variances(task: Task, shared: Regression, options: Options) -> bool:
         # Keeping them current costs about 2/d of rebuilding them for a plan.
         often = options.plan_every <= max(1, task.dim // 2)
-        return "widths" in options.keep and often and not options.discounted
+        return "widths" in options.keep and often and shared.discount is None
 
     @property
     def weight_shape(self) -> tuple[int, ...]:
@@ -100,14 +93,14 @@ class FeatureRegression(Regression):
             return self
         return dataclasses.replace(self, roots=inverse_roots(self.grams))
 
-    def _roots_at(self, h: Any) -> tuple[Array, Any]:
+    def _roots_at(self, h: ArrayLike) -> tuple[Array, ArrayLike]:
         """Return a stack that holds step h's root, and its index there."""
         if self.roots is not None:
             return self.roots, h
         assert self.grams is not None
         return inverse_roots(take(self.grams, h)[None]), 0
 
-    def _width_root(self, h: Any) -> Array:
+    def _width_root(self, h: ArrayLike) -> Array:
         return take(*self._roots_at(h)) if self.sandwich is None else take(self.sandwich, h)
 
     def root_blocks(self) -> Float[Array, "steps dim block"]:
@@ -119,18 +112,17 @@ class FeatureRegression(Regression):
     def width_roots(self) -> Float[Array, "steps dim dim"]:
         return dense(self.root_blocks())
 
-    def solve(self, h: Any, vector: Array) -> Array:
+    def solve(self, h: ArrayLike, vector: Array) -> Array:
         return blockwise(solve, vector, *self._roots_at(h))
 
-    def gram_product(self, h: Any, vector: Array) -> Array:
-        require_gram(self.has_gram)
+    def _gram_product(self, h: ArrayLike, vector: Array) -> Array:
         assert self.grams is not None
         return blockwise(vecmat, vector.astype(jnp.float64), self.grams, h)
 
-    def draw(self, h: Any, key: PRNGKeyArray) -> Array:
+    def draw(self, h: ArrayLike, key: PRNGKeyArray) -> Array:
         return blockwise(unwhiten, self.noise(key), *self._roots_at(h))
 
-    def _with_rewards(self, h: Any, later: Array, rewards: bool) -> Array:
+    def _with_rewards(self, h: ArrayLike, later: Array, rewards: bool) -> Array:
         return take(self.reward_sums, h) + later if rewards else later
 
     def _along(self, phi: Float[Array, "steps dim"]) -> Points:
@@ -143,7 +135,7 @@ class FeatureRegression(Regression):
 
     def _observe(
         self, psi: Array, which: Array | None, rewards: Array, weights: Array | None
-    ) -> tuple[Self, Any, Any]:
+    ) -> tuple[Self, Array | None, Array | None]:
         """Add each step's reward and φ, which is `psi` in block number `which` and zero elsewhere.
 
         Also return the gains and leverages of `update_roots`, within those blocks, if it is used.
@@ -193,10 +185,7 @@ def _if_accurate(x: Array, condition: Array) -> Array:
     return jnp.where(condition > 1.001 * MAX_CONDITION, jnp.nan, x)
 
 
-Pair = tuple[Array, Array]
-
-
-def _learn(roots_and_sums: Pair, samples: Any) -> tuple[Pair, Pair]:
+def _learn(roots_and_sums: Pair, samples: Samples) -> tuple[Pair, Pair]:
     """Give each step's sample to the `Ridge` of its own block. The others do not change."""
     (roots, sums), (psi, which, rewards, weights) = roots_and_sums, samples
     unused = jnp.zeros(len(psi))  # `Regression.log_det` sums over the blocks itself
@@ -213,12 +202,9 @@ def _learn(roots_and_sums: Pair, samples: Any) -> tuple[Pair, Pair]:
     ), update[1:]
 
 
-def _learn_in_turn(roots_and_sums: Pair, samples: Any) -> tuple[Pair, Pair]:
+def _learn_in_turn(roots_and_sums: Pair, samples: Samples) -> tuple[Pair, Pair]:
     new, found = lax.scan(_learn, roots_and_sums, jax.tree.map(lambda x: x[:, None], samples))
     return new, (found[0][:, 0], found[1][:, 0])
-
-
-_MANY_STATES = 256  # with fewer, reading every row costs less than finding those in use
 
 
 def _features(task: Task) -> FeatureTable:
@@ -240,30 +226,27 @@ class DenseRegression(FeatureRegression, form="dense"):
         columns, steps = _features(task).exact_columns(), options.steps
         prior = jnp.sum(jnp.square(columns), axis=1) / shared.ridge
         variances = jnp.broadcast_to(prior, (steps, prior.shape[1]))
-        needs_roots = options.discounted or "log_det" in options.keep or steps < task.horizon
+        needs_roots = shared.discount is not None or "log_det" in options.keep
         many = task.states >= _MANY_STATES and steps == task.horizon
-        defer = options.plan_every > task.dim and not needs_roots
+        defer = options.plan_every > task.dim and steps == task.horizon and not needs_roots
         return cls(
             **cls._prior(task, shared, options, task.dim, defer),
             next_sums=jnp.zeros((steps, task.states, task.dim), jnp.float64),
             arrivals=jnp.full((steps, task.states), FREE, jnp.int32) if many else None,
-            variances=variances if cls._tracks_variances(task, options) else None,
+            variances=variances if cls._tracks_variances(task, shared, options) else None,
         )
 
     def zero_values(self) -> Array:
         return jnp.zeros(self.next_sums.shape[1], jnp.float32)
 
-    def _sums(self, h: Any, next_values: Array, rewards: bool) -> Array:
+    def _sums(self, h: ArrayLike, next_values: Array, rewards: bool) -> Array:
         if self.arrivals is None:
             later = vecmat(next_values.astype(jnp.float64), self.next_sums, h)
         else:
             later = arrived_sums(next_values, self.next_sums, self.arrivals, h)
         return self._with_rewards(h, later, rewards)
 
-    def points(self, task: Task, h: Any) -> Points:
-        return self._pairs(task, h).by_state()
-
-    def _pairs(self, task: Task, h: Any) -> Pairs:
+    def _pairs(self, task: Task, h: ArrayLike) -> Pairs:
         features = _features(task)
 
         def variances() -> Array:
@@ -272,13 +255,10 @@ class DenseRegression(FeatureRegression, form="dense"):
             return jnp.abs(narrow(take(self.variances, h)))  # 0 may round to below it
 
         points = Points(lambda weights: project_once(weights, features.columns, h), variances)
-        return Pairs(points, features.columns.shape[2], self.next_sums.shape[1], task.actions)
+        return Pairs(points, self.next_sums.shape[1], task.actions)
 
     def along(self, task: Task, trajectory: Trajectory) -> Points:
         return self._along(take_each(_features(task).rows, trajectory.actions, trajectory.states))
-
-    def evaluate(self, task: Task, h: Array, q: Callable[[Points], Any]) -> tuple[Any, Any]:
-        return evaluate_table(task, h, q, self._pairs(task, h))
 
     def _add(
         self, task: Task, seen: Trajectory, weights: Array | None
@@ -291,7 +271,7 @@ class DenseRegression(FeatureRegression, form="dense"):
             arrivals, rows = arrive(arrivals, rows)
         next_sums = add_each(self._decayed(self.next_sums), moved, rows)
         variances = self.variances
-        if variances is not None:
+        if variances is not None and gains is not None:
             variances = shrink_variances(variances, gains, _features(task))
         new = dataclasses.replace(new, next_sums=next_sums, arrivals=arrivals, variances=variances)
         return new, leverages

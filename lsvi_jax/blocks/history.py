@@ -4,30 +4,34 @@ import dataclasses
 import math
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, Self
+from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from lsvi_jax.blocks.dense import FeatureRegression
-from lsvi_jax.blocks.regression import (
-    Options,
-    Points,
-    Regression,
-    as_rows,
-    checked_q,
-    row_variances,
-)
-from lsvi_jax.kernels.policy import maxima
-from lsvi_jax.primitives.indexing import add, check_index, put, take
+from lsvi_jax.blocks.regression import Options, Points, Regression, checked_q
+from lsvi_jax.kernels.policy import follow, masked
+from lsvi_jax.kernels.ridge import variances
+from lsvi_jax.primitives.indexing import Index, add, check_index, put, take
 from lsvi_jax.primitives.precision import is_traced
-from lsvi_jax.primitives.products import grouped_sums, most_of_any_run, spread, vecmat
+from lsvi_jax.primitives.products import (
+    blocks,
+    dot,
+    grouped_sums,
+    largest,
+    matvec,
+    most_of_any_run,
+    spread,
+    vecmat,
+)
 from lsvi_jax.primitives.pytrees import pytree, static
 from lsvi_jax.task import Task, Trajectory
 
+T = TypeVar("T")
 # While a run is rehearsed: what to tell of each trajectory that goes into per-action blocks.
 on_per_action_data: ContextVar[Callable[[Trajectory], None] | None]
 on_per_action_data = ContextVar("on_per_action_data", default=None)
@@ -61,20 +65,20 @@ class HistoryRegression(FeatureRegression, form="history"):
     def _empty(cls, task: Task, shared: Regression, options: Options) -> Self:
         assert options.episodes is not None
         # A task whose sizes were replaced has other features than the simulator's.
-        blocks = task.actions if task.dim == task.actions * (task.action_dim or 0) else 1
-        block, rows = task.dim // blocks, task.actions // blocks
+        count = task.actions if task.dim == task.actions * (task.action_dim or 0) else 1
+        block, rows = task.dim // count, task.actions // count
         # A page pays for a turn of the loop and fits the cache. The run's length has no say, so
         # that a continued run rounds exactly like a longer one.
-        page = min(256, max(32, 2**14 // (task.dim * rows) // 16 * 16, 128 * (blocks > 1)))
+        page = min(256, max(32, 2**14 // (task.dim * rows) // 16 * 16, 128 * (count > 1)))
         lead = options.steps, -(-options.episodes * (task.horizon // options.steps) // page)
         pairs = (*lead, task.actions, page)
-        track = cls._tracks_variances(task, options) and options.steps == task.horizon
+        track = cls._tracks_variances(task, shared, options) and options.steps == task.horizon
         return cls(
             **cls._prior(task, shared, options, block, defer=False),
             taken=jnp.zeros((*lead, page, block), jnp.float32),
-            played=jnp.zeros((*lead, page), jnp.int32) if blocks > 1 else None,
+            played=jnp.zeros((*lead, page), jnp.int32) if count > 1 else None,
             reached=jnp.zeros((*lead, block, rows, page), jnp.float32),
-            weights=jnp.zeros((*lead, page), jnp.float64) if options.weighted else None,
+            weights=jnp.zeros((*lead, page), jnp.float64) if shared.weighted else None,
             forbidden=jnp.zeros(pairs, bool) if task.masked else None,
             variances=jnp.zeros(pairs, jnp.float64) if track else None,
             endings=jnp.zeros((max(options.steps, min(2, task.horizon)), task.dim), jnp.float64),
@@ -91,14 +95,14 @@ class HistoryRegression(FeatureRegression, form="history"):
         _, pages, page, _ = self.taken.shape
         return jnp.zeros((pages, page + 1), jnp.float32)
 
-    def _over_pages(self, h: Array, body: Callable[[Array, Any], Any], start: Any) -> Any:
+    def _over_pages(self, h: Array, body: Callable[[Array, T], T], start: T) -> T:
         """Loop over the filled pages of the moves that lead to step h."""
         _, pages, page, _ = self.taken.shape
         used = lax.div(most_of_any_run(self.episodes) * self._moves + (page - 1), jnp.int32(page))
         used = jnp.where((h > 0) & (h < self.horizon), jnp.minimum(used, pages), 0)
         return lax.fori_loop(jnp.int32(0), used, body, start)
 
-    def _sums(self, h: Any, next_values: Array, rewards: bool) -> Array:
+    def _sums(self, h: ArrayLike, next_values: Array, rewards: bool) -> Array:
         check_index("h", h, self.horizon)
         h = jnp.asarray(h, jnp.int32)
 
@@ -125,7 +129,7 @@ class HistoryRegression(FeatureRegression, form="history"):
 
         def variance() -> Array:
             if self.variances is None:
-                return row_variances(take(self.reached, h, p), self._width_root(h)).T
+                return _row_variances(take(self.reached, h, p), self._width_root(h)).T
             return jnp.abs(take(self.variances, h, p).astype(jnp.float32)).T
 
         return Points(predict, variance)
@@ -133,24 +137,34 @@ class HistoryRegression(FeatureRegression, form="history"):
     def along(self, task: Task, trajectory: Trajectory) -> Points:
         return self._along(_of_actions(trajectory.states, trajectory.actions).astype(jnp.float64))
 
-    def evaluate(
-        self, task: Task, h: Array, q: Callable[[Points], Any], value: Callable[..., Any] = maxima
-    ) -> tuple[Any, None]:
-        def one_page(p: Array, values: Any) -> Any:
+    def values(
+        self,
+        task: Task,
+        h: Array,
+        q: Callable[[Points], PyTree],
+        policy: Callable[..., ArrayLike] | None,
+    ) -> PyTree:
+        """Return V_h of each of the tables that `q` gives, at every stored state."""
+
+        def one_page(p: Array, values: PyTree) -> PyTree:
             shape = self.taken.shape[2], task.actions
             tables = jax.tree.map(lambda x: checked_q(x, shape), q(self._page(h, p)))
-            found = value(tables, None if self.forbidden is None else ~take(self.forbidden, h, p))
+            mask = None if self.forbidden is None else ~take(self.forbidden, h, p)
+            if policy is None:
+                found = jax.tree.map(lambda table: largest(masked(table, mask)), tables)
+            else:
+                found = follow(policy, tables, mask).values
             return jax.tree.map(lambda sofar, new: put(sofar, new, p, slice(-1)), values, found)
 
         tables = jax.eval_shape(lambda: q(self._page(h, h)))
         zeros = jax.tree.map(lambda _: self.zero_values(), tables)
-        return self._over_pages(h, one_page, zeros), None
+        return self._over_pages(h, one_page, zeros)
 
     def _add(
         self, task: Task, seen: Trajectory, weights: Array | None
     ) -> tuple[Self, Array | None]:
         phi, block = _of_actions(seen.states, seen.actions), self.taken.shape[3]
-        (rows, whole), psi, which = as_rows(jnp.asarray(seen.next_states), block), phi, None
+        (rows, whole), psi, which = _as_rows(jnp.asarray(seen.next_states), block), phi, None
         if self.played is not None:
             if (listener := on_per_action_data.get()) is not None:
                 listener(seen)
@@ -188,8 +202,8 @@ class HistoryRegression(FeatureRegression, form="history"):
             return lax.fori_loop(jnp.int32(0), jnp.int32(self._moves), one, new), leverages
         moves = {name: jnp.roll(x, 1, axis=0) for name, x in moves.items()}
         new = new._stored(moves, self.episodes)
-        if self.variances is not None:
-            fresh = jax.vmap(row_variances)(jnp.float64(moves["reached"]), new.root_blocks())
+        if self.variances is not None and gains is not None:
+            fresh = jax.vmap(_row_variances)(jnp.float64(moves["reached"]), new.root_blocks())
             new = new._shrunk(gains, which)._stored({"variances": fresh}, self.episodes)
         return new, leverages
 
@@ -227,3 +241,49 @@ class HistoryRegression(FeatureRegression, form="history"):
 
 def _of_actions(rows: Float[Array, "steps actions n"], actions: Array) -> Float[Array, "steps n"]:
     return jnp.asarray(rows)[jnp.arange(len(actions), dtype=jnp.int32), actions]
+
+
+def one_state(
+    features: Float[Array, "actions dim"], roots: Float[Array, "steps dim block"], h: Array
+) -> Points:
+    """Return the actions of one state, which need not be stored, at step h."""
+    (actions, dim), block = features.shape, roots.shape[2]
+
+    def of_any_features() -> Array:
+        parts = features.T.reshape(-1, block, actions)
+        return jax.vmap(variances)(blocks(take(roots, h)), parts).sum(axis=0)
+
+    def variance() -> Array:
+        if block == dim:
+            return _row_variances(features.T, roots, h)
+        rows, whole = _as_rows(features, block)
+        other = most_of_any_run(~whole)
+        return lax.cond(other, of_any_features, lambda: _row_variances(rows, roots, h))
+
+    return Points(lambda weights: vecmat(weights.astype(features.dtype), features.T), variance)
+
+
+def _as_rows(
+    features: Float[Array, "*steps actions dim"], block: int
+) -> tuple[Float[Array, "*steps block rows"], Bool[Array, ""]]:
+    """Return the rows that stand for a state, and whether they hold all of its features.
+
+    With one block each action has a row. With a block for each action, all read the one row ψ.
+    """
+    actions, dim = features.shape[-2:]
+    if block == dim:
+        return features.mT, jnp.asarray(True)
+    psi, own = features[..., :1, :block], jnp.eye(actions, dtype=bool)[:, :, None]
+    parts = features.reshape(*features.shape[:-1], actions, block)
+    return psi.mT, jnp.abs(parts - jnp.where(own, psi[..., None, :], 0)).sum() == 0
+
+
+def _row_variances(
+    rows: Float[Array, "block rows *states"], roots: Array, *index: Index
+) -> Float[Array, "actions *states"]:
+    """Return ‖root·φ‖² for the root roots[index], [dim, block], in the rows' dtype."""
+    if rows.size == len(rows) and rows.dtype == roots.dtype:
+        whitened = matvec(roots, rows.ravel(), *index)
+    else:
+        whitened = dot(take(roots, *index).astype(rows.dtype), rows.reshape(len(rows), -1))
+    return jnp.sum(whitened.reshape(-1, *rows.shape) ** 2, axis=1).reshape(-1, *rows.shape[2:])

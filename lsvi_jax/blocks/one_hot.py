@@ -2,24 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, Shaped
 
-from lsvi_jax.blocks.regression import (
-    Options,
-    Pairs,
-    Points,
-    Regression,
-    evaluate_table,
-    require_gram,
-)
+from lsvi_jax.blocks.regression import Options, Pairs, Points, Regression
 from lsvi_jax.primitives.indexing import add_each, take, take_each
 from lsvi_jax.primitives.products import expected
-from lsvi_jax.primitives.pytrees import pytree, static
+from lsvi_jax.primitives.pytrees import pytree
 from lsvi_jax.task import Task, Trajectory
 
 
@@ -32,12 +25,11 @@ class OneHotRegression(Regression, form="one_hot"):
     counts: Shaped[Array, "steps slots actions states"]
     successors: Int[Array, "steps slots actions states"] | None  # None: slot b is state b
     squares: Float[Array, "steps actions states"] | None  # `visits` under the squared discount
-    has_gram: bool = static()
 
     @classmethod
     def _empty(cls, task: Task, shared: Regression, options: Options) -> Self:
         assert task.states is not None
-        table, kind = (task.actions, task.states), jnp.float64 if options.weighted else jnp.int32
+        table, kind = (task.actions, task.states), jnp.float64 if shared.weighted else jnp.int32
         slots = (options.steps, task.branching or task.states, *table)
         index = jnp.int8 if task.states < 128 else jnp.int32
         sums = jnp.zeros((options.steps, *table), jnp.float64)
@@ -47,8 +39,7 @@ class OneHotRegression(Regression, form="one_hot"):
             reward_sums=sums,
             counts=jnp.zeros(slots, kind),
             successors=None if task.branching is None else jnp.zeros(slots, index),
-            squares=sums if options.discounted else None,
-            has_gram="gram" in options.keep,
+            squares=None if shared.discount is None else sums,
         )
 
     @property
@@ -58,21 +49,20 @@ class OneHotRegression(Regression, form="one_hot"):
     def zero_values(self) -> Array:
         return jnp.zeros(self.visits.shape[-1], jnp.float32)
 
-    def _diagonal(self, h: Any) -> Array:
+    def _diagonal(self, h: ArrayLike) -> Array:
         return take(self.visits, h).astype(jnp.float32) + self.ridge.astype(jnp.float32)
 
-    def _sums(self, h: Any, next_values: Array, rewards: bool) -> Array:
+    def _sums(self, h: ArrayLike, next_values: Array, rewards: bool) -> Array:
         later = expected(self.counts, self.successors, h, next_values)
         return take(self.reward_sums, h).astype(later.dtype) + later if rewards else later
 
-    def solve(self, h: Any, vector: Array) -> Array:
+    def solve(self, h: ArrayLike, vector: Array) -> Array:
         return vector * (1 / self._diagonal(h))
 
-    def gram_product(self, h: Any, vector: Array) -> Array:
-        require_gram(self.has_gram)
+    def _gram_product(self, h: ArrayLike, vector: Array) -> Array:
         return vector * self._diagonal(h)
 
-    def draw(self, h: Any, key: PRNGKeyArray) -> Array:
+    def draw(self, h: ArrayLike, key: PRNGKeyArray) -> Array:
         return jnp.sqrt(1 / self._diagonal(h)) * self.noise(key)
 
     def _variance(self, inverse: Array, read: Callable[[Array], Array]) -> Array:
@@ -80,25 +70,19 @@ class OneHotRegression(Regression, form="one_hot"):
             return inverse
         return (read(self.squares) + self.ridge).astype(inverse.dtype) * inverse * inverse
 
-    def points(self, task: Task, h: Any) -> Points:
-        return self._pairs(task, h).by_state()
-
-    def _pairs(self, task: Task, h: Any) -> Pairs:
+    def _pairs(self, task: Task, h: ArrayLike) -> Pairs:
         actions, states = self.weight_shape
         points = Points(
             lambda weights: weights.astype(jnp.float32).reshape(-1),
             lambda: self._variance(1 / self._diagonal(h), lambda x: take(x, h)).reshape(-1),
         )
-        return Pairs(points, actions * states, states, actions)
+        return Pairs(points, states, actions)
 
     def along(self, task: Task, trajectory: Trajectory) -> Points:
         def read(table: Array) -> Array:
             return take_each(table, trajectory.actions, trajectory.states)
 
         return Points(read, lambda: self._variance(1 / (self.ridge + read(self.visits)), read))
-
-    def evaluate(self, task: Task, h: Array, q: Callable[[Points], Any]) -> tuple[Any, Any]:
-        return evaluate_table(task, h, q, self._pairs(task, h))
 
     def _add(self, task: Task, seen: Trajectory, weights: Array | None) -> tuple[Self, Array]:
         names = "visits", "reward_sums", "counts"
@@ -109,12 +93,11 @@ class OneHotRegression(Regression, form="one_hot"):
         if len(self.visits) == task.horizon:
             return old._tally(samples)
         # Pooled steps can meet in one pair, so they take their slots in turn.
-        new, leverages = lax.scan(
-            type(self)._tally, old, jax.tree.map(lambda x: x[:, None], samples)
-        )
+        one_by_one = jax.tree.map(lambda x: x[:, None], samples)
+        new, leverages = lax.scan(type(self)._tally, old, one_by_one)
         return new, leverages[:, 0]
 
-    def _tally(self, samples: Any) -> tuple[Self, Array]:
+    def _tally(self, samples: tuple[tuple[Array, ...], Array]) -> tuple[Self, Array]:
         (s, a, r, s_next), c = samples
         slot, successors, count = s_next, None, c.astype(self.visits.dtype)
         moves = count

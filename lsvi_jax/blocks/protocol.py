@@ -2,18 +2,18 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
+from collections.abc import Callable, Collection, Hashable
+from typing import ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.checks import real_array
 from lsvi_jax.primitives.precision import is_traced
-from lsvi_jax.primitives.pytrees import static
+from lsvi_jax.primitives.pytrees import Scalar, static
 from lsvi_jax.task import Task, Trajectory
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ class Range(NamedTuple):
     """The values that a field may take: `words` for a message, and a test of each entry."""
 
     words: str
-    holds: Callable[[Any], Any]
+    holds: Callable[[np.ndarray], np.ndarray]
     whole: bool = False  # smoothing would leave the whole numbers, so these are never tuned
     limits: tuple[float, float] | None = None  # smoothing and tuning stay within these
 
@@ -47,7 +47,7 @@ class Default(float):
     """A default for rewards of about 1. `Algorithm.in_units` turns it into a task's units."""
 
 
-class Traced(NamedTuple):
+class TracedField(NamedTuple):
     """What a traced field accepts. One declared without `traced` takes any pytree of arrays."""
 
     valid: Range = REAL
@@ -56,7 +56,7 @@ class Traced(NamedTuple):
     optional: bool = True
 
 
-def traced(*, default: Any, valid: Range, per_step: bool = False, kw_only: bool = False) -> Any:
+def traced(*, default: T, valid: Range, per_step: bool = False, kw_only: bool = False) -> T:
     """Declare a field that holds one number, whose range is checked.
 
     Args:
@@ -65,22 +65,21 @@ def traced(*, default: Any, valid: Range, per_step: bool = False, kw_only: bool 
         per_step: hold one number for each step instead, [H].
         kw_only: accept it only by name.
     """
-    metadata = {"traced": Traced(valid, per_step, False, default is None)}
+    metadata = {"traced": TracedField(valid, per_step, False, default is None)}
     return dataclasses.field(default=default, kw_only=kw_only, metadata=metadata)
 
 
-def traced_fields(agent: Any) -> dict[str, Traced]:
+def traced_fields(agent: "Algorithm | type[Algorithm]") -> dict[str, TracedField]:
     """Return the fields that grids and gradients can vary without compiling again."""
-    plain = getattr(agent, "_plain_static", ())
     fields = (f for f in dataclasses.fields(agent) if not f.metadata.get("static"))
-    return {f.name: f.metadata.get("traced", Traced()) for f in fields if f.name not in plain}
+    return {f.name: f.metadata.get("traced", TracedField()) for f in fields}
 
 
-def continuous_fields(agent: Any) -> dict[str, Traced]:
+def continuous_fields(agent: "Algorithm") -> dict[str, TracedField]:
     """Return the traced fields that can be smoothed: no whole numbers, booleans or containers."""
     types = {f.name: f.type for f in dataclasses.fields(agent)}
 
-    def is_continuous(name: str, field: Traced) -> bool:
+    def is_continuous(name: str, field: TracedField) -> bool:
         value = getattr(agent, name)
         if field.valid.whole or (field.any_shape and types[name] in (int, "int")):
             return False
@@ -89,22 +88,16 @@ def continuous_fields(agent: Any) -> dict[str, Traced]:
     return {name: x for name, x in traced_fields(agent).items() if is_continuous(name, x)}
 
 
-def _is_real(leaf: Any) -> bool:
+def _is_real(leaf: PyTree) -> bool:
     return not hasattr(leaf, "dtype") or jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
-def map_reals(function: Callable[[Any], Any], tree: T) -> T:
+def map_reals(function: Callable[[ArrayLike], ArrayLike], tree: T) -> T:
     """Apply `function` to the leaves, except arrays of integers or booleans."""
     return jax.tree.map(lambda x: function(x) if _is_real(x) else x, tree)
 
 
-def checked(agent: T) -> T:
-    """Return the agent with NumPy leaves. Values that arrived by tree arithmetic are checked."""
-    rebuilt = agent.replace()  # pyright: ignore[reportAttributeAccessIssue]
-    return jax.tree.map(lambda x: x if is_traced(x) else np.asarray(x), rebuilt)
-
-
-def checked_value(name: str, field: Traced, value: Any) -> Any:
+def checked_value(name: str, field: TracedField, value: PyTree) -> PyTree:
     """Return a field's value, with its real numbers in float64. Traced values cannot be checked."""
     if (value is None and field.optional) or isinstance(value, Default):
         return value
@@ -112,7 +105,7 @@ def checked_value(name: str, field: Traced, value: Any) -> Any:
         if field.any_shape and isinstance(value, bool):
             raise TypeError(f"{name} must hold real numbers, not {value}")
         if field.any_shape and not _is_one_real_array(value):
-            return jax.tree.map(functools.partial(_as_given, name), value)
+            return jax.tree.map(functools.partial(_checked_leaf, name), value)
         if is_traced(value):
             array = jnp.asarray(value)
             return array if _is_real(array) else array.astype(float)
@@ -125,7 +118,7 @@ def checked_value(name: str, field: Traced, value: Any) -> Any:
     return array if array.ndim else float(array)
 
 
-def _is_one_real_array(value: Any) -> bool:
+def _is_one_real_array(value: PyTree) -> bool:
     """Say whether `value` spells an array of reals, as numbers in lists or in tuples do."""
     if type(value) not in (list, tuple):
         is_leaf = jax.tree_util.all_leaves([value])
@@ -140,7 +133,7 @@ def _is_one_real_array(value: Any) -> bool:
     return len(rows) <= 1 and not any(map(np.ndim, items))
 
 
-def _as_given(name: str, leaf: Any) -> Any:
+def _checked_leaf(name: str, leaf: PyTree) -> PyTree:
     if is_traced(leaf):
         return leaf
     array = np.array(leaf)
@@ -151,46 +144,33 @@ def _as_given(name: str, leaf: Any) -> Any:
     return array
 
 
-def _plain(value: Any) -> Any:
-    return float(value) if isinstance(value, Default) else value
-
-
-def make_pytree(cls: Any) -> None:
+def make_pytree(cls: type) -> None:
     """Make `cls` a frozen dataclass, and a pytree of its traced fields."""
     # A subclass may give a new default, even without an annotation. The field keeps its kind.
     for old in dataclasses.fields(cls):
         value = vars(cls).get(old.name, old)
         if not isinstance(value, dataclasses.Field | property):
             cls.__annotations__.setdefault(old.name, old.type)
-            kept: Any = {"kw_only": old.kw_only, "metadata": old.metadata}
-            setattr(cls, old.name, dataclasses.field(default=value, **kept))
+            new = dataclasses.field(default=value, kw_only=bool(old.kw_only), metadata=old.metadata)
+            setattr(cls, old.name, new)
     dataclasses.dataclass(frozen=True)(cls)
 
     # The fields are read on each call: a class sent to a cluster gets them only after this.
-    def flatten(agent: Any) -> Any:
-        leaves = traced_fields(cls)
-        children = [
-            (jax.tree_util.GetAttrKey(name), _plain(getattr(agent, name))) for name in leaves
-        ]
+    def flatten(agent: object) -> tuple[PyTree, Hashable]:
+        leaves = {name: getattr(agent, name) for name in traced_fields(cls)}
+        leaves |= {name: float(x) for name, x in leaves.items() if isinstance(x, Default)}
+        children = [(jax.tree_util.GetAttrKey(name), x) for name, x in leaves.items()]
         names = [f.name for f in dataclasses.fields(cls) if f.name not in leaves]
         names += ["_defaults"] * bool(getattr(agent, "_defaults", ()))
         return children, tuple((name, getattr(agent, name)) for name in names)
 
-    def unflatten(options: Any, children: Any) -> Any:
+    def unflatten(options: PyTree, children: PyTree) -> object:
         # Skips the checks: a gradient or an optimiser's state has an agent's structure too.
         agent = object.__new__(cls)
         vars(agent).update(options, **dict(zip(traced_fields(cls), children, strict=True)))
         return agent
 
     jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
-
-
-@dataclass_transform(frozen_default=True, field_specifiers=(traced, static))
-def agent_class(cls: type[T]) -> type[T]:
-    """Make every field static that `traced` does not declare, as programs that use this expect."""
-    fields = dataclasses.fields(cls)  # pyright: ignore[reportArgumentType]
-    cls._plain_static = tuple(f.name for f in fields if not f.metadata)  # pyright: ignore[reportAttributeAccessIssue]
-    return cls
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(traced, static, dataclasses.field))
@@ -209,7 +189,7 @@ class Algorithm:
     # The fields that hold a `Default`, or a multiple of one that tree arithmetic has made.
     _defaults: ClassVar[tuple[str, ...]] = ()
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         make_pytree(cls)
 
@@ -219,7 +199,7 @@ class Algorithm:
         marked = (k for k in traced_fields(self) if isinstance(getattr(self, k), Default))
         vars(self)["_defaults"] = tuple(marked)
 
-    def init(self, task: Task, *, episodes: int) -> Any:
+    def init(self, task: Task, *, episodes: int) -> PyTree:
         """Return the state before any data: any pytree of arrays.
 
         Args:
@@ -228,7 +208,7 @@ class Algorithm:
         """
         raise NotImplementedError
 
-    def plan(self, task: Task, state: Any, key: PRNGKeyArray) -> Plan:
+    def plan(self, task: Task, state: PyTree, key: PRNGKeyArray, /) -> Plan:
         """Return the plan for the next episode. What `update` needs of it goes in `plan.extra`.
 
         Args:
@@ -238,18 +218,20 @@ class Algorithm:
         """
         raise NotImplementedError
 
-    def update(self, task: Task, state: Any, trajectory: Trajectory, plan: Plan) -> Any:
+    def update(
+        self, task: Task, state: PyTree, trajectory: Trajectory | PyTree, plan: Plan, /
+    ) -> PyTree:
         """Return the state after an episode that followed `plan`, with the same shapes.
 
         Args:
             task: the problem's sizes and features, such as `mdp.task`.
             state: what `init` or the last `update` returned.
-            trajectory: what the episode showed.
+            trajectory: what the episode showed. An `Interaction` may pass other feedback.
             plan: the one that it followed.
         """
         raise NotImplementedError
 
-    def plan_is_due(self, task: Task, state: Any, plan: Plan) -> ArrayLike:
+    def plan_is_due(self, task: Task, state: PyTree, plan: Plan) -> ArrayLike:
         """Optional: say whether to plan again, or to follow `plan` for one more episode.
 
         Args:
@@ -300,7 +282,7 @@ class Algorithm:
                     "them with jax.vmap"
                 )
 
-    def replace(self, **fields: Any) -> Self:
+    def replace(self, **fields: PyTree) -> Self:
         """Return a copy with some fields changed."""
         new = dataclasses.replace(self, **fields)
         kept = {*self._defaults} - fields.keys() | {*new._defaults}
@@ -322,11 +304,11 @@ class Algorithm:
         vars(new).update({k: getattr(new, k) * x for k, x in units if k in self._defaults})
         return new
 
-    def _units(self, task: Task) -> dict[str, Any]:
+    def _units(self, task: Task) -> dict[str, Scalar]:
         """Return the factor of each field that has a `Default`."""
         return {}
 
-    def _with_ridge(self, task: Task, **units: Any) -> dict[str, Any]:
+    def _with_ridge(self, task: Task, **units: Scalar) -> dict[str, Scalar]:
         """Add the ridge's factor, which makes up for a default scale and for no given one."""
         return units | {"ridge": task.rarity if units.keys() <= {*self._defaults} else 1}
 

@@ -11,21 +11,19 @@ counts, solving is a division. The other two call kernels/ridge.py.
 import dataclasses
 import functools
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
-from lsvi_jax.kernels.policy import Greedy, greedy
-from lsvi_jax.kernels.ridge import variances
 from lsvi_jax.kernels.sampling import normals
-from lsvi_jax.primitives.indexing import take
-from lsvi_jax.primitives.products import blocks, dot, matvec, most_of_any_run, vecmat
 from lsvi_jax.primitives.pytrees import pytree, static
 from lsvi_jax.primitives.replaceable import replaceable
 from lsvi_jax.task import Task, Trajectory
+
+KEEP = ("widths", "gram", "log_det")
+_FORMS: dict[str, type["Regression"]] = {}  # the three subclasses enter themselves
 
 
 class Points(NamedTuple):
@@ -38,58 +36,12 @@ class Points(NamedTuple):
         """Return ‖φ‖ in the Σ⁻¹ norm."""
         return jnp.sqrt(self.variance())
 
-    @classmethod
-    def of(
-        cls, features: Float[Array, "actions dim"], roots: Float[Array, "steps dim block"], h: Any
-    ) -> Self:
-        """Return the actions of one state of a simulator, at step h."""
-        (actions, dim), block = features.shape, roots.shape[2]
 
-        def of_any_features() -> Array:
-            parts = features.T.reshape(-1, block, actions)
-            return jax.vmap(variances)(blocks(take(roots, h)), parts).sum(axis=0)
-
-        def variance() -> Array:
-            if block == dim:
-                return row_variances(features.T, roots, h)
-            rows, whole = as_rows(features, block)
-            other = most_of_any_run(~whole)
-            return lax.cond(other, of_any_features, lambda: row_variances(rows, roots, h))
-
-        return cls(lambda weights: vecmat(weights.astype(features.dtype), features.T), variance)
-
-
-def as_rows(
-    features: Float[Array, "*steps actions dim"], block: int
-) -> tuple[Float[Array, "*steps block rows"], Bool[Array, ""]]:
-    """Return the rows that stand for a state, and whether they hold all of its features.
-
-    With one block each action has a row. With a block for each action, all read the one row ψ.
-    """
-    actions, dim = features.shape[-2:]
-    if block == dim:
-        return features.mT, jnp.asarray(True)
-    psi, own = features[..., :1, :block], jnp.eye(actions, dtype=bool)[:, :, None]
-    parts = features.reshape(*features.shape[:-1], actions, block)
-    return psi.mT, jnp.abs(parts - jnp.where(own, psi[..., None, :], 0)).sum() == 0
-
-
-def row_variances(
-    rows: Float[Array, "block rows *states"], roots: Array, *index: Any
-) -> Float[Array, "actions *states"]:
-    """Return ‖root·φ‖² for the root roots[index], [dim, block], in the rows' dtype."""
-    if rows.size == len(rows) and rows.dtype == roots.dtype:
-        whitened = matvec(roots, rows.ravel(), *index)
-    else:
-        whitened = dot(take(roots, *index).astype(rows.dtype), rows.reshape(len(rows), -1))
-    return jnp.sum(whitened.reshape(-1, *rows.shape) ** 2, axis=1).reshape(-1, *rows.shape[2:])
-
-
-class Elementwise(functools.partial[Any]):
+class Elementwise(functools.partial[PyTree]):
     """Marks a `q` of ours that treats each pair alone, so the pairs may come in any shape."""
 
 
-def checked_q(q: Any, shape: tuple[int, ...]) -> Array:
+def checked_q(q: Array, shape: tuple[int, ...]) -> Array:
     """Return Q in float32 with the actions first."""
     if jnp.shape(q) != shape:
         raise ValueError(
@@ -102,8 +54,7 @@ def checked_q(q: Any, shape: tuple[int, ...]) -> Array:
 class Pairs(NamedTuple):
     """All the pairs of a finite model in one row: action a in state s is number a·S + s."""
 
-    points: Points
-    length: int  # with any padding at the end
+    points: Points  # whose results may be padded at the end
     states: int
     actions: int
 
@@ -116,34 +67,15 @@ class Pairs(NamedTuple):
 
 
 @replaceable
-def tabulate(q: Callable[[Points], Any], pairs: Pairs) -> Any:
+def tabulate(q: Callable[[Points], PyTree], pairs: Pairs) -> PyTree:
     """Return each of the tables that `q` gives, as [A,S] in float32."""
     return jax.tree.map(lambda x: checked_q(x, (pairs.states, pairs.actions)), q(pairs.by_state()))
-
-
-def evaluate_table(
-    task: Task, h: Array, q: Callable[[Points], Any], pairs: Pairs
-) -> tuple[Any, Any]:
-    def one(table: Array) -> Greedy:
-        if task.available is not None:
-            table = jnp.where(take(task.available, h), table, -jnp.inf)
-        return greedy(table, jnp.asarray(task.tolerance, jnp.float32))
-
-    tables, structure = jax.tree.flatten(tabulate(q, pairs))
-    found = [one(table) for table in tables]
-    return jax.tree.unflatten(structure, [x.values for x in found]), found
-
-
-KEEP = ("widths", "gram", "log_det")
-_FORMS: dict[str, type["Regression"]] = {}  # the three subclasses enter themselves
 
 
 class Options(NamedTuple):
     steps: int
     episodes: int | None
     keep: frozenset[str]
-    weighted: bool
-    discounted: bool
     plan_every: float
 
 
@@ -161,6 +93,7 @@ class Regression:
     discount: Float[Array, ""] | None
     log_det: Float[Array, " steps"] | None  # log det(Σ_h / ridge), if kept
     weighted: bool = static()
+    has_gram: bool = static()
 
     @staticmethod
     def empty(
@@ -203,17 +136,17 @@ class Regression:
             raise ValueError("pooled=True needs a model that is the same at every step")
         if task.states is None and episodes is None:
             raise ValueError("a simulator's history is stored, so pass episodes= to size it")
-        steps, discounted = 1 if pooled else task.horizon, discount is not None
+        steps = 1 if pooled else task.horizon
         shared = Regression(
             jnp.int32(0),
             jnp.asarray(ridge, jnp.float64),
             None if discount is None else jnp.asarray(discount, jnp.float64),
             jnp.zeros(steps, jnp.float64) if "log_det" in wanted else None,
-            weighted or discounted,
+            weighted or discount is not None,
+            "gram" in wanted,
         )
-        options = Options(steps, episodes, wanted, shared.weighted, discounted, plan_every)
         form = "history" if task.states is None else "one_hot" if task.tabular else "dense"
-        return _FORMS[form]._empty(task, shared, options)
+        return _FORMS[form]._empty(task, shared, Options(steps, episodes, wanted, plan_every))
 
     def __init_subclass__(cls, form: str | None = None) -> None:
         if form is not None:
@@ -250,7 +183,7 @@ class Regression:
             log_det += jnp.log1p(leverages).reshape(len(log_det), -1).sum(axis=1)
         return dataclasses.replace(new, episodes=self.episodes + 1, log_det=log_det), leverages
 
-    def fit(self, h: ArrayLike, next_values: Any, *, rewards: bool = True) -> Any:
+    def fit(self, h: ArrayLike, next_values: PyTree, *, rewards: bool = True) -> PyTree:
         """Return w = Σ_h⁻¹ Σ_i c_i φ_i (r_i + V(s'_i)).
 
         Args:
@@ -261,7 +194,7 @@ class Regression:
         """
         return jax.tree.map(lambda b: self.solve(h, b), self.sums(h, next_values, rewards=rewards))
 
-    def sums(self, h: ArrayLike, next_values: Any, *, rewards: bool = True) -> Any:
+    def sums(self, h: ArrayLike, next_values: PyTree, *, rewards: bool = True) -> PyTree:
         """Return b = Σ_i c_i φ_i (r_i + V(s'_i)), which `fit` solves for.
 
         Args:
@@ -281,7 +214,9 @@ class Regression:
 
     def gram_product(self, h: ArrayLike, vector: Array) -> Array:
         """Return Σ·`vector` for step `h`. It needs keep=["gram"]."""
-        raise NotImplementedError
+        if not self.has_gram:
+            raise ValueError('gram_product needs Regression.empty(..., keep=["gram"])')
+        return self._gram_product(h, vector)
 
     def draw(self, h: ArrayLike, key: PRNGKeyArray) -> Array:
         """Return weights drawn with `key` from N(0, Σ⁻¹) of step `h`."""
@@ -293,6 +228,9 @@ class Regression:
 
     def points(self, task: Task, h: ArrayLike) -> Points:
         """Return all the pairs of a finite `task` at step `h`, with results of shape [S,A]."""
+        return self._pairs(task, h).by_state()
+
+    def _pairs(self, task: Task, h: ArrayLike) -> Pairs:
         raise ValueError("a simulator's pairs cannot be listed: backward_pass supplies its points")
 
     def along(self, task: Task, trajectory: Trajectory) -> Points:
@@ -319,13 +257,6 @@ class Regression:
         """Return the same regression, ready for many fits. It matters with a large `plan_every`."""
         return self
 
-    def evaluate(self, task: Task, h: Array, q: Callable[[Points], Any]) -> tuple[Any, Any]:
-        """Serve `backward_pass`: apply `q` at step `h` of `task`.
-
-        Return V_h wherever step h − 1 needs it, and a finite model's `Greedy` tables.
-        """
-        raise NotImplementedError
-
     @classmethod
     def _empty(cls, task: Task, shared: "Regression", options: Options) -> Self:
         raise NotImplementedError
@@ -335,7 +266,10 @@ class Regression:
     ) -> tuple[Self, Array | None]:
         raise NotImplementedError
 
-    def _sums(self, h: Any, next_values: Array, rewards: bool) -> Array:
+    def _sums(self, h: ArrayLike, next_values: Array, rewards: bool) -> Array:
+        raise NotImplementedError
+
+    def _gram_product(self, h: ArrayLike, vector: Array) -> Array:
         raise NotImplementedError
 
     def _log_det(self) -> Array:
@@ -343,8 +277,3 @@ class Regression:
 
     def _decayed(self, sums: Array) -> Array:
         return sums if self.discount is None else self.discount * sums
-
-
-def require_gram(kept: bool) -> None:
-    if not kept:
-        raise ValueError('gram_product needs Regression.empty(..., keep=["gram"])')

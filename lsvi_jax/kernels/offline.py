@@ -4,8 +4,8 @@ The first is Algorithm 1 of Jin, Yang, Wang and Jordan (2020), the second that o
 Wang (2021).
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,11 +15,12 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from lsvi_jax.checks import refuse_masked
 from lsvi_jax.kernels.policy import backward
 from lsvi_jax.kernels.ridge import elliptical_bonus, ridge_regression
-from lsvi_jax.primitives.precision import is_traced, unshared
+from lsvi_jax.kernels.units import SMALL
+from lsvi_jax.primitives.precision import is_traced, namespace, unshared
 from lsvi_jax.primitives.products import dot
 
+Rows = ArrayLike | Sequence[ArrayLike | Sequence[float]]  # an array, or a list of its rows
 PADDING = -1
-_SMALL = 2**-8  # rewards that are all below this are taken to be in other units
 _HOW_TO_PAD = "Pad each episode to the horizon with −1"
 
 
@@ -142,11 +143,11 @@ def pessimistic_value_iteration(
 
 def _reward_range(log: Log) -> tuple[Array | np.ndarray, Array | np.ndarray]:
     """Return bounds on the rewards played: 0 and 1, unless the log shows other units."""
-    xp = jnp if is_traced((log.rewards, log.played)) else np
+    xp = namespace(log.rewards, log.played)
     rewards = xp.where(log.played, log.rewards, 0).astype(float)
     least, largest = rewards.min(initial=0), rewards.max(initial=0)
     size = xp.maximum(largest, -least)
-    unit = xp.where((size > 0) & (size < _SMALL), size, 1)
+    unit = xp.where((size > 0) & (size < SMALL), size, 1)
     return xp.where(least < 0, least, 0), xp.where(largest > unit, largest, unit)
 
 
@@ -154,9 +155,8 @@ def _weights_of_one(features: Float[Array, "*steps states actions dim"]) -> Arra
     """Return the w that brings every φ·w nearest to 1. In a linear MDP it is exact."""
     if features.ndim == 4:
         return lax.map(_weights_of_one, features)
-    rows = jnp.nan_to_num(features).reshape(
-        -1, features.shape[-1]
-    )  # a forbidden action's may be NaN
+    # A forbidden action's features may be NaN.
+    rows = jnp.nan_to_num(features).reshape(-1, features.shape[-1])
     ridge = jnp.finfo(rows.dtype).eps * lax.stop_gradient(rows**2).max()
     return ridge_regression(rows, jnp.ones_like(rows[:, 0]), jnp.where(ridge > 0, ridge, 1)).weights
 
@@ -196,7 +196,7 @@ def _or_nan(table: Array, *index: Array) -> Array:
 
 
 def read_log(
-    states: Any, actions: Any, rewards: Any, next_states: Any, *, padded: bool = True
+    states: Rows, actions: Rows, rewards: Rows, next_states: Rows, *, padded: bool = True
 ) -> Log:
     """Check logged episodes, and find their padding unless there may be none.
 
@@ -225,7 +225,7 @@ def read_log(
     return Log(s, a, arrays["rewards"], s_next, played, goes_on)
 
 
-def _array(name: str, value: Any) -> Any:
+def _array(name: str, value: Rows) -> Array | np.ndarray:
     """Return real numbers as an array, which is NumPy's unless they are traced."""
     refuse_masked(name, value)
     array = jnp.asarray(unshared(value)) if is_traced(value) else np.asarray(value).view()
@@ -247,17 +247,19 @@ def _require_one_shape(shapes: dict[str, tuple[int, ...]]) -> None:
     raise ValueError(f"a log's arrays must all have the shape [episodes, H], not {found}{remedy}")
 
 
-def _indices(name: str, array: Any, masked: Any, padded: bool) -> Any:
+def _indices(
+    name: str, array: Array | np.ndarray, masked: ArrayLike, padded: bool
+) -> Array | np.ndarray:
     if not jnp.issubdtype(array.dtype, jnp.integer):
         remedy = f". {_HOW_TO_PAD}, and not with NaN" * padded
         raise TypeError(f"{name} must be integers, not {array.dtype}{remedy}")
-    xp, limits = jnp if is_traced(array) else np, np.iinfo(array.dtype)
+    xp, limits = namespace(array), np.iinfo(array.dtype)
     # Clipped in its own type, since the cast would turn 2³² into 0 and 2³² − 1 into padding.
     inside = xp.clip(array, max(limits.min, PADDING - 1), min(limits.max, 2**31 - 1))
     return xp.where(masked, PADDING, inside.astype(np.int32))
 
 
-def _read_features(features: Any, horizon: int) -> Array:
+def _read_features(features: ArrayLike, horizon: int) -> Array:
     if hasattr(features, "task"):
         raise TypeError("features must be an array, not a model: pass mdp.features")
     refuse_masked("features", features)
@@ -270,14 +272,14 @@ def _read_features(features: Any, horizon: int) -> Array:
     return table.astype(jnp.result_type(table, float))
 
 
-def _per_step(name: str, value: Any, log: Log) -> Any:
+def _per_step(name: str, value: ArrayLike, log: Log) -> Array | np.ndarray:
     array = _array(name, value)
     if array.shape not in ((), (1,), (log.horizon,)):
         raise ValueError(f"{name} must be one number or {log.horizon}, not shape {array.shape}")
-    return (jnp if is_traced(array) else np).broadcast_to(array, (log.horizon,))
+    return namespace(array).broadcast_to(array, (log.horizon,))
 
 
-def _read_mask(available: Any, shape: tuple[int, ...]) -> Array:
+def _read_mask(available: ArrayLike | None, shape: tuple[int, ...]) -> Array:
     mask = np.ones(shape[1:], bool) if available is None else _array("available", available)
     if mask.shape not in (shape, shape[1:]):
         raise ValueError(f"available must have shape {shape[1:]} or {shape}, not {mask.shape}")

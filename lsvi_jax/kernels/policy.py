@@ -1,23 +1,25 @@
 """The backward pass over the steps, and policies. Tables have the actions on their first axis."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from lsvi_jax.kernels.sampling import count_up_to, draw
 from lsvi_jax.kernels.units import least_tying
 from lsvi_jax.primitives.indexing import take
 from lsvi_jax.primitives.products import largest, total
-from lsvi_jax.primitives.pytrees import pytree, static
+from lsvi_jax.primitives.pytrees import Scalar, pytree, static
 from lsvi_jax.primitives.replaceable import replaceable
 
 Out = TypeVar("Out")
 Values = TypeVar("Values")
+# A set of actions is a word in which bit a stands for action a or, past this many, a mask.
+WORD = 32
 
 
 def backward(
@@ -25,14 +27,6 @@ def backward(
 ) -> tuple[Values, Out]:
     """Apply `backup(V_{h+1}, h) -> (V_h, out)` from the last step to the first."""
     return lax.scan(backup, terminal, jnp.arange(horizon, dtype=jnp.int32), reverse=True)
-
-
-def capped(q: Array, cap: Array) -> Array:
-    return jnp.minimum(cap, q)
-
-
-# A set of actions is a word in which bit a stands for action a or, past this many, a mask.
-WORD = 32
 
 
 def as_mask(best: Array, actions: int) -> Bool[Array, "actions *states"]:
@@ -61,20 +55,15 @@ def masked(q: Array, available: Array | None) -> Array:
     return q if available is None else jnp.where(available, q, -jnp.inf)
 
 
-def maxima(tables: Any, available: Array | None) -> Any:
-    """Return V = max_a Q for each table."""
-    return jax.tree.map(lambda q: largest(masked(q, available)), tables)
-
-
 class Soft(NamedTuple):
     """A policy that need not be greedy."""
 
     q: Float[Array, "actions *states"]  # the first table
-    values: Any  # Σ_a π·Q, for each table
+    values: PyTree  # Σ_a π·Q, for each table
     chances: Float[Array, "actions *states"]
 
 
-def follow(policy: Callable[[Any], Any], tables: Any, available: Array | None) -> Soft:
+def follow(policy: Callable[[PyTree], ArrayLike], tables: PyTree, available: Array | None) -> Soft:
     """Return π = policy(tables) over the available actions, and its values. Tables are [A,S]."""
     first = jax.tree.leaves(tables)[0]
     stand_in = None
@@ -92,11 +81,11 @@ def follow(policy: Callable[[Any], Any], tables: Any, available: Array | None) -
             f"policy must return a probability for each pair, shape {shape}, not {given.shape}"
         )
     chances = jnp.broadcast_to(given, shape).T
-    if available is not None:
-        assert stand_in is not None
+    if available is not None and stand_in is not None:
         allowed = jnp.where(available, chances, 0)
         chances = jnp.where(total(allowed) == 0, stand_in * total(chances), allowed)
-    chances = rescaled(chances)
+    chances = jnp.where(chances < 0, jnp.nan, chances)
+    chances /= total(chances)
 
     def value(q: Array) -> Array:
         return total(chances * jnp.where((chances == 0) & (q == -jnp.inf), 0, q))
@@ -104,22 +93,11 @@ def follow(policy: Callable[[Any], Any], tables: Any, available: Array | None) -
     return Soft(masked(first, available), jax.tree.map(value, tables), chances)
 
 
-def rescaled(chances: Float[Array, "actions *states"]) -> Array:
-    """Make each state's probabilities add up to 1. A negative one gives NaN."""
-    chances = jnp.where(chances < 0, jnp.nan, chances)
-    return chances / total(chances)
-
-
-def mean_over(best: Array, table: Float[Array, "actions states"]) -> Float[Array, " states"]:
-    """Return the mean of `table` over each state's set of actions."""
-    return _masked_mean(as_mask(best, len(table)), table)
-
-
 def _masked_mean(mask: Array, table: Array) -> Array:
     return total(jnp.where(mask, table, 0)) / total(mask.astype(table.dtype))
 
 
-def running_count(best: Array, actions: int) -> Int[Array, " actions"]:
+def _running_count(best: Array, actions: int) -> Int[Array, " actions"]:
     """Return how many of the actions up to each one are in a state's set."""
     if actions > WORD:
         return jnp.cumsum(best, dtype=jnp.int32)
@@ -128,10 +106,10 @@ def running_count(best: Array, actions: int) -> Int[Array, " actions"]:
 
 
 def choose(
-    best: Array, actions: int, u: Array, epsilon: Array | None, available: Array | None
+    best: Array, actions: int, u: Array, epsilon: Scalar | None, available: Array | None
 ) -> Int[Array, ""]:
     """Return the action that the uniform draw `u` selects in one state."""
-    counts = running_count(best, actions)
+    counts = _running_count(best, actions)
     if epsilon is None:
         # With a NaN there is no best action, and the last one stands in.
         return count_up_to(counts[:-1], (u * counts[-1]).astype(jnp.int32))
@@ -146,30 +124,28 @@ class GreedyPolicy:
     """Uniform over each state's best actions or, with chance `epsilon`, over all available."""
 
     best: Array  # [H,S] words, or [H,A,S] masks
-    epsilon: Float[Array, ""] | None
+    epsilon: Scalar | None
     available: Bool[Array, "steps actions states"] | None  # only with an epsilon
     actions: int = static()
 
     def act(self, h: Array, state: Array, u: Array) -> Int[Array, ""]:
-        best = (
-            take(self.best, h, state) if self.actions <= WORD else take(self.best, h, None, state)
-        )
+        index = (h, state) if self.actions <= WORD else (h, None, state)
         available = None if self.available is None else take(self.available, h, None, state)
-        return choose(best, self.actions, u, self.epsilon, available)
+        return choose(take(self.best, *index), self.actions, u, self.epsilon, available)
 
     def is_defined(self) -> Array:
         """A state whose value is not finite has no best action."""
         return (self.best if self.actions <= WORD else self.best.any(axis=1)).min() > 0
 
     def average(self, h: Array, table: Float[Array, "actions states"]) -> Float[Array, " states"]:
-        mean = mean_over(take(self.best, h), table)
+        mean = _masked_mean(as_mask(take(self.best, h), len(table)), table)
         if self.epsilon is None:
             return mean
         if self.available is None:
             anywhere = total(table) / len(table)
         else:
             anywhere = _masked_mean(take(self.available, h), table)
-        return mean + self.epsilon.astype(mean.dtype) * (anywhere - mean)
+        return mean + jnp.asarray(self.epsilon, mean.dtype) * (anywhere - mean)
 
     def spread(self, h: Array, here: Float[Array, " states"]) -> Float[Array, "actions states"]:
         """Share each state's chance among its actions: the transpose of `average`."""
@@ -180,10 +156,9 @@ class GreedyPolicy:
         pairs = evenly(as_mask(take(self.best, h), self.actions))
         if self.epsilon is None:
             return pairs
-        anywhere = (
-            here / self.actions if self.available is None else evenly(take(self.available, h))
-        )
-        return pairs + self.epsilon.astype(here.dtype) * (anywhere - pairs)
+        mask = self.available
+        anywhere = here / self.actions if mask is None else evenly(take(mask, h))
+        return pairs + jnp.asarray(self.epsilon, here.dtype) * (anywhere - pairs)
 
 
 @pytree

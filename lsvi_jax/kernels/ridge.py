@@ -5,31 +5,28 @@ costs. `index` picks one root from a stack. A variance is ‖φ‖² in the Σ�
 """
 
 import functools
+import inspect
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from lsvi_jax.checks import real_number, whole_number
 from lsvi_jax.kernels.sampling import normals
-from lsvi_jax.primitives.indexing import check_index, gather, take
-from lsvi_jax.primitives.precision import (
-    in_float64,
-    is_packed,
-    is_traced,
-    packed,
-    unpacked,
-    unshared,
-)
+from lsvi_jax.primitives.indexing import Index, check_index, gather, take
+from lsvi_jax.primitives.precision import is_packed, is_traced, narrowed, on_bits, packed, unshared
 from lsvi_jax.primitives.products import FeatureTable, dot, matvec, vecmat
 from lsvi_jax.primitives.pytrees import pytree
 from lsvi_jax.primitives.replaceable import replaceable
 
+Method = TypeVar("Method", bound=Callable[..., PyTree])
+FREE = -1  # among the arrivals, a row that no state has yet
 _MAX_ENTRIES = 2**28  # of a `Ridge`'s root
+_NO_DERIVATIVE = "a Ridge has a derivative only if it is made with float64 on"
 
 
 class RidgeFit(NamedTuple):
@@ -67,6 +64,35 @@ def ridge_regression(
     return RidgeFit(unwhiten(dot(targets, basis[: len(features)]), root), root)
 
 
+def _safe_sqrt(x: Array) -> Array:
+    """Return √max(x, 0), with a zero derivative at zero. A NaN stays a NaN."""
+    return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
+
+
+def elliptical_bonus(
+    features: Float[ArrayLike, "*points dim"], root: Float[ArrayLike, "dim dim"], scale: ArrayLike
+) -> Float[Array, "*points"]:
+    """Return scale · ‖φ‖ in the Σ⁻¹ norm for each φ.
+
+    Args:
+        features: the vectors φ, [...,d].
+        root: the square root of Σ⁻¹ that `ridge_regression` returns, [d,d].
+        scale: the multiplier β.
+    """
+    import chex  # slow to import, and most sweeps never come here
+
+    features, root, scale = unshared((features, root, scale))
+    features, root = jnp.asarray(features), jnp.asarray(root)
+    chex.assert_shape(root, (features.shape[-1],) * 2)
+    width = _safe_sqrt(variances(root, jnp.moveaxis(features, -1, 0)))
+    return jnp.asarray(scale, width.dtype) * width
+
+
+def variances(root: Float[Array, "dim dim"], columns: Float[Array, "dim *points"]) -> Array:
+    """Return ‖root·φ‖² for each φ. A sum of squares cannot cancel, so float32 is enough."""
+    return jnp.sum(jnp.tensordot(root, columns, 1, precision="highest") ** 2, axis=0)
+
+
 def _check_ridge(ridge: ArrayLike) -> None:
     if np.ndim(ridge):
         raise ValueError(f"ridge must be one number, not shape {np.shape(ridge)}")
@@ -79,12 +105,12 @@ def _inverse_of_lower(factor: Float[Array, "*steps dim dim"]) -> Float[Array, "*
     return jax.scipy.linalg.solve_triangular(factor, identity, lower=True)
 
 
-def unwhiten(z: Float[Array, " dim"], roots: Array, *index: Array) -> Float[Array, " dim"]:
+def unwhiten(z: Float[Array, " dim"], roots: Array, *index: Index) -> Float[Array, " dim"]:
     """Return rootᵀ·z: the weights for z = root·Σ φ·y, or a draw from N(0, Σ⁻¹) for z ~ N(0, I)."""
     return vecmat(z.astype(roots.dtype), roots, *index)
 
 
-def solve(vector: Float[Array, " dim"], roots: Array, *index: Array) -> Float[Array, " dim"]:
+def solve(vector: Float[Array, " dim"], roots: Array, *index: Index) -> Float[Array, " dim"]:
     """Return Σ⁻¹·vector."""
     return unwhiten(matvec(roots, vector, *index), roots, *index)
 
@@ -116,6 +142,81 @@ def update_roots(
     length = jnp.sqrt(1 + leverages)[:, None]
     gains = jax.vmap(dot)(whitened * (1 / length), roots)
     return RootUpdate(add_outer(roots, whitened * (-1 / (1 + length)), gains), gains, leverages)
+
+
+@replaceable
+def table_variances(root: Float[Array, "dim dim"], columns: Float[Array, "dim pairs"]) -> Array:
+    """Return the variances of all a finite model's pairs, in the columns' dtype."""
+    return variances(root.astype(columns.dtype), columns)
+
+
+@replaceable
+def shrink_variances(
+    table: Float[Array, "steps pairs"], gains: Float[Array, "updates dim"], features: FeatureTable
+) -> Float[Array, "steps pairs"]:
+    """Subtract (φ·gains[h])² from table[h], or all of them from the only step."""
+    drops = dot(gains[:, None], features.exact_columns())[:, 0] ** 2
+    return table - (drops if len(drops) == len(table) else drops.sum(axis=0))
+
+
+def arrive(
+    arrivals: Int[Array, "steps states"], states: Int[Array, " steps"]
+) -> tuple[Int[Array, "steps states"], Int[Array, " steps"]]:
+    """Return the arrivals with each step's next state, and that state's row.
+
+    The arrivals list next states as they were first met, so a sum over them can stop early.
+    """
+    states, numbers = states.astype(jnp.int32)[:, None], jnp.arange(arrivals.shape[1], dtype="i4")
+    rows = jnp.where((arrivals == states) | (arrivals == FREE), numbers, len(numbers)).min(axis=1)
+    return jnp.where(numbers == rows[:, None], states, arrivals), rows
+
+
+def values_at(arrivals: Array, values: Float[Array, " states"]) -> Array:
+    """Return V of each row's state. A free row's sums are zero, so any state's will do."""
+    return gather(values, jnp.maximum(arrivals, 0)).astype(jnp.float64)
+
+
+@replaceable
+def arrived_sums(
+    values: Float[Array, " states"],
+    sums: Float[Array, "steps states dim"],
+    arrivals: Int[Array, "steps states"],
+    h: Index,
+) -> Float[Array, " dim"]:
+    """Return Σ_i V(arrivals[h, i])·sums[h, i]."""
+    return vecmat(values_at(take(arrivals, h), values), sums, h)
+
+
+def _array(x: PyTree, in_bits: bool) -> PyTree:
+    if isinstance(x, Ridge | jax.Array):
+        return x
+    if not in_bits or is_traced(x):
+        return jnp.asarray(unshared(x))
+    return packed(unshared(np.asarray(x)))
+
+
+def _accurately(method: Method) -> Method:
+    """Run a method of `Ridge` in float64 and on arrays, whether or not the caller has float64."""
+    signature = inspect.signature(method)
+
+    def in_float32(*arguments: PyTree) -> PyTree:
+        result = method(*arguments)
+        return result if isinstance(result, Ridge) else narrowed(result)
+
+    @functools.wraps(method)
+    def call(*args: PyTree, **kwargs: PyTree) -> PyTree:
+        given = signature.bind(*args, **kwargs)
+        given.apply_defaults()
+        in_bits = is_packed(root := given.args[0].root)
+        if not in_bits and not (jax.enable_x64.value and root.dtype == jnp.float64):
+            raise ValueError(
+                "this Ridge was made with float64 on and would lose its accuracy without it. Use "
+                "it inside `with jax.enable_x64():`, or make it with float64 off"
+            )
+        function = on_bits(in_float32, no_derivative=_NO_DERIVATIVE) if in_bits else method
+        return function(*(_array(x, in_bits) for x in given.args))
+
+    return cast(Method, call)
 
 
 @pytree
@@ -151,61 +252,76 @@ class Ridge:
                 f"steps × dim² is {entries:,}, above the limit of {_MAX_ENTRIES:,} for a Ridge. "
                 "Use shorter vectors"
             )
-        return _call(_prior, not jax.enable_x64.value, (shape,), ridge)
+        if jax.enable_x64.value:
+            return _prior(shape, _array(ridge, False))
+        return on_bits(_prior, shape, no_derivative=_NO_DERIVATIVE)(_array(ridge, True))
 
+    @_accurately
     def add(self, x: Float[ArrayLike, " dim"], y: ArrayLike, weight: ArrayLike = 1.0) -> Self:
         """Return the regression with one more sample: the vector x, its target y and its weight c.
 
         A weight of zero changes nothing, and a negative one gives NaN.
         """
-        return self._call(_added, x, y, weight)
+        *stack, dim = shape = self.sums.shape
+        x, y, c = (jnp.asarray(value).astype(jnp.float64) for value in (x, y, weight))
+        if x.shape != shape:
+            raise ValueError(f"add takes one sample, so x must have shape {shape}, not {x.shape}")
+        for name, value in (("y", y), ("weight", c)):
+            if value.shape not in ((), shape[:-1]):
+                raise ValueError(f"{name} must have shape {shape[:-1]}, not {value.shape}")
+        flat = jax.tree.map(lambda part: part.reshape(-1, *part.shape[len(stack) :]), self)
+        new, _ = learn(flat, x.reshape(-1, dim), y.ravel(), c.ravel())
+        return jax.tree.map(lambda part, like: part.reshape(like.shape), new, self)
 
     @property
+    @_accurately
     def weights(self) -> Float[Array, " dim"]:
         """w = Σ⁻¹b."""
-        return self._call(_weights)
+        return self._each(lambda one: solve(one.sums, one.root))
 
+    @_accurately
     def predict(self, x: Float[ArrayLike, "*points dim"]) -> Float[Array, "*points"]:
         """Return x·w for each x."""
-        return self._call(_predictions, x)
+        return self._at_points(x, lambda one, columns: vecmat(one.weights, columns))
 
+    @_accurately
     def width(self, x: Float[ArrayLike, "*points dim"]) -> Float[Array, "*points"]:
         """Return ‖x‖ in the Σ⁻¹ norm for each x."""
-        return self._call(_widths, x)
+        return self._at_points(
+            x, lambda one, columns: _safe_sqrt(table_variances(one.root, columns))
+        )
 
+    @_accurately
     def draw(self, key: PRNGKeyArray) -> Float[Array, " dim"]:
         """Return a draw with `key` from N(0, Σ⁻¹), to scale and add to the weights."""
-        return self._call(_drawn, key)
+        return self._each(lambda one, z: unwhiten(z, one.root), normals(key, self.sums.shape))
 
     @property
+    @_accurately
     def log_det(self) -> Float[Array, ""]:
         """log det(Σ / ridge)."""
-        return self._call(_information)
+        return self.information
 
     def at(self, step: ArrayLike) -> Self:
         """Return regression number `step` of a stack."""
-        if (sums := jax.tree.leaves(self.sums)[0]).ndim < 2 + self._in_bits:
+        if (sums := jax.tree.leaves(self.sums)[0]).ndim < 2 + is_packed(self.root):
             raise ValueError("this is one regression. Ridge.empty(..., steps=n) makes a stack")
         check_index("step", step, len(sums), from_end=True)
         return jax.tree.map(lambda x: jnp.asarray(x)[step], self)
 
-    @property
-    def _in_bits(self) -> bool:
-        return is_packed(self.root)
-
-    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        if not self._in_bits and not (jax.enable_x64.value and self.root.dtype == jnp.float64):
-            raise ValueError(
-                "this Ridge was made with float64 on and would lose its accuracy without it. Use "
-                "it inside `with jax.enable_x64():`, or make it with float64 off"
-            )
-        return _call(function, self._in_bits, (), self, *arguments)
-
-    def _each(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def _each(self, function: Callable[..., Array], *arguments: Array) -> Array:
         """Return `function(one regression, its arguments)`, for all of a stack."""
         for _ in self.information.shape:
             function = jax.vmap(function)
         return function(self, *arguments)
+
+    def _at_points(self, x: ArrayLike, function: Callable[[Self, Array], Array]) -> Array:
+        (*stack, dim), x = self.sums.shape, jnp.asarray(x)
+        if x.shape[-1:] != (dim,) or x.shape[:-1][: len(stack)] != tuple(stack):
+            wanted = ", ".join(map(str, [*stack, "...", dim]))
+            raise ValueError(f"x must have shape ({wanted}), not {x.shape}")
+        columns = x.astype(jnp.float64).reshape(*stack, -1, dim).mT
+        return self._each(function, columns).reshape(x.shape[:-1])
 
 
 def learn(
@@ -221,146 +337,3 @@ def _prior(shape: tuple[int, ...], ridge: Array) -> Ridge:
     root = jnp.eye(shape[-1], dtype=jnp.float64) / jnp.sqrt(ridge.astype(jnp.float64))
     sums = jnp.zeros(shape, jnp.float64)
     return Ridge(jnp.broadcast_to(root, (*shape, shape[-1])), sums, sums[..., 0])
-
-
-def _added(old: Ridge, x: Array, y: Array, c: Array) -> Ridge:
-    *stack, dim = shape = old.sums.shape
-    if x.shape != shape:
-        raise ValueError(f"add takes one sample, so x must have shape {shape}, not {x.shape}")
-    for name, value in (("y", y), ("weight", c)):
-        if value.shape not in ((), shape[:-1]):
-            raise ValueError(f"{name} must have shape {shape[:-1]}, not {value.shape}")
-    x, y, c = (value.astype(jnp.float64) for value in (x, y, c))
-    flat = jax.tree.map(lambda part: part.reshape(-1, *part.shape[len(stack) :]), old)
-    new, _ = learn(flat, x.reshape(-1, dim), y.ravel(), c.ravel())
-    return jax.tree.map(lambda part, like: part.reshape(like.shape), new, old)
-
-
-def _weights(fitted: Ridge) -> Array:
-    return fitted._each(lambda one: solve(one.sums, one.root))
-
-
-def _predictions(fitted: Ridge, x: Array) -> Array:
-    return _at_points(fitted, x, lambda one, columns: vecmat(_weights(one), columns))
-
-
-def _widths(fitted: Ridge, x: Array) -> Array:
-    return _at_points(fitted, x, lambda one, columns: safe_sqrt(table_variances(one.root, columns)))
-
-
-def _drawn(fitted: Ridge, key: PRNGKeyArray) -> Array:
-    return fitted._each(lambda one, z: unwhiten(z, one.root), normals(key, fitted.sums.shape))
-
-
-def _information(fitted: Ridge) -> Array:
-    return fitted.information
-
-
-def _at_points(fitted: Ridge, x: Array, function: Callable[[Ridge, Array], Array]) -> Array:
-    *stack, dim = fitted.sums.shape
-    if x.shape[-1:] != (dim,) or x.shape[:-1][: len(stack)] != tuple(stack):
-        wanted = ", ".join(map(str, [*stack, "...", dim]))
-        raise ValueError(f"x must have shape ({wanted}), not {x.shape}")
-    columns = x.astype(jnp.float64).reshape(*stack, -1, dim).mT
-    return fitted._each(function, columns).reshape(x.shape[:-1])
-
-
-def _call(function: Callable[..., Any], in_bits: bool, fixed: tuple[Any, ...], *given: Any) -> Any:
-    """Return `function(*fixed, *given)` in float64, whether or not the caller has it."""
-
-    def array(x: Any) -> Any:
-        if isinstance(x, Ridge | jax.Array):
-            return x
-        if not in_bits or is_traced(x):
-            return jnp.asarray(unshared(x))
-        return packed(unshared(np.asarray(x)))
-
-    given = tuple(map(array, given))
-    return _on_bits(function, *fixed)(*given) if in_bits else function(*fixed, *given)
-
-
-@functools.lru_cache(maxsize=64)
-def _on_bits(function: Callable[..., Any], *fixed: Any) -> Callable[..., Any]:
-    def wide(*given: Any) -> Any:
-        result = function(*fixed, *unpacked(given))
-        return packed(result) if isinstance(result, Ridge) else result.astype(jnp.float32)
-
-    guarded = jax.custom_jvp(in_float64(wide))
-
-    @guarded.defjvp
-    def _(primals: Any, tangents: Any) -> Any:
-        raise TypeError("a Ridge has a derivative only if it is made with float64 on")
-
-    return jax.jit(guarded)
-
-
-def safe_sqrt(x: Array) -> Array:
-    """Return √max(x, 0), with a zero derivative at zero. A NaN stays a NaN."""
-    return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
-
-
-def elliptical_bonus(
-    features: Float[ArrayLike, "*points dim"], root: Float[ArrayLike, "dim dim"], scale: ArrayLike
-) -> Float[Array, "*points"]:
-    """Return scale · ‖φ‖ in the Σ⁻¹ norm for each φ.
-
-    Args:
-        features: the vectors φ, [...,d].
-        root: the square root of Σ⁻¹ that `ridge_regression` returns, [d,d].
-        scale: the multiplier β.
-    """
-    import chex  # slow to import, and most sweeps never come here
-
-    features, root, scale = unshared((features, root, scale))
-    features, root = jnp.asarray(features), jnp.asarray(root)
-    chex.assert_shape(root, (features.shape[-1],) * 2)
-    width = safe_sqrt(variances(root, jnp.moveaxis(features, -1, 0)))
-    return jnp.asarray(scale, width.dtype) * width
-
-
-def variances(root: Float[Array, "dim dim"], columns: Float[Array, "dim *points"]) -> Array:
-    """Return ‖root·φ‖² for each φ. A sum of squares cannot cancel, so float32 is enough."""
-    return jnp.sum(jnp.tensordot(root, columns, 1, precision="highest") ** 2, axis=0)
-
-
-@replaceable
-def table_variances(root: Float[Array, "dim dim"], columns: Float[Array, "dim pairs"]) -> Array:
-    """Return the variances of all a finite model's pairs, in the columns' dtype."""
-    return variances(root.astype(columns.dtype), columns)
-
-
-@replaceable
-def shrink_variances(
-    table: Float[Array, "steps pairs"], gains: Float[Array, "updates dim"], features: FeatureTable
-) -> Float[Array, "steps pairs"]:
-    """Subtract (φ·gains[h])² from table[h], or all of them from the only step."""
-    drops = dot(gains[:, None], features.exact_columns())[:, 0] ** 2
-    return table - (drops if len(drops) == len(table) else drops.sum(axis=0))
-
-
-FREE = -1
-
-
-def arrive(
-    arrivals: Int[Array, "steps states"], states: Int[Array, " steps"]
-) -> tuple[Int[Array, "steps states"], Int[Array, " steps"]]:
-    """Return the arrivals with each step's next state, and that state's row."""
-    states, numbers = states.astype(jnp.int32)[:, None], jnp.arange(arrivals.shape[1], dtype="i4")
-    rows = jnp.where((arrivals == states) | (arrivals == FREE), numbers, len(numbers)).min(axis=1)
-    return jnp.where(numbers == rows[:, None], states, arrivals), rows
-
-
-def values_at(arrivals: Array, values: Float[Array, " states"]) -> Array:
-    """Return V of each row's state. A free row's sums are zero, so any state's will do."""
-    return gather(values, jnp.maximum(arrivals, 0)).astype(jnp.float64)
-
-
-@replaceable
-def arrived_sums(
-    values: Float[Array, " states"],
-    sums: Float[Array, "steps states dim"],
-    arrivals: Int[Array, "steps states"],
-    h: Array,
-) -> Float[Array, " dim"]:
-    """Return Σ_i V(arrivals[h, i])·sums[h, i]."""
-    return vecmat(values_at(take(arrivals, h), values), sums, h)

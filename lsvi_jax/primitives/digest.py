@@ -1,7 +1,8 @@
 """Know code by what it computes: a digest of the traced program, with its constants.
 
 That holds whatever the code read, from wherever, and nothing else. Names, comments, the order of
-independent statements and unused results leave no mark on it.
+independent statements and unused results leave no mark on it. What is made from code is remembered
+under its digest in a `Memo`, and an `edition` keeps JAX from remembering code that has changed.
 """
 
 import contextlib
@@ -30,8 +31,9 @@ from lsvi_jax.backends.internals import (
     off_mesh,
     user_context,
 )
-from lsvi_jax.primitives.pytrees import by_path, is_key
+from lsvi_jax.primitives.pytrees import by_path, key_words
 
+T = TypeVar("T")
 # Operations besides jit that only call a program, and the parameter that holds it.
 _CALLS = {
     "closed_call": "call_jaxpr",
@@ -39,6 +41,13 @@ _CALLS = {
     "custom_vjp_call": "call_jaxpr",
     "custom_vmap_call": "call",
 }
+
+
+# JAX remembers the trace of a jitted function or a loop's body, although a global that it read may
+# have changed since. Within `edition(value)` it trusts only traces made under the same value.
+edition = user_context()
+# Stands for one call of `sweep`, `compare` or `tune`, during which the user's code does not change.
+this_call: ContextVar[object | None] = ContextVar("this_call", default=None)
 
 
 class ClosedOverTracerError(TypeError):
@@ -131,12 +140,8 @@ def array_digest(value: Any) -> str:
             "of the agent, the Observer or the Interaction. For expected_regret, make env a "
             "function of it and give it in parameters="
         )
-    array = _numbers(value)
+    array = np.asarray(key_words(value))
     return hashed((str(array.dtype), array.shape, hashlib.sha256(array.tobytes()).digest()))[:16]
-
-
-def _numbers(value: Any) -> np.ndarray:
-    return np.asarray(jax.random.key_data(value) if is_key(value) else value)
 
 
 def digest_constants(*programs: Any) -> str:
@@ -151,7 +156,7 @@ def digest_constants(*programs: Any) -> str:
             yield from constants(inner) if hasattr(inner, "eqns") else ()
 
     known = (x for program in programs for x in constants(program) if not is_tracer(x))
-    found = {hashlib.sha256(_numbers(x).tobytes()).digest() for x in known}
+    found = {hashlib.sha256(np.asarray(key_words(x)).tobytes()).digest() for x in known}
     return hashlib.sha256(b"".join(sorted(found))).hexdigest()[:16]
 
 
@@ -174,15 +179,6 @@ def returns_result_of(name: str, program: Any, output: int = 0) -> bool:
         for i, var in enumerate(eqn.outvars)
         if var is program.jaxpr.outvars[output] and eqn.primitive.name == "jit"
     )
-
-
-def _source_digest() -> str:
-    paths = sorted(Path(__file__).parent.parent.rglob("*.py"))
-    return hashed(*(path.read_text("utf-8") for path in paths))[:16]
-
-
-# What a trace depends on besides the user's code. With another, only equal digests say much.
-TRACER = f"jax {jax.__version__}, lsvi_jax {_source_digest()}"
 
 
 def _shapes(closed: Any) -> list[Any]:
@@ -251,14 +247,13 @@ def _digests(
     return _interpreted(closed, inputs, constant, apply), effects
 
 
-# Which of JAX's remembered traces still hold, given that a user may have edited code since.
+def _source_digest() -> str:
+    paths = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    return hashed(*(path.read_text("utf-8") for path in paths))[:16]
 
 
-# JAX remembers the trace of a jitted function or a loop's body, although a global that it read may
-# have changed since. Within `edition(value)` it trusts only traces made under the same value.
-edition = user_context()
-# Stands for one call of `sweep`, `compare` or `tune`, during which the user's code does not change.
-this_call: ContextVar[object | None] = ContextVar("this_call", default=None)
+# What a trace depends on besides the user's code. With another, only equal digests say much.
+TRACER = f"jax {jax.__version__}, lsvi_jax {_source_digest()}"
 
 
 def edition_of(*arguments: Any) -> contextlib.AbstractContextManager[Any]:
@@ -286,14 +281,8 @@ def _is_ours(value: Any, allowed: tuple[type, ...]) -> bool:
     return {str(x).partition(".")[0] for x in homes} <= {"lsvi_jax", "builtins", "collections"}
 
 
-# A cache for results that take seconds to make, and that several threads may want at once.
-
-
-T = TypeVar("T")
-
-
 class Memo(Generic[T]):
-    """Keeps the `size` results last used. Each is made once, and different ones side by side."""
+    """Keeps the `size` results last used. Threads make each once, and different ones at once."""
 
     def __init__(self, size: int) -> None:
         self._size, self._lock = size, threading.Lock()

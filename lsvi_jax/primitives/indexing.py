@@ -17,6 +17,10 @@ from jaxtyping import Array, ArrayLike
 from lsvi_jax.primitives.precision import is_traced
 from lsvi_jax.primitives.replaceable import replaceable
 
+T = TypeVar("T")
+Index = ArrayLike | slice | None  # a scalar, a fixed slice, or None to keep an axis whole
+_IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
 
 def check_index(name: str, index: ArrayLike, size: int, *, from_end: bool = False) -> None:
     """Refuse a concrete index that is out of range. JAX would take the nearest that is not."""
@@ -42,18 +46,18 @@ def _window(array: Array, index: tuple[Any, ...]) -> tuple[list[Any], list[int],
     return corner, sizes, shape
 
 
-def take(array: Array, *index: Any) -> Array:
-    """Return array[index] for scalar indices and fixed slices; None keeps an axis whole."""
+def take(array: Array, *index: Index) -> Array:
+    """Return array[index]."""
     corner, sizes, shape = _window(array, index)
     return lax.reshape(lax.dynamic_slice(array, corner, sizes, allow_negative_indices=False), shape)
 
 
 def gather(array: Array, indices: Array) -> Array:
     """Return array[indices]."""
-    return array.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return array.at[indices].get(**_IN_RANGE)
 
 
-def put(array: Array, value: Any, *index: Any) -> Array:
+def put(array: Array, value: ArrayLike, *index: Index) -> Array:
     """Return `array` with array[index] replaced, indexed as in `take`."""
     corner, sizes, _ = _window(array, index)
     block = jnp.asarray(value, array.dtype).reshape(sizes)
@@ -64,7 +68,7 @@ def put(array: Array, value: Any, *index: Any) -> Array:
     return lax.dynamic_update_slice(array, block, corner, allow_negative_indices=False)
 
 
-def add(array: Array, value: Any, *index: Any) -> Array:
+def add(array: Array, value: ArrayLike, *index: Index) -> Array:
     """Return `array` with `value` added to array[index]."""
     return put(array, take(array, *index) + value, *index)
 
@@ -73,9 +77,6 @@ def _by_step(table: Array, index: tuple[Array | None, ...]) -> Any:
     count = next(len(i) for i in index if i is not None)
     steps = np.arange(count, dtype=np.int32) % len(table)
     return jnp.asarray(table).at[steps, *(slice(None) if i is None else i for i in index)]
-
-
-_IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 def take_each(table: Array, *index: Array | None) -> Array:
@@ -90,9 +91,6 @@ def add_each(table: Array, values: Array, *index: Array | None) -> Array:
     return _by_step(table, index).add(values, unique_indices=distinct, **_IN_RANGE)
 
 
-T = TypeVar("T")
-
-
 def when(condition: ArrayLike, change: Callable[[T], T], value: T) -> T:
     """Return `change(value)` if `condition` holds, else `value`.
 
@@ -100,7 +98,3 @@ def when(condition: ArrayLike, change: Callable[[T], T], value: T) -> T:
     """
     first = jnp.asarray(condition), value
     return lax.while_loop(lambda c: c[0], lambda c: (jnp.asarray(False), change(c[1])), first)[1]
-
-
-def zeros_like_result(function: Callable[[], T]) -> T:
-    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(function))

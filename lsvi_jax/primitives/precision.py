@@ -1,18 +1,21 @@
 """Float64 around our own code, whatever the caller's JAX settings and without changing them."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from types import ModuleType
+from typing import Any, NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, UInt32
+from jaxtyping import Array, PyTree, UInt32
 
 from lsvi_jax.backends.internals import is_tracer, user_context
 from lsvi_jax.primitives.pytrees import pytree, static
 
+T = TypeVar("T")
 _inside = user_context(False)  # which jit's cache sees
 
 
@@ -36,7 +39,7 @@ def in_scope() -> bool:
     return _inside.value
 
 
-def unshared(tree: Any) -> Any:
+def unshared(tree: T) -> T:
     """Return NumPy arrays that the caller can reach as new objects over the same memory.
 
     JAX remembers its conversion of an array by identity, whatever the float64 setting. One that
@@ -45,11 +48,16 @@ def unshared(tree: Any) -> Any:
     return jax.tree.map(lambda x: x.view() if isinstance(x, np.ndarray) else x, tree)
 
 
-def is_traced(tree: Any) -> bool:
+def is_traced(tree: PyTree) -> bool:
     return any(is_tracer(leaf) for leaf in jax.tree.leaves(tree))
 
 
-def in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
+def namespace(*arrays: object) -> ModuleType:
+    """Return `jax.numpy` if any of the arrays is JAX's, and else `numpy`."""
+    return jnp if any(isinstance(x, jax.Array) for x in arrays) else np
+
+
+def in_float64(function: Callable[..., T]) -> Callable[..., T]:
     """Run `function` with float64 enabled, under the caller's jit and vmap in any order.
 
     A vmap applied to traced code would re-create its operations outside the scope, in float32.
@@ -57,12 +65,12 @@ def in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     @jax.custom_batching.custom_vmap
-    def scoped(*arguments: Any) -> Any:
+    def scoped(*arguments: PyTree) -> T:
         with float64_scope():
             return function(*arguments)
 
     @scoped.def_vmap
-    def _(size: int, batched: list[Any], *arguments: Any) -> tuple[Any, Any]:
+    def _(size: int, batched: list[PyTree], *arguments: PyTree) -> tuple[T, PyTree]:
         axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(batched))
         result = in_float64(jax.vmap(function, axes, axis_size=size))(*arguments)
         return result, jax.tree.map(lambda _: True, result)
@@ -70,7 +78,7 @@ def in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
     return scoped
 
 
-def narrowed(tree: Any) -> Any:
+def narrowed(tree: T) -> T:
     """Return `tree` with float32 in the place of float64."""
     leaves = jax.tree.map(jnp.asarray, tree)
     return jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype == jnp.float64 else x, leaves)
@@ -82,7 +90,7 @@ class _Bits:
     dtype: np.dtype = static()
 
 
-def packed(tree: Any) -> Any:
+def packed(tree: PyTree) -> PyTree:
     """Turn 64-bit arrays into raw bits, to cross code without float64, which would round them."""
 
     def pack(x: Any) -> Any:
@@ -95,11 +103,11 @@ def packed(tree: Any) -> Any:
     return jax.tree.map(pack, tree)
 
 
-def is_packed(tree: Any) -> bool:
+def is_packed(tree: PyTree) -> bool:
     return jax.tree.structure(tree) != jax.tree.structure(tree, lambda x: isinstance(x, _Bits))
 
 
-def unpacked(tree: Any, *, on_host: bool = False) -> Any:
+def unpacked(tree: PyTree, *, on_host: bool = False) -> PyTree:
     """Undo `packed`. Needs float64 enabled, unless it is done `on_host` by NumPy."""
 
     def unpack(x: Any) -> Any:
@@ -112,6 +120,19 @@ def unpacked(tree: Any, *, on_host: bool = False) -> Any:
     return jax.tree.map(unpack, tree, is_leaf=lambda x: isinstance(x, _Bits))
 
 
-def namespace(*arrays: Any) -> Any:
-    """Return `jax.numpy` if any of the arrays is JAX's, and else `numpy`."""
-    return jnp if any(isinstance(x, jax.Array) for x in arrays) else np
+@functools.lru_cache(maxsize=256)
+def on_bits(
+    function: Callable[..., PyTree], *fixed: Hashable, no_derivative: str
+) -> Callable[..., PyTree]:
+    """Compile `function(*fixed, *arguments)` in float64, for a caller that has float64 off.
+
+    The arguments may be `packed`, and so is any result that `function` has not `narrowed`. Bits
+    would have the derivative 0, so asking for one raises the message `no_derivative`.
+    """
+    wide = jax.custom_jvp(in_float64(lambda *given: packed(function(*fixed, *unpacked(given)))))
+
+    @wide.defjvp
+    def _(primals: PyTree, tangents: PyTree) -> NoReturn:
+        raise TypeError(no_derivative)
+
+    return jax.jit(wide)

@@ -12,21 +12,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
-from lsvi_jax.primitives.indexing import gather, take
+from lsvi_jax.primitives.indexing import Index, gather, take
 from lsvi_jax.primitives.precision import namespace
 from lsvi_jax.primitives.pytrees import pytree, static
 from lsvi_jax.primitives.replaceable import replaceable
 
+_BLOCK_BYTES = 20_000  # of a block of features, which should fit the first-level cache
 
-def dot(left: Any, right: Any) -> Array:
+
+def dot(left: ArrayLike, right: ArrayLike) -> Array:
     """Return the matrix product, never in TF32."""
     return jnp.matmul(left, right, precision="highest")
 
 
 @replaceable
-def vecmat(weights: Array, rows: Array, *index: Any) -> Array:
+def vecmat(weights: Array, rows: Array, *index: Index) -> Array:
     """Return Σ_i weights[i]·rows[*index, i] in the weights' dtype, for rows of the run's own."""
     matrix = take(rows, *index).astype(weights.dtype)
     return jnp.tensordot(weights, matrix, 1, precision="highest")
@@ -48,13 +50,13 @@ def grouped_sums(sums: Array, weights: Array, rows: Array, groups: Array) -> Arr
 
 
 @replaceable
-def project(weights: Array, rows: Array, *index: Any) -> Array:
+def project(weights: Array, rows: Array, *index: Index) -> Array:
     """Return the same as `vecmat` in the rows' dtype, for rows of the model, which runs share."""
     return dot(weights.astype(rows.dtype), take(rows, *index))
 
 
 @replaceable
-def project_once(weights: Array, rows: Array, *index: Any) -> Array:
+def project_once(weights: Array, rows: Array, *index: Index) -> Array:
     """Return the same as `project`, for a result that one elementwise formula reads."""
     return project(weights, rows, *index)
 
@@ -65,7 +67,7 @@ def narrow(x: Array) -> Array:
 
 
 @replaceable
-def matvec(matrices: Array, vector: Array, *index: Any) -> Array:
+def matvec(matrices: Array, vector: Array, *index: Index) -> Array:
     """Return matrices[index]·vector."""
     return dot(take(matrices, *index), vector.astype(matrices.dtype))
 
@@ -88,7 +90,7 @@ def total(x: Array) -> Array:
 
 
 @replaceable
-def expected(weights: Array, successors: Array | None, step: Array, values: Array) -> Array:
+def expected(weights: Array, successors: Array | None, step: Index, values: Array) -> Array:
     """Return Σ_b weights[step, b]·values[successors[step, b]]; with none, slot b is state b."""
     if successors is None:
         return vecmat(values, weights, step)
@@ -129,16 +131,13 @@ def spread(psi: Float[Array, "... block"], which: Int[Array, "..."] | None, dim:
     return parts.reshape(*parts.shape[:-2], dim)
 
 
-def blockwise(kernel: Callable[..., Array], vector: Array, matrices: Array, index: Any) -> Array:
-    """Apply `kernel(vector, matrices, index)` to each block and its part of `vector`."""
+def blockwise(kernel: Callable[..., Array], vector: Array, matrices: Array, h: Index) -> Array:
+    """Apply `kernel(vector, matrices, h)` to each block and its part of `vector`."""
     _, dim, block = matrices.shape
     if block == dim:
-        return kernel(vector, matrices, index)
-    each = jax.vmap(lambda part, stack: kernel(part, stack, index), (0, 1))
+        return kernel(vector, matrices, h)
+    each = jax.vmap(lambda part, stack: kernel(part, stack, h), (0, 1))
     return each(vector.reshape(-1, block), blocks(matrices)).ravel()
-
-
-_BLOCK_BYTES = 20_000
 
 
 @pytree

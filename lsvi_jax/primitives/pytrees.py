@@ -1,4 +1,4 @@
-"""Frozen dataclasses that JAX can see through."""
+"""Frozen dataclasses that JAX can see through, and small tools for trees of arrays."""
 
 import dataclasses
 import math
@@ -8,7 +8,7 @@ from typing import Any, TypeVar, dataclass_transform
 
 import jax
 import numpy as np
-from jaxtyping import Array, Real
+from jaxtyping import Array, PyTree, Real
 
 Scalar = float | Real[Array, ""]  # a number, which may be traced
 T = TypeVar("T")
@@ -28,29 +28,41 @@ def pytree(cls: type[T]) -> type[T]:
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
 
 
-def nbytes(tree: Any) -> int:
+def nbytes(tree: PyTree) -> int:
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def signature(tree: Any) -> tuple[Any, Hashable]:
+def signature(tree: PyTree) -> tuple[Any, Hashable]:
     """Return what a compilation depends on."""
     leaves, structure = jax.tree.flatten(tree)
     return structure, tuple((x.shape, x.dtype) for x in leaves)
 
 
-def by_path(tree: Any, separator: str = ".", is_leaf: Any = None) -> dict[str, Any]:
+def by_path(
+    tree: PyTree, separator: str = ".", is_leaf: Callable[[Any], bool] | None = None
+) -> dict[str, Any]:
     """Return the leaves under names such as "agent.visits"."""
     leaves = jax.tree.leaves_with_path(tree, is_leaf)
     return {jax.tree_util.keystr(path, simple=True, separator=separator): x for path, x in leaves}
 
 
-def is_key(x: Any) -> bool:
+def is_key(x: PyTree) -> bool:
     return hasattr(x, "dtype") and jax.numpy.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def key_words(x: Array) -> Array:
+    """Return a random key's words, and any other array as it is."""
+    return jax.random.key_data(x) if is_key(x) else x
+
+
+def as_key_like(like: Array | jax.ShapeDtypeStruct, words: Array) -> Array:
+    """Undo `key_words(like)`."""
+    return jax.random.wrap_key_data(words, dtype=like.dtype) if is_key(like) else words
 
 
 @pytree
 class _KeyData:
-    words: Any
+    words: Array
     impl: str = static()
 
 

@@ -142,22 +142,21 @@ def _measured(run: Run, keep: frozenset[str], length: int, own: bool) -> Footpri
     )
 
 
-def _needs_one_block(run: Run, length: int, k: Any) -> bool:
+def _needs_one_block(run: Run, length: int, k: jax.ShapeDtypeStruct) -> bool:
     """Features that a user's agent has changed may no longer give each action its own block."""
     if not loop.is_episodic(run.env) or run.env.env.task.action_dim is None:
         return False
+    if is_built_in(jax.tree.structure(run.agent)):
+        return False
     found = []
-    if not is_built_in(jax.tree.structure(run.agent)):
-        jax.eval_shape(
-            lambda run, k: found.append(alters_features(with_keys(run), length, k)), run, k
-        )
-    return any(found)
+    jax.eval_shape(lambda run, k: found.append(alters_features(with_keys(run), length, k)), run, k)
+    return found[0]
 
 
 class _Identity:
     """Equal only for the same object, which need not be hashable."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
 
     def __hash__(self) -> int:

@@ -1,14 +1,18 @@
-"""What a user adds to a run: an `Observer` of episodes, or an `Interaction` in their place."""
+"""What a run is made of, and what a user adds to it.
+
+An `Observer` watches the episodes. An `Interaction` takes their place, and its rounds are played
+by the functions at the end of this file.
+"""
 
 import dataclasses
 import numbers
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self, TypeVar, dataclass_transform
+from typing import Any, NamedTuple, Self, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt32
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
 
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import Algorithm, make_pytree
@@ -18,6 +22,9 @@ from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.primitives.pytrees import pytree, static
 from lsvi_jax.task import Task, Trajectory
 
+Records = dict[str, Array]
+PADDING = np.uint32(2**32 - 1)  # the instance number of the runs that fill up a tile
+
 
 class Episode(NamedTuple):
     """All that happened in one episode of one run."""
@@ -25,13 +32,13 @@ class Episode(NamedTuple):
     number: Int[Array, ""]  # from 1, as in a result's `episode`
     task: Task
     agent: Algorithm  # with this run's values from the grid
-    state: Any  # the agent's, before the episode
+    state: PyTree  # the agent's, before the episode
     plan: Plan  # that was followed
     replanned: Bool[Array, ""]  # whether that plan was made for this episode
     trajectory: Trajectory
-    next_state: Any
+    next_state: PyTree
     regret: Float[Array, ""]  # exact, of this episode alone; 0 in a simulator
-    true_states: tuple[Any, Any]  # the environment's own, before and after each step
+    true_states: tuple[PyTree, PyTree]  # the environment's own, before and after each step
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
@@ -43,11 +50,11 @@ class Observer:
     in ordinary JAX, with float64 on, and cannot change the run.
     """
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         pytree(cls)
 
-    def init(self, task: Task, agent: Algorithm, state: Any) -> Any:
+    def init(self, task: Task, agent: Algorithm, state: PyTree) -> PyTree:
         """Return the memory before the first episode: any pytree of arrays.
 
         Args:
@@ -57,7 +64,7 @@ class Observer:
         """
         return None
 
-    def update(self, memory: Any, episode: Episode) -> Any:
+    def update(self, memory: PyTree, episode: Episode) -> PyTree:
         """Return the memory after an episode. It is called for every episode.
 
         Args:
@@ -67,7 +74,7 @@ class Observer:
         """
         return memory
 
-    def record(self, memory: Any, episode: Episode) -> Mapping[str, ArrayLike]:
+    def record(self, memory: PyTree, episode: Episode) -> Mapping[str, ArrayLike]:
         """Return named arrays. It is called after `update`, for the recorded episodes only.
 
         Args:
@@ -80,12 +87,8 @@ class Observer:
 class FunctionObserver(Observer):
     function: Callable[[Episode], Mapping[str, ArrayLike]] = static()
 
-    def record(self, memory: Any, episode: Episode) -> Mapping[str, ArrayLike]:
+    def record(self, memory: PyTree, episode: Episode) -> Mapping[str, ArrayLike]:
         return self.function(episode)
-
-
-T = TypeVar("T")
-Records = dict[str, Array]
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
@@ -98,7 +101,7 @@ class Interaction:
     `static`. The methods describe one run in ordinary JAX, and are called with float64 on.
     """
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         for name in ("__repr__", "__eq__", "__hash__"):  # a dataclass's own would go through arrays
             setattr(cls, name, getattr(cls, name))
@@ -115,7 +118,7 @@ class Interaction:
             elif field.type in (int, "int"):
                 vars(self)[field.name] = whole_number(field.name, value, -(2**63), 2**63 - 1)
 
-    def init(self, agent: Any, key: PRNGKeyArray, *, episodes: int) -> Any:
+    def init(self, agent: Algorithm, key: PRNGKeyArray, *, episodes: int) -> PyTree:
         """Return the state before the first round: any pytree of arrays.
 
         Args:
@@ -126,8 +129,8 @@ class Interaction:
         raise NotImplementedError
 
     def step(
-        self, agent: Any, state: Any, key: PRNGKeyArray
-    ) -> tuple[Any, Mapping[str, ArrayLike]]:
+        self, agent: Algorithm, state: PyTree, key: PRNGKeyArray
+    ) -> tuple[PyTree, Mapping[str, ArrayLike]]:
         """Play one round. Return the next state, and named amounts, which are summed over rounds.
 
         An agent that replans on a schedule is refused unless this asks `agent.plan_is_due`.
@@ -139,7 +142,7 @@ class Interaction:
         """
         raise NotImplementedError
 
-    def report(self, agent: Any, state: Any) -> Mapping[str, ArrayLike]:
+    def report(self, agent: Algorithm, state: PyTree) -> Mapping[str, ArrayLike]:
         """Optional: return named levels, which are kept as they are, after a recorded round.
 
         Args:
@@ -148,7 +151,7 @@ class Interaction:
         """
         return {}
 
-    def replace(self, **fields: Any) -> Self:
+    def replace(self, **fields: PyTree) -> Self:
         """Return a copy with some fields changed."""
         return dataclasses.replace(self, **fields)
 
@@ -161,7 +164,7 @@ class Interaction:
         return None
 
     def __repr__(self) -> str:
-        def brief(value: Any) -> str:
+        def brief(value: PyTree) -> str:
             if is_model(value) or isinstance(value, int | float | str | np.generic | None):
                 return str(value)
             return f"array{list(value.shape)}" if hasattr(value, "shape") else "…"
@@ -170,7 +173,7 @@ class Interaction:
         return f"{type(self).__name__}({', '.join(fields)})"
 
 
-def models_in(tree: Any) -> list[Model]:
+def models_in(tree: PyTree) -> list[Model]:
     return [x for x in jax.tree.leaves(tree, is_leaf=is_model) if is_model(x)]
 
 
@@ -190,21 +193,30 @@ class Run(NamedTuple):
     def simulated(self) -> bool:
         return any(isinstance(model, Simulator) for model in models_in(self.env))
 
+    @classmethod
+    def axes(cls, axis: int, shared: bool) -> Self:
+        """Say where a stack of runs has its axis, as vmap asks. They may all share one env."""
+        return cls._make((None if shared else axis, axis, axis, None))
+
+    def each(self, function: Callable[[Array], Array], shared: bool) -> Self:
+        """Apply `function` to those arrays of a stack of runs that have that axis."""
+        env = self.env if shared else jax.tree.map(function, self.env)
+        agent, stream = jax.tree.map(function, (self.agent, self.stream))
+        return self._replace(env=env, agent=agent, stream=stream)
+
 
 # (run, the run's own state, what is common to all runs) -> (its next state, its records)
-Function = Callable[[Run, Any, Any], tuple[Any, Any]]
-PADDING = np.uint32(2**32 - 1)  # the instance number of the runs that fill up a tile
+Function = Callable[[Run, PyTree, PyTree], tuple[PyTree, PyTree]]
 
 
 def vmapped(function: Function, shared: bool) -> Function:
-    axes: Any = (None if shared else 0, 0, 0, None)
-    return jax.vmap(function, (Run(*axes), 0, None))
+    return jax.vmap(function, (Run.axes(0, shared), 0, None))
 
 
 class Rounds(NamedTuple):
     """What a run carries from one round to the next. Checkpoints store it by field name."""
 
-    state: Any
+    state: PyTree
     totals: dict[str, Float[Array, "..."]]  # empty at the start; all NaN once one is not finite
 
 
@@ -230,6 +242,6 @@ def of_state(run: Run, after: Rounds, done: Array, keep: frozenset[str]) -> Reco
     return after.totals | as_arrays(dict(levels))
 
 
-def as_arrays(tree: T) -> T:
+def as_arrays(tree: PyTree) -> PyTree:
     """Give Python numbers a definite dtype, as a checkpoint will."""
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), tree)

@@ -12,20 +12,22 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from lsvi_jax.agents.lsvi import Fit
 from lsvi_jax.blocks.dense import FeatureRegression
 from lsvi_jax.blocks.plan import Plan
-from lsvi_jax.blocks.protocol import overrides
+from lsvi_jax.blocks.protocol import Algorithm, overrides
 from lsvi_jax.blocks.regression import Regression
 from lsvi_jax.models.loop import Actor
 from lsvi_jax.models.switching import Switching
-from lsvi_jax.primitives.indexing import put, take, when, zeros_like_result
-from lsvi_jax.primitives.pytrees import by_path, is_key, with_keys
+from lsvi_jax.primitives.indexing import put, take, when
+from lsvi_jax.primitives.pytrees import Scalar, as_key_like, by_path, key_words, with_keys
 from lsvi_jax.runs import interaction
 from lsvi_jax.runs.interaction import Episode, Interaction, Records, Rounds, Run, as_arrays
 from lsvi_jax.task import Task, Trajectory, View
+
+Named = dict[str, PyTree]  # arrays, or only their shapes
 
 
 class Episodes(Interaction):
@@ -33,10 +35,10 @@ class Episodes(Interaction):
 
     env: Any
 
-    def init(self, agent: Any, key: PRNGKeyArray, *, episodes: int) -> Any:
+    def init(self, agent: Algorithm, key: PRNGKeyArray, *, episodes: int) -> PyTree:
         return start(Run(self, agent, jax.random.key_data(key)), episodes), jnp.int32(0)
 
-    def step(self, agent: Any, state: Any, key: PRNGKeyArray) -> tuple[Any, Records]:
+    def step(self, agent: Algorithm, state: PyTree, key: PRNGKeyArray) -> tuple[PyTree, Records]:
         after, played = play(Run(self, agent, jax.random.key_data(key)), *state)
         amounts = {"cumulative_reward": played.trajectory.rewards.sum()}
         if self.env.task.states is not None:
@@ -45,14 +47,14 @@ class Episodes(Interaction):
 
     # The bundled interactions change these parts.
 
-    def _first_state(self, run: Run, episodes: int) -> Any:
+    def _first_state(self, run: Run, episodes: int) -> PyTree:
         return run.agent.init(self.env.task, episodes=episodes)
 
     def _first_position(self, run: Run) -> Array | None:
         """Return None if each episode begins afresh."""
         return None
 
-    def _plan_regret(self, plan: Plan, episode: Array) -> Any:
+    def _plan_regret(self, plan: Plan, episode: Array) -> Scalar:
         if self.env.task.states is None:
             return 0.0
         return self.env.during(episode, lambda model: model.episode_regret(plan.policy))
@@ -85,11 +87,11 @@ class KeptPlan(NamedTuple):
 class RunState(NamedTuple):
     """What a run carries from one episode to the next. Checkpoints store it by field name."""
 
-    agent: Any
+    agent: PyTree
     standing: KeptPlan | None  # the plan in force; None if the agent plans before every episode
     regret: Float[Array, ""]
     reward: Float[Array, ""]  # not finite once the run has failed
-    memory: Any = None  # the observer's
+    memory: PyTree = None  # the observer's
     position: Int[Array, ""] | None = None  # the state in which the next episode begins
 
 
@@ -99,7 +101,8 @@ def start(run: Run, episodes: int) -> RunState:
     agent = as_arrays(run.env._first_state(run, episodes))
     standing, memory = None, None
     if run.agent.keeps_plans:
-        standing = KeptPlan(zeros_like_result(lambda: fresh_plan(run, agent, first)), zero, first)
+        shapes = jax.eval_shape(lambda: _fresh_plan(run, agent, first))
+        standing = KeptPlan(jax.tree.map(_zeros, shapes), zero, first)
     if run.observer is not None:
         memory = as_arrays(run.observer.init(run.env.env.task, run.agent, agent))
     return RunState(agent, standing, zero, zero, memory, run.env._first_position(run))
@@ -142,7 +145,7 @@ def episode_key(run: Run, episode: Array, *, planning: bool) -> PRNGKeyArray:
     return jax.random.fold_in(run.key, 2 * episode.astype(jnp.uint32) + int(planning))
 
 
-def fresh_plan(run: Run, state: Any, episode: Array) -> Plan:
+def _fresh_plan(run: Run, state: PyTree, episode: Array) -> Plan:
     task = run.env.env.task
     return run.agent.plan(task, state, episode_key(run, episode, planning=True)).settled(task)
 
@@ -151,7 +154,7 @@ def _plan_in_force(run: Run, state: RunState, episode: Array) -> tuple[KeptPlan,
     """Return the plan to follow, and whether it is new."""
 
     def replan(count: Array) -> KeptPlan:
-        plan = fresh_plan(run, state.agent, episode)
+        plan = _fresh_plan(run, state.agent, episode)
         return KeptPlan(plan, _regret(run, plan, episode), count + 1)
 
     old, model = state.standing, run.env.env
@@ -204,7 +207,7 @@ def of_state(run: Run, state: RunState, done: Array, keep: frozenset[str]) -> Re
     if "switches" in keep:
         records["switches"] = done - 1 if state.standing is None else state.standing.plans - 1
     if "snapshots" in keep:
-        plan = fresh_plan(run, state.agent, done)
+        plan = _fresh_plan(run, state.agent, done)
         records["q_snapshots"] = plan.q_values
         if isinstance(state.agent, Regression) and isinstance(plan.extra, Fit):
             records["bonus_snapshots"] = _bonus(run, state.agent.factorised(), plan)
@@ -225,16 +228,13 @@ def of_trajectory(played: Episode, keep: frozenset[str]) -> Records:
         return {}
     records = {"actions": played.trajectory.actions, "rewards": played.trajectory.rewards}
     states = dict(zip(("states", "next_states"), played.true_states, strict=True))
-    for name, leaf in by_path(states, "_").items():
-        records[name] = jax.random.key_data(leaf) if is_key(leaf) else leaf
-    return records
+    return records | named(states, "_")
 
 
 def observed(run: Run, state: RunState, played: Episode) -> Records:
-    if run.observer is None:
-        return {}
-    records: Any = dict(run.observer.record(state.memory, played))
-    return as_arrays(records)
+    return (
+        {} if run.observer is None else as_arrays(dict(run.observer.record(state.memory, played)))
+    )
 
 
 def final_records(run: Run, state: RunState, done: Array, keep: frozenset[str]) -> Records:
@@ -242,7 +242,7 @@ def final_records(run: Run, state: RunState, done: Array, keep: frozenset[str]) 
     records = {}
     if not keep & {"q_values", "weights"}:
         return records
-    plan, data = fresh_plan(run, state.agent, done), state.agent
+    plan, data = _fresh_plan(run, state.agent, done), state.agent
     if "q_values" in keep:
         records["q_values"] = plan.q_values
     if "weights" in keep:
@@ -257,15 +257,12 @@ def final_records(run: Run, state: RunState, done: Array, keep: frozenset[str]) 
     return records
 
 
-Named = dict[str, Any]
-
-
 class Rules(NamedTuple):
     """How a run starts, plays a round, and is recorded after it."""
 
-    start: Callable[[Run, int], Any]
-    play: Callable[[Run, Any, Array], tuple[Any, Any]]
-    of_state: Callable[[Run, Any, Array, frozenset[str]], Records]
+    start: Callable[[Run, int], PyTree]
+    play: Callable[[Run, PyTree, Array], tuple[PyTree, PyTree]]
+    of_state: Callable[[Run, PyTree, Array, frozenset[str]], Records]
 
 
 def rules_of(run: Run) -> Rules:
@@ -274,14 +271,14 @@ def rules_of(run: Run) -> Rules:
     return Rules(interaction.start, interaction.play, interaction.of_state)
 
 
-def named(state: Any) -> Named:
-    return {name: jax.random.key_data(x) if is_key(x) else x for name, x in by_path(state).items()}
+def named(state: PyTree, separator: str = ".") -> Named:
+    return {name: key_words(x) for name, x in by_path(state, separator).items()}
 
 
 def opened(run: Run, one_block: bool) -> Run:
     """Return a run's inputs as its own code sees them. `one_block` hides per-action features."""
 
-    def general(x: Any) -> Any:
+    def general(x: PyTree) -> PyTree:
         return dataclasses.replace(x, action_dim=None) if one_block and isinstance(x, Task) else x
 
     return jax.tree.map(general, with_keys(run), is_leaf=lambda x: isinstance(x, Task))
@@ -313,7 +310,9 @@ class Loop(NamedTuple):
         (stops, edges), run, rules = stretch, opened(run, self.one_block), rules_of(run)
         blank = jax.tree.map(_zeros, self.of_episode)
 
-        def one_round(k: Array, last: Array, state: Any, noted: Records) -> tuple[Any, Records]:
+        def one_round(
+            k: Array, last: Array, state: PyTree, noted: Records
+        ) -> tuple[PyTree, Records]:
             state, played = rules.play(run, state, k)
 
             def note(_: Records) -> Records:
@@ -322,7 +321,7 @@ class Loop(NamedTuple):
 
             return state, when(k == last - 1, note, noted) if noted else noted
 
-        def to_next_edge(i: Array, carry: tuple[Any, Records]) -> tuple[Any, Records]:
+        def to_next_edge(i: Array, carry: tuple[PyTree, Records]) -> tuple[PyTree, Records]:
             first, last = take(edges, i), take(edges, i + 1)
             state, records = lax.fori_loop(
                 first, last, lambda k, both: one_round(k, last, *both), (carry[0], blank)
@@ -340,12 +339,9 @@ class Loop(NamedTuple):
         run = opened(run, self.one_block)
         return {}, final_records(run, self._restored(run, arrays), done, self.keep)
 
-    def _restored(self, run: Run, arrays: Named) -> Any:
+    def _restored(self, run: Run, arrays: Named) -> PyTree:
         like = jax.eval_shape(lambda: rules_of(run).start(run, self.episodes))
-        leaves = [
-            jax.random.wrap_key_data(arrays[name], dtype=x.dtype) if is_key(x) else arrays[name]
-            for name, x in by_path(like).items()
-        ]
+        leaves = [as_key_like(x, arrays[name]) for name, x in by_path(like).items()]
         state = jax.tree.unflatten(jax.tree.structure(like), leaves)
         if not isinstance(state, Rounds):
             return state
@@ -353,5 +349,5 @@ class Loop(NamedTuple):
         return state._replace(totals=totals)
 
 
-def _zeros(like: Any, *rows: int) -> Array:
+def _zeros(like: jax.ShapeDtypeStruct, *rows: int) -> Array:
     return jnp.zeros((*rows, *like.shape), like.dtype)

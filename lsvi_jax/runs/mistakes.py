@@ -2,50 +2,45 @@
 
 import contextlib
 import functools
+import inspect
 import re
 import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import PyTree
 
 from lsvi_jax.blocks.history import on_per_action_data
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import Algorithm, overrides
+from lsvi_jax.models.loop import Actor
 from lsvi_jax.primitives.pytrees import by_path
 from lsvi_jax.runs import loop
 from lsvi_jax.runs.interaction import FunctionObserver, Interaction, Run, as_arrays
 from lsvi_jax.task import Task, View
 
-_SIGNATURES = {
-    Algorithm: {
-        "init": "init(self, task, *, episodes)",
-        "plan": "plan(self, task, state, key)",
-        "update": "update(self, task, state, trajectory, plan)",
-    },
-    Interaction: {
-        "init": "init(self, agent, key, *, episodes)",
-        "step": "step(self, agent, state, key)",
-        "report": "report(self, agent, state)",
-    },
-}
 _NEEDS_A_NUMBER = (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError)
-Parts = OrderedDict[str, list[Any]]  # what each method gave, in the order of their calls
+Parts = OrderedDict[str, list[PyTree]]  # what each method gave, in the order of their calls
 
 
-def _signatures(owner: object) -> dict[str, str]:
-    return next((found for kind, found in _SIGNATURES.items() if isinstance(owner, kind)), {})
+def _specified(owner: object, method: str) -> Callable[..., object]:
+    return getattr(Algorithm if isinstance(owner, Algorithm) else Interaction, method)
+
+
+def _signature(owner: object, method: str) -> str:
+    """Spell out the protocol's method, such as "init(self, task, *, episodes)"."""
+    found = inspect.getfullargspec(_specified(owner, method))
+    names = *found.args, *["*"] * bool(found.kwonlyargs), *found.kwonlyargs
+    return f"{method}({', '.join(names)})"
 
 
 def require_methods(owner: Algorithm | Interaction, methods: tuple[str, ...]) -> None:
-    name, base = type(owner).__name__, Algorithm if isinstance(owner, Algorithm) else Interaction
+    name = type(owner).__name__
     for method in methods:
-        if getattr(type(owner), method) is getattr(base, method):
-            raise TypeError(
-                f"{name} has no method `{method}`. Add def {_signatures(owner)[method]}"
-            )
+        if getattr(type(owner), method) is _specified(owner, method):
+            raise TypeError(f"{name} has no method `{method}`. Add def {_signature(owner, method)}")
     try:
         hash(jax.tree.flatten(owner)[1].node_data()[1])  # pyright: ignore[reportOptionalSubscript]
     except TypeError as error:
@@ -70,9 +65,9 @@ def _inside(owner: object, method: str) -> Iterator[None]:
         elif (
             isinstance(error, TypeError)
             and f"{getattr(owner, method).__name__}()" in cause
-            and method in _signatures(owner)
+            and isinstance(owner, Algorithm | Interaction)
         ):
-            hint = f". Its signature must be {_signatures(owner)[method]}"
+            hint = f". Its signature must be {_signature(owner, method)}"
         kind = ValueError if isinstance(error, ValueError) else TypeError
         where = f"{type(owner).__name__}.{method}"
         raise kind(
@@ -83,22 +78,19 @@ def _inside(owner: object, method: str) -> Iterator[None]:
 def _line(owner: object, method: str, error: Exception) -> str:
     """Name the last line that was reached in the method's own file."""
     path = getattr(getattr(getattr(owner, method), "__code__", None), "co_filename", None)
-    lines = [
-        frame.lineno
-        for frame in traceback.extract_tb(error.__traceback__)
-        if frame.filename == path
-    ]
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if frame.filename == path]
     return f" at line {lines[-1]} of {path}" if lines else ""
 
 
-def _require_arrays(tree: Any, what: str) -> None:
+def _require_arrays(tree: PyTree, what: str) -> None:
     for path, leaf in by_path(tree).items():
         if not isinstance(leaf, int | float) and not hasattr(leaf, "dtype"):
             where = f" at {path}" if path else ""
             raise TypeError(f"{what} must be a pytree of arrays, but holds {leaf!r:.60}{where}")
 
 
-def _require_named(records: Any, what: str, example: str) -> None:
+def _require_named(records: object, what: str, example: str) -> None:
     if not isinstance(records, Mapping) or not all(
         isinstance(name, str) and name.isidentifier() and jax.tree_util.all_leaves([x])
         for name, x in records.items()
@@ -107,7 +99,7 @@ def _require_named(records: Any, what: str, example: str) -> None:
     _require_arrays(dict(records), f"what {what} returns")
 
 
-def _require_same(old: Any, new: Any, who: str, method: str = "update") -> None:
+def _require_same(old: PyTree, new: PyTree, who: str, method: str = "update") -> None:
     _require_arrays(new, f"the state from {who}.{method}")
     if jax.tree.structure(old) != jax.tree.structure(new):
         before, after = (
@@ -118,9 +110,8 @@ def _require_same(old: Any, new: Any, who: str, method: str = "update") -> None:
             f"{who}.{method} must return a state of the same structure as init's, but init returns "
             f"{before:.200} and {method} {after:.200}"
         )
-    for (path, x), y in zip(
-        by_path(old).items(), map(jnp.asarray, jax.tree.leaves(new)), strict=True
-    ):
+    arrays = map(jnp.asarray, jax.tree.leaves(new))
+    for (path, x), y in zip(by_path(old).items(), arrays, strict=True):
         if (x.shape, x.dtype) != (y.shape, y.dtype):
             raise TypeError(
                 f"{who}.{method} changes the state{' at ' * bool(path)}{path} from "
@@ -129,7 +120,7 @@ def _require_same(old: Any, new: Any, who: str, method: str = "update") -> None:
             )
 
 
-def _require_plan(plan: Any, task: Task, who: str) -> None:
+def _require_plan(plan: object, task: Task, who: str) -> None:
     if not isinstance(plan, Plan) or not plan.actions:
         raise TypeError(
             f"{who}.plan must return a Plan, such as lj.Plan.from_q(q), not a {type(plan).__name__}"
@@ -137,8 +128,7 @@ def _require_plan(plan: Any, task: Task, who: str) -> None:
     _require_arrays(plan.extra, f"the `extra` of {who}.plan")
     if plan.epsilon is not None and jnp.ndim(plan.epsilon):
         raise ValueError(f"the epsilon of {who}.plan must be one number")
-    table = plan.chances if (found := plan.tables or plan.soft) is None else found.q
-    if table is None:
+    if (table := plan._table) is None:
         mask = jnp.ones(task.actions, bool) if task.masked else None
         seen = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), task.observation)
         view = View(jnp.zeros((task.actions, task.dim), jnp.float32), mask, seen)
@@ -156,12 +146,11 @@ def _require_plan(plan: Any, task: Task, who: str) -> None:
 
 def rehearse(run: Run, length: int, first: jax.Array) -> Parts:
     """Go through one round, a method at a time. Call it while tracing."""
-    parts: dict[str, Any] = {}
     if loop.is_episodic(run.env):
-        parts |= _rehearse_agent(run._replace(observer=None), length, first)
+        parts = _rehearse_agent(run._replace(observer=None), length, first)
         parts |= {} if run.observer is None else _rehearse_observer(run, length, first)
     else:
-        parts |= _rehearse_interaction(run, length)
+        parts = _rehearse_interaction(run, length)
     return OrderedDict((name, jax.tree.leaves(x)) for name, x in parts.items())
 
 
@@ -181,11 +170,11 @@ def alters_features(run: Run, length: int, first: jax.Array) -> bool:
     )
 
 
-def _rehearse_agent(run: Run, length: int, first: jax.Array) -> dict[str, Any]:
+def _rehearse_agent(run: Run, length: int, first: jax.Array) -> dict[str, PyTree]:
     agent, model, who = run.agent, run.env.env, type(run.agent).__name__
     task, key = model.task, loop.episode_key(run, first, planning=True)
 
-    def played(act: Any) -> Any:
+    def played(act: Actor) -> PyTree:
         return model.during(first, lambda one: one.play(act, key))[0]
 
     parts = {"the model": played(lambda h, seen, u: first)}
@@ -213,7 +202,7 @@ def _rehearse_agent(run: Run, length: int, first: jax.Array) -> dict[str, Any]:
     return parts
 
 
-def _rehearse_observer(run: Run, length: int, first: jax.Array) -> dict[str, Any]:
+def _rehearse_observer(run: Run, length: int, first: jax.Array) -> dict[str, PyTree]:
     observer, alone = run.observer, run._replace(observer=None)
     assert observer is not None
     _, played = loop.play(alone, loop.start(alone, length), first)
@@ -229,7 +218,7 @@ def _rehearse_observer(run: Run, length: int, first: jax.Array) -> dict[str, Any
     return {who: (later, dict(records))}
 
 
-def _rehearse_interaction(run: Run, length: int) -> dict[str, Any]:
+def _rehearse_interaction(run: Run, length: int) -> dict[str, PyTree]:
     env, who = run.env, type(run.env).__name__
     agent, ignored = _watched(run.agent)
     with _inside(env, "init"):
@@ -271,17 +260,16 @@ def _watched(agent: Algorithm) -> tuple[Algorithm, set[str]]:
     if not ignored:
         return agent, ignored
 
-    def noting(name: str) -> Callable[..., Any]:
+    def noting(name: str) -> Callable[..., PyTree]:
         @functools.wraps(method := getattr(type(agent), name))
-        def call(*arguments: Any, **options: Any) -> Any:
+        def call(*arguments: PyTree, **options: PyTree) -> PyTree:
             ignored.discard(name)
             return method(*arguments, **options)
 
         return call
 
     # A subclass, since the interaction may copy the agent or pass it through JAX.
-    stand_in = object.__new__(
-        type(type(agent).__name__, (type(agent),), {x: noting(x) for x in ignored})
-    )
+    subclass = type(type(agent).__name__, (type(agent),), {x: noting(x) for x in ignored})
+    stand_in = object.__new__(subclass)
     vars(stand_in).update(vars(agent))
     return stand_in, ignored

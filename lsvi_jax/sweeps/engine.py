@@ -107,7 +107,7 @@ class TileProgram:
 
         return start_and_advance
 
-    def recipe(self, name: str) -> executables.Recipe:
+    def recipe(self, name: str) -> executables.Compilation:
         size, tiling = self.size, self.tiling
         layout = tiling.layout if name == "advance" else "plain"
 
@@ -126,7 +126,7 @@ class TileProgram:
 
         key = name, *size.program, layout, tiling.shared, tiling.width, tiling.stops
         steps = functools.partial(built, False), functools.partial(built, True)
-        return executables.Recipe(key, self.devices, *steps, not (size.effects or size.opaque))
+        return executables.Compilation(key, self.devices, *steps, not (size.effects or size.opaque))
 
     def _lowered(self, name: str, advance: Function) -> Any:
         function = self._function(name, advance)

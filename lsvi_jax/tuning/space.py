@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lsvi_jax.agents.lsvi import Agent
-from lsvi_jax.blocks.protocol import Algorithm, Range, Traced, continuous_fields, traced_fields
+from lsvi_jax.blocks.protocol import Algorithm, Range, TracedField, continuous_fields, traced_fields
 from lsvi_jax.checks import real_array, real_number
 from lsvi_jax.models.prepare import Model
 from lsvi_jax.primitives.precision import is_traced
@@ -46,7 +46,7 @@ def checked_parameters(parameters: Mapping[str, Any] | None, env: Env, agent: Al
 
 def range_of(agent: Algorithm, name: str) -> Range:
     """A name that is not the agent's is a parameter of the problem, which may be any number."""
-    return traced_fields(agent).get(name, Traced()).valid
+    return traced_fields(agent).get(name, TracedField()).valid
 
 
 def may_be_negative(valid: Range) -> bool:
