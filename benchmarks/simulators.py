@@ -11,7 +11,7 @@ import numpy as np
 import simulators_numpy
 
 import lsvi_jax as lj
-from lsvi_jax.envs.locks import quadrant_attention
+from lsvi_jax.envs.simulators import quadrant_attention
 
 SEEDS, EPISODES = 32, 1000
 AGENT = lj.LSVIUCB()

@@ -181,9 +181,8 @@ def test_values_as_people_type_them(text, value):
 
 MINE = """
 from lsvi_jax import LSVIUCB
-from lsvi_jax.agents.fields import POSITIVE, agent_class, traced
+from lsvi_jax.agents.fields import POSITIVE, traced
 
-@agent_class
 class Mine(LSVIUCB):
     boost: float = traced(default=1.0, valid=POSITIVE)
 

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import lsvi_jax as lj
-from lsvi_jax.models.sample import random_episodes
 
 
 def counter(**changes):
@@ -37,7 +36,7 @@ def test_a_simulator_is_stationary_if_it_ignores_the_step(change, stationary):
 
 def test_the_sample_plays_every_available_action_and_no_other():
     masked = counter(available=lambda s, h: jnp.arange(3) != s)
-    sample = random_episodes(masked)
+    sample = masked._sampler().episodes()
     assert [set(step) for step in sample.actions.T] == [{1, 2}, {0, 2}, {0, 1}]
 
 

@@ -269,9 +269,7 @@ def test_a_warm_start_plans_as_the_reference_does_from_the_log_and_its_own_episo
         WarmStart(DENSE, log), agent, episodes=3, seeds=1, keep=["trajectories", "q_values"]
     )
     both = reference.History(*map(np.concatenate, zip(log, history(run.sel(seed=0)), strict=True)))
-    expected = lj.kernels.backward_value_iteration(
-        DENSE.features, *both, bonus_scale=0.2, ridge=0.1
-    )
+    expected = lj.backward_value_iteration(DENSE.features, *both, bonus_scale=0.2, ridge=0.1)
     np.testing.assert_allclose(run["q_values"][0], expected.q_values, atol=1e-3)
 
 

@@ -12,7 +12,7 @@ from support import RIVER, sweep
 
 import lsvi_jax as lj
 from lsvi_jax.agents.decoder_ucb import Decoder, DecoderUCB, prediction_loss
-from lsvi_jax.envs.locks import DEAD, LockState
+from lsvi_jax.envs.simulators import DEAD, LockState
 from lsvi_jax.sweeps.engine import TileProgram
 
 # Its features say nothing, so whatever an agent learns here comes from the observations.

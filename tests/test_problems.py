@@ -7,9 +7,9 @@ import pytest
 from support import sweep, table_of
 
 import lsvi_jax as lj
-from lsvi_jax.envs.continuous import mountain_car
 from lsvi_jax.envs.linear import switching_linear
 from lsvi_jax.envs.problems import draw_open_cells, gridworld
+from lsvi_jax.envs.simulators import mountain_car
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -13,7 +13,7 @@ from support import DENSE, RIVER, as_simulator, final, history, random_history, 
 
 import lsvi_jax as lj
 from lsvi_jax import reference
-from lsvi_jax.agents.fields import NON_NEGATIVE, POSITIVE, agent_class, traced
+from lsvi_jax.agents.fields import NON_NEGATIVE, POSITIVE, traced
 
 SIZES = {"episodes": 40, "seeds": 3}
 SIMULATOR = as_simulator(DENSE, optimal_value=lj.optimal_value(DENSE))
@@ -132,11 +132,10 @@ def test_an_overridden_method_is_honoured(kind):
 
 
 def test_the_released_hooks_keep_working():
-    @agent_class
     class Fading(lj.Agent):
         start: float = traced(default=3.0, valid=NON_NEGATIVE)
         ridge: float = traced(default=0.01, valid=POSITIVE)
-        fades: bool = True  # under this decorator, a plain field is static
+        fades: bool = lj.static(default=True)
 
         def _bonus_scales(self, task, state, episode):  # enough without `_has_bonus`
             return self.start / (episode + 1) ** 0.25 if self.fades else self.start

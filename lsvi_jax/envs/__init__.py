@@ -1,6 +1,5 @@
 """The bundled problems."""
 
-from lsvi_jax.envs.continuous import continuous_linear, mountain_car
 from lsvi_jax.envs.linear import (
     hard_chain,
     hypercube,
@@ -10,7 +9,6 @@ from lsvi_jax.envs.linear import (
     random_linear,
     switching_linear,
 )
-from lsvi_jax.envs.locks import image_lock, rotated_lock
 from lsvi_jax.envs.problems import (
     combination_lock,
     deep_sea,
@@ -18,6 +16,7 @@ from lsvi_jax.envs.problems import (
     river_swim,
     stochastic_deep_sea,
 )
+from lsvi_jax.envs.simulators import continuous_linear, image_lock, mountain_car, rotated_lock
 
 __all__ = [
     "combination_lock",

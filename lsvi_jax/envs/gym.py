@@ -11,9 +11,9 @@ import numpy as np
 
 from lsvi_jax.checks import real_array, whole_number
 from lsvi_jax.models.finite import LinearMDP, from_parts
-from lsvi_jax.models.parts import Parts, check_available, check_rows, require_size
+from lsvi_jax.models.parts import Parts, check_available, check_rows, checked_sizes
 from lsvi_jax.models.prepare import named_by_call
-from lsvi_jax.models.reading import require_even_rows
+from lsvi_jax.models.reading import in_slots
 
 # Gymnasium's wrappers that change no state, action or reward. `horizon` replaces a time limit.
 _HARMLESS = {
@@ -232,7 +232,7 @@ def _read_table(table: Any) -> Table:
 
 def _model(outcomes: Table, env: Any, horizon: int) -> LinearMDP:
     sink, actions = len(env.P), 1 + max((a for _, a in outcomes), default=0)
-    require_size(horizon, sink + 1, actions)
+    checked_sizes(horizon, sink + 1, actions)
     rewards, counts = np.zeros((1, sink + 1, actions)), np.zeros((1, sink + 1, actions), int)
     rows: dict[tuple[int, int], dict[int, float]] = {(sink, a): {sink: 1} for a in range(actions)}
     for (s, a), listed in outcomes.items():
@@ -244,14 +244,8 @@ def _model(outcomes: Table, env: Any, horizon: int) -> LinearMDP:
         counts[0, s, a] = len(row)
     allowed = (counts > 0) & (rewards != -np.inf)
     check_available(allowed)
-    require_even_rows(counts)
-
-    shape = (*counts.shape, counts.max())
-    successors, probabilities = np.zeros(shape, int), np.zeros(shape)
-    for (s, a), row in rows.items():
-        successors[0, s, a, : len(row)] = list(row)
-        probabilities[0, s, a, : len(row)] = list(row.values())
-    probabilities[~allowed] = np.arange(shape[-1]) == 0
+    reached, chances = zip(*(x for pair in sorted(rows) for x in rows[pair].items()), strict=True)
+    successors, probabilities = in_slots(counts, np.array(reached), np.array(chances), allowed)
     sums = real_array("the probabilities of P", probabilities).sum(axis=-1, keepdims=True)
     check_rows(sums[..., 0], probabilities.min(axis=-1), allowed)
     rewards = real_array("the rewards of P", np.where(allowed, rewards, 0))

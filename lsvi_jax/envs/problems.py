@@ -4,7 +4,7 @@ import numpy as np
 
 from lsvi_jax.checks import real_number, seeded, whole_number
 from lsvi_jax.models.finite import LinearMDP, from_parts
-from lsvi_jax.models.parts import Parts, checked_sizes, require_entries, require_size
+from lsvi_jax.models.parts import Parts, checked_sizes, require_entries
 from lsvi_jax.models.prepare import named_by_call
 from lsvi_jax.models.reading import Noise
 
@@ -74,7 +74,7 @@ def _sea(size: int | None, horizon: int | None, seed: int) -> Parts:
         raise ValueError(f"DeepSea's size is its horizon, but they are {size} and {horizon}")
     chosen = next(n for n in (size, horizon, 10) if n is not None)
     n = whole_number("size", chosen, low=2)
-    require_size(n, n, 2)
+    checked_sizes(n, n, 2)
     rng = seeded(seed)
     right = rng.integers(2, size=(n, n))
     while np.ptp(right.diagonal()) == 0:  # or one constant action would solve it

@@ -3,36 +3,29 @@
 import concurrent.futures
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 from numpy.typing import ArrayLike
 
 from lsvi_jax.checks import as_vector, whole_number
 from lsvi_jax.kernels.policy import Policy
-from lsvi_jax.models import loop
+from lsvi_jax.models import loop, reading
 from lsvi_jax.models.loop import Actor, LoopTables, finite_task
 from lsvi_jax.models.parts import (
     MAX_TABLE,
+    AnyArray,
     Parts,
     check_rewards,
-    checked,
+    check_transitions,
     derived,
     read_only,
     require_entries,
 )
-from lsvi_jax.models.reading import (
-    Noise,
-    Steps,
-    read_array,
-    read_factors,
-    read_initial,
-    read_noise,
-    read_tables,
-)
+from lsvi_jax.models.reading import Noise, Steps, Table, read_array
 from lsvi_jax.primitives.precision import is_traced, unshared
 from lsvi_jax.primitives.pytrees import in_blocks
 from lsvi_jax.task import Task, Trajectory
@@ -76,13 +69,11 @@ class LinearMDP:
         reward_noise: Noise = 0.0,
         available: ArrayLike | None = None,
     ) -> None:
-        parts = read_factors(features, transition_factors, reward_weights, horizon, available)
-        self._hold(parts, initial, reward_noise)
+        given = features, transition_factors, reward_weights, horizon, available
+        self._hold(reading.read_factors(*given), initial, reward_noise)
 
     def _hold(self, parts: Parts, initial: ArrayLike | None, reward_noise: Noise) -> None:
-        states = parts.factors.shape[-1] if parts.rewards is None else parts.rewards.shape[1]
-        parts = parts.replace(initial=read_initial(initial, states), **read_noise(reward_noise))
-        parts = parts.replace(normalised=np.array(bool(parts.normalised)))  # so that models stack
+        parts = reading.completed(parts, initial, reward_noise)
         if is_traced(parts):
             self._arrays = parts
             return
@@ -93,12 +84,12 @@ class LinearMDP:
             lists = {"probabilities": settled.probabilities, "successors": settled.successors}
             self._arrays = self._arrays.replace(**lists)
 
-    def tree_flatten_with_keys(self) -> tuple[list[Any], None]:
+    def tree_flatten_with_keys(self) -> tuple[list[PyTree], None]:
         names = "_arrays", "_tables"
         return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names], None
 
     @classmethod
-    def tree_unflatten(cls, _: None, children: Any) -> Self:
+    def tree_unflatten(cls, _: None, children: PyTree) -> Self:
         mdp = object.__new__(cls)
         mdp._arrays, mdp._tables = children
         return mdp
@@ -124,11 +115,14 @@ class LinearMDP:
 
     @derived
     def _checked(self) -> Parts:
-        """The settled arrays of a valid model."""
+        """The settled arrays of a valid model. If it is not, raise or, when traced, give NaN."""
         parts = self._leaves()
-        if self._tables is not None:
+        if self._tables is not None or (parts.xp is jnp and parts.is_settled):
             return parts
-        return checked(parts, parts.settled if is_traced(self) else lambda: self._parts)
+        invalid = check_transitions(parts)
+        settled = parts.settled() if parts.xp is jnp else self._parts
+        invalid |= check_rewards(settled)
+        return settled.poisoned(invalid) if parts.xp is jnp else settled
 
     @property
     def _stack(self) -> tuple[int, ...]:
@@ -157,7 +151,7 @@ class LinearMDP:
     @property
     def initial(self) -> np.ndarray:
         """The distribution of the first state, [S]."""
-        return self._parts.initial
+        return cast(np.ndarray, self._parts.initial)
 
     @property
     def reward_noise(self) -> Noise:
@@ -184,9 +178,8 @@ class LinearMDP:
     def available(self) -> np.ndarray:
         """Which actions may be played, booleans [H,S,A]."""
         parts = self._parts
-        allowed = True if parts.available is None else parts.available
         shape = *parts.stack, self.horizon, self.states, self.actions
-        return parts.xp.broadcast_to(allowed, shape)
+        return parts.xp.broadcast_to(True if parts.available is None else parts.available, shape)
 
     @property
     def features(self) -> np.ndarray:
@@ -194,14 +187,14 @@ class LinearMDP:
         if (features := self._features) is not None:
             return features
         require_entries("the size of dense one-hot features", self.dim**2, _MAX_SHOWN)
-        xp: Any = jnp if is_traced(self) else np
-        eye, stack = xp.eye(self.dim).reshape(self.states, self.actions, -1), self._stack
+        xp, stack = self._parts.xp, self._stack
+        eye = xp.eye(self.dim).reshape(self.states, self.actions, -1)
         return xp.broadcast_to(eye, (*stack, *eye.shape)) if stack else eye
 
     @property
-    def _features(self) -> Any:
+    def _features(self) -> np.ndarray | None:
         """`features`, or None if none were given."""
-        phi = self._parts.features
+        phi = cast(np.ndarray | None, self._parts.features)
         return phi if phi is None or phi.shape[-4] > 1 else phi[..., 0, :, :, :]
 
     @property
@@ -211,7 +204,7 @@ class LinearMDP:
         if parts.factors is not None:
             return self._over_steps(parts.factors)
         self._require_one_hot("transition_factors")
-        size = parts.probabilities[..., 0].size * self.states
+        size = cast(AnyArray, parts.probabilities)[..., 0].size * self.states
         require_entries("the size of the dense transition table", size, _MAX_SHOWN)
         return self._over_steps(parts.table().reshape(*parts.stack, -1, self.dim, self.states))
 
@@ -224,7 +217,7 @@ class LinearMDP:
         self._require_one_hot("reward_weights")
         return self._over_steps(parts.rewards.reshape(*parts.stack, -1, self.dim))
 
-    def _over_steps(self, array: Any) -> Any:
+    def _over_steps(self, array: AnyArray) -> np.ndarray:
         stack, xp = self._arrays.stack, jnp if is_traced(self) else np
         return xp.broadcast_to(array, (*stack, self.horizon, *array.shape[len(stack) + 1 :]))
 
@@ -279,14 +272,13 @@ class LinearMDP:
         if given.shape != (self.states,):
             raise ValueError(f"values must have shape ({self.states},), not {given.shape}")
         require_single(self, "backup")
-        return (self._checked.on_device() if is_traced(given) else self._checked).backup(
-            step, given
-        )
+        parts = self._checked.on_device() if is_traced(given) else self._checked
+        return cast(np.ndarray, parts.backup(step, given))
 
     @derived
     def optimal_q(self) -> np.ndarray:
         """Q*, [H,S,A]; −inf where forbidden."""
-        return self._checked.optimal_q()
+        return cast(np.ndarray, self._checked.optimal_q())
 
     @derived
     def task(self) -> Task:
@@ -294,7 +286,7 @@ class LinearMDP:
         return finite_task([self._checked]) if self._tables is None else self._tables.task
 
     @derived
-    def _identity(self) -> dict[str, Any]:
+    def _identity(self) -> dict[str, object]:
         return self._checked.identity()
 
     def _prepare_on_threads(self) -> None:
@@ -327,7 +319,12 @@ class LinearMDP:
             return self
         outline = self._outline
         parts, q = outline._checked, (outline if is_traced(self) else self).optimal_q
-        return self._with(parts, outline._tables.solved(parts, q))
+        return self._with(parts, outline._loop.solved(parts, q))
+
+    @property
+    def _loop(self) -> LoopTables:
+        """What a loop reads. Only a prepared model's are sure to be solved."""
+        return self._outline._loop if self._tables is None else self._tables
 
     def _with(self, parts: Parts, tables: LoopTables) -> "LinearMDP":
         mdp = _holding(parts, tables)
@@ -345,7 +342,7 @@ class LinearMDP:
 
     def play(
         self, act: Actor, key: PRNGKeyArray, start: Array | None = None
-    ) -> tuple[Trajectory, tuple[Any, Any]]:
+    ) -> tuple[Trajectory, tuple[Array, Array]]:
         """Play one episode. Return what the agent saw, and the true states and next states.
 
         This serves the library's loop. To play a policy yourself, use `lj.play`.
@@ -355,11 +352,11 @@ class LinearMDP:
             key: decides the draws.
             start: the first state, in place of a drawn one.
         """
-        return self._outline._tables.play(act, key, start)
+        return self._loop.play(act, key, start)
 
     def episode_regret(self, policy: Policy) -> Array:
         """Return V* − V^π for a plan's `policy`, in float32."""
-        return loop.episode_regret(self._prepared._tables, policy)
+        return loop.episode_regret(self._prepared._loop, policy)
 
     def __repr__(self) -> str:
         if not hasattr(self._arrays.initial, "shape"):  # JAX fills pytrees with placeholders too
@@ -375,7 +372,7 @@ def _holding(parts: Parts, tables: LoopTables | None = None) -> LinearMDP:
     return LinearMDP.tree_unflatten(None, (parts, tables))
 
 
-def require_single(model: Any, name: str) -> None:
+def require_single(model: PyTree, name: str) -> None:
     if stack := model._stack:
         raise ValueError(
             f"{name} takes one model, not a stack of shape {stack}. Map it over the stack with "
@@ -384,8 +381,8 @@ def require_single(model: Any, name: str) -> None:
 
 
 def from_tables(
-    transitions: Any,
-    rewards: Any,
+    transitions: Table,
+    rewards: Table,
     *,
     horizon: int | None = None,
     initial: ArrayLike | None = None,
@@ -406,7 +403,7 @@ def from_tables(
         layout: "action-first" reads transitions as [A,S,S], or as A sparse matrices [S,S], as
             pymdptoolbox has them. When A = S, the shapes cannot reveal a wrong layout.
     """
-    parts = read_tables(transitions, rewards, horizon, features, available, layout)
+    parts = reading.read_tables(transitions, rewards, horizon, features, available, layout)
     return from_parts(parts, initial, reward_noise)
 
 

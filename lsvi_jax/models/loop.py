@@ -1,20 +1,20 @@
 """What a compiled loop reads of a finite model, and what it does with that.
 
 It plays an episode, and it finds a policy's regret, value or occupancy. The tables have the actions
-before the states, and are float32 where that is accurate enough.
+before the states, and are float32 where that is accurate enough. The agent reads only their `Task`.
 """
 
 import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from lsvi_jax.kernels.policy import Policy, backward
 from lsvi_jax.kernels.sampling import (
@@ -26,7 +26,7 @@ from lsvi_jax.kernels.sampling import (
     search_tree,
 )
 from lsvi_jax.kernels.units import RELATIVE, is_near_one, reward_size, reward_units
-from lsvi_jax.models.parts import Parts, largest
+from lsvi_jax.models.parts import AnyArray, Parts, largest
 from lsvi_jax.primitives.indexing import take, take_each
 from lsvi_jax.primitives.precision import namespace
 from lsvi_jax.primitives.products import FeatureTable, expected, inner, project
@@ -35,7 +35,7 @@ from lsvi_jax.primitives.replaceable import replaceable
 from lsvi_jax.task import Task, Trajectory
 
 # (step, what the agent sees of the state, a uniform draw) -> action
-Actor = Callable[[Array, Any, Array], Array]
+Actor = Callable[[Array, PyTree, Array], Array]
 
 _FEW_STATES = 8  # among so few, counting moves to every state can beat looking up a list of them
 _SPELT_OUT = 64  # up to this many states, a product with the whole table beats scattering
@@ -55,15 +55,17 @@ class FactoredDynamics:
         # Rows too short to fill a float32 vector are quicker in float64.
         return cls((rounded if parts.dim >= 16 else psi).mT, rounded, search_tree(psi.cumsum(-1)))
 
-    def expect(self, features: Any, h: Array, values: Array) -> Array:
+    def expect(self, features: FeatureTable | None, h: Array, values: Array) -> Array:
         return features.table(project(project(values, self.factors, h), features.columns, h))
 
-    def pusher(self, features: Any) -> Callable[[Array, Array], Array]:
+    def pusher(self, features: FeatureTable | None) -> Callable[[Array, Array], Array]:
         """Return the transpose of `expect`: from chances of pairs [A,S] to those of next states."""
         rows = lax.collapse(features.rounded_rows, 1, 3)
         return lambda h, pairs: project(project(pairs.ravel(), rows, h), self.by_feature, h)
 
-    def sample(self, features: Any, h: Array, s: Array, a: Array, u: Array) -> Array:
+    def sample(
+        self, features: FeatureTable | None, h: Array, s: Array, a: Array, u: Array
+    ) -> Array:
         return draw_mixed(self.cdfs, h, take(features.rows, h, a, s), u)
 
 
@@ -83,10 +85,10 @@ class TabularDynamics:
             parts.probabilities.swapaxes(-2, -3).cumsum(axis=-1),
         )
 
-    def expect(self, features: Any, h: Array, values: Array) -> Array:
+    def expect(self, features: FeatureTable | None, h: Array, values: Array) -> Array:
         return expected(self.probabilities, self.successors, h, values)
 
-    def pusher(self, features: Any) -> Callable[[Array, Array], Array]:
+    def pusher(self, features: FeatureTable | None) -> Callable[[Array, Array], Array]:
         chances, listed, states = self.probabilities, self.successors, self.probabilities.shape[-1]
         if listed is None:
             table = jnp.moveaxis(chances, 1, -1)
@@ -98,15 +100,20 @@ class TabularDynamics:
         rows = lax.collapse(table, 1, 3)
         return lambda h, pairs: project(pairs.ravel(), rows, h)
 
-    def sample(self, features: Any, h: Array, s: Array, a: Array, u: Array) -> Array:
+    def sample(
+        self, features: FeatureTable | None, h: Array, s: Array, a: Array, u: Array
+    ) -> Array:
         slot = draw(self.cdfs, u, h, a, s)
         return slot if self.successors is None else take(self.successors, h, slot, a, s)
+
+
+Dynamics = FactoredDynamics | TabularDynamics
 
 
 @pytree
 class LoopTables:
     task: Task
-    dynamics: FactoredDynamics | TabularDynamics
+    dynamics: Dynamics
     rewards: Float[Array, "steps actions states"]
     gaps: Float[Array, "steps actions states"]  # V* − Q*, float32; 0 for a forbidden action
     optimum: Float[Array, ""]  # V* under the start distribution
@@ -118,7 +125,7 @@ class LoopTables:
     passing: bool = static(default=False)
 
     @classmethod
-    def unsolved(cls, parts: Parts, task: Task, dynamics: Any = None) -> Self:
+    def unsolved(cls, parts: Parts, task: Task, dynamics: Dynamics | None = None) -> Self:
         """Return the tables with zeros for `gaps` and `optimum`, which take the longest."""
         xp, initial = parts.xp, parts.initial
         kind = FactoredDynamics if parts.probabilities is None else TabularDynamics
@@ -133,7 +140,7 @@ class LoopTables:
             bernoulli=parts.bernoulli,
         )
 
-    def solved(self, parts: Parts, optimal_q: Any) -> Self:
+    def solved(self, parts: Parts, optimal_q: AnyArray) -> Self:
         xp, values = parts.xp, largest(optimal_q)
         gaps = (values[..., None, :] - optimal_q.mT).astype(np.float32)
         if parts.available is not None:
@@ -143,12 +150,12 @@ class LoopTables:
 
     def play(
         self, act: Actor, key: PRNGKeyArray, start: Array | None = None
-    ) -> tuple[Trajectory, tuple[Any, Any]]:
+    ) -> tuple[Trajectory, tuple[Array, Array]]:
         """Play one episode. Return what the agent saw, and the true states and next states."""
         horizon = self.task.horizon
         u_action, u_state = uniforms(key, horizon + 1)
 
-        def step(s: Array, h: Array) -> tuple[Array, Any]:
+        def step(s: Array, h: Array) -> tuple[Array, tuple[Array, ...]]:
             a = act(h, s, take(u_action, h))
             s_next = self.dynamics.sample(self.task.features, h, s, a, take(u_state, h))
             return s_next, (s, a, s_next)
@@ -209,7 +216,7 @@ def episode_regret(tables: LoopTables, policy: Policy) -> Float[Array, ""]:
     return inner(tables.initial, loss)
 
 
-def reward_scales(rewards: Any, horizon: int, units: tuple[Any, Any, Any]) -> dict[str, Any]:
+def reward_scales(rewards: AnyArray, horizon: int, units: Sequence[AnyArray]) -> dict[str, Array]:
     """Return the fields of a `Task` that follow from the rewards [..., n] that can be met."""
     xp = namespace(rewards)
     met = xp.where(xp.isnan(rewards), 0, rewards)
@@ -242,7 +249,7 @@ def finite_task(models: Sequence[Parts], features: FeatureTable | None = None) -
     )
 
 
-def _reachable_rewards(parts: Parts) -> Any:
+def _reachable_rewards(parts: Parts) -> AnyArray:
     """Return the rewards in a row, with NaN for those that no policy can meet."""
     met = parts.reachable()[..., None]
     met = met if parts.available is None else met & parts.available

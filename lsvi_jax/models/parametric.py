@@ -4,18 +4,22 @@ import contextlib
 import functools
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
+from numpy.typing import ArrayLike
 
 from lsvi_jax.models.prepare import is_model
 from lsvi_jax.models.recipes import Recipe, common_recipe
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.primitives.precision import is_traced
 
-Make = Callable[..., Any]
+Make = Callable[..., PyTree]  # returns a problem, or a family of them
+Point = Mapping[str, ArrayLike]  # a value for each parameter
+T = TypeVar("T")
 
 
 def names_taken(make: Make, names: Iterable[str], others: Iterable[str] = ()) -> list[str]:
@@ -37,43 +41,41 @@ def require_callable_with(make: Make, names: Iterable[str], remedy: str) -> None
         ) from error
 
 
-def is_family(made: Any) -> bool:
-    return isinstance(made, Iterable) and not isinstance(made, str)
+def by_instance(families: Iterable[Iterable[T]]) -> list[tuple[T, ...]]:
+    """Given a family for each point, return each instance at all the points."""
+    listed = [list(family) for family in families]
+    if len(set(map(len, listed))) > 1:
+        raise ValueError("env must return equally many instances for all values of its parameters")
+    return list(zip(*listed, strict=True))
 
 
-def member(make: Make, index: int, /, **parameters: Any) -> Any:
-    """Return one instance of the family that `make` returns."""
+def _member(make: Make, index: int, /, **parameters: ArrayLike) -> PyTree:
     return list(make(**parameters))[index]
 
 
-def _numbers(value: Any) -> np.ndarray:
+def _numbers(value: ArrayLike) -> np.ndarray:
     array = np.array(value)
     fits = array.dtype.kind == "i" and (array == array.astype(np.int32)).all()
     return array.astype(np.int32 if fits else np.float64)
 
 
-def made_at(make: Make, points: Sequence[Mapping[str, Any]]) -> list[Any]:
+def made_at(make: Make, points: Sequence[Point]) -> list[PyTree]:
     """Return `make(**point)` for each point, a model or a list of them.
 
     Simulators share their code across every parameter that JAX can trace.
     """
     made = [make(**point) for point in points]
-    if not all(map(is_family, made)):
+    if not all(isinstance(x, Iterable) and not isinstance(x, str) for x in made):
         return _sharing(make, points, made)
-    made = [list(family) for family in made]
-    if len({len(family) for family in made}) > 1:
-        raise ValueError("env must return equally many instances for all values of its parameters")
-    columns = [
-        _sharing(functools.partial(member, make, i), points, list(column))
-        for i, column in enumerate(zip(*made, strict=True))
-    ]
+    instances = enumerate(by_instance(made))
+    columns = [_sharing(functools.partial(_member, make, i), points, list(x)) for i, x in instances]
     return [[column[at] for column in columns] for at in range(len(points))]
 
 
-def _sharing(make: Make, points: Sequence[Mapping[str, Any]], models: list[Any]) -> list[Any]:
+def _sharing(make: Make, points: Sequence[Point], models: list[PyTree]) -> list[PyTree]:
     if not all(isinstance(model, Simulator) for model in models):
         return models
-    recipes: dict[Any, Recipe | None] = {}
+    recipes: dict[Hashable, Recipe | None] = {}
 
     def recipe(at: int, traced: list[str]) -> Recipe | None:
         fixed = {name: x for name, x in points[at].items() if name not in traced}
@@ -99,7 +101,7 @@ def _sharing(make: Make, points: Sequence[Mapping[str, Any]], models: list[Any])
     return shared
 
 
-def sharing_code(problems: list[Any]) -> list[Any]:
+def sharing_code(problems: list[T]) -> list[T]:
     """Give one recipe to the simulators in `problems` that differ only in their constants."""
     if len(problems) == 1 or jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
         return problems

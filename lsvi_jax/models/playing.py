@@ -12,8 +12,8 @@ from lsvi_jax.checks import whole_number
 from lsvi_jax.kernels.policy import TablePolicy
 from lsvi_jax.models.finite import LinearMDP, require_single
 from lsvi_jax.models.loop import LoopTables, uniforms
-from lsvi_jax.models.sample import NO_ACTION, OVERPAID, OVERPAYS
 from lsvi_jax.models.simulator import Simulator
+from lsvi_jax.models.stepping import NO_ACTION, OVERPAID, OVERPAYS
 from lsvi_jax.models.values import Policy, policy_table, require_finite, settled_plan
 from lsvi_jax.primitives.digest import edition_of
 from lsvi_jax.primitives.indexing import take

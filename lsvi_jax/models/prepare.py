@@ -9,7 +9,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeGuard, TypeVar
 
 import jax
 
@@ -18,28 +18,30 @@ from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.models.switching import Switching
 
 Model = LinearMDP | Switching | Simulator
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def is_model(value: Any) -> bool:
+def is_model(value: object) -> TypeGuard[Model]:
     return isinstance(value, Model)
 
 
-def prepared(tree: T) -> T:
+def prepared(tree: T, *, solved: bool = True) -> T:
     """Return `tree` with every model in it prepared. One that is already stays as it is.
 
     A concrete model is checked and prepared once, in NumPy, and so is a whole stack of them. A
     traced one is prepared in JAX, in float64 if that is enabled, and holds NaN if it is invalid.
+
+    Solving can take longer than a refusal should. Unless it is `solved`, a model has the same
+    structure and shapes, but its regrets and values may be wrong.
     """
-    return jax.tree.map(lambda x: x._prepared if is_model(x) else x, tree, is_leaf=is_model)
 
+    def prepare(x: object) -> object:
+        if isinstance(x, LinearMDP) and not solved:
+            return x._outline
+        return x._prepared if is_model(x) else x
 
-def outline_of(tree: T) -> T:
-    """Return what has the structure and the shapes of `prepared(tree)`, but may not be solved.
-
-    Solving can take longer than a refusal should. An outline's regrets and values are wrong.
-    """
-    return jax.tree.map(lambda x: x._outline if is_model(x) else x, tree, is_leaf=is_model)
+    return jax.tree.map(prepare, tree, is_leaf=is_model)
 
 
 def stack_size(model: Model) -> int | None:
@@ -57,13 +59,9 @@ def stack_size(model: Model) -> int | None:
     return shape[0] if shape else None
 
 
-# Have a model remember the call that made it, for its repr and for stored results.
-
-
-P = ParamSpec("P")
-
-
 def named_by_call(make: Callable[P, T]) -> Callable[P, T]:
+    """Have a model remember the call that made it, for its repr and for stored results."""
+
     @functools.wraps(make)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
         model = make(*args, **kwargs)

@@ -5,8 +5,8 @@ sparse tables, which are never made dense, and a reward of −inf, which adds a 
 """
 
 import math
-from collections.abc import Mapping
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Protocol
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,24 +16,34 @@ from numpy.typing import ArrayLike
 from lsvi_jax.checks import as_vector, real_array, real_number, whole_number
 from lsvi_jax.models.parts import (
     MAX_TABLE,
+    TERMINAL,
+    AnyArray,
     Parts,
     check_available,
     check_initial,
     check_rows,
-    require_size,
+    checked_sizes,
     rows_in_use,
     squeeze_steps,
 )
 from lsvi_jax.primitives.precision import is_traced, namespace, unshared
 
-Noise = float | Literal["bernoulli"]
+
+class Sparse(Protocol):
+    """One of scipy.sparse's arrays or matrices, whose import would slow every start."""
+
+    def tocoo(self) -> object: ...
+
+
+Table = ArrayLike | Sparse | Sequence[Sparse]
+Noise = float | AnyArray | Literal["bernoulli"]
 
 # Every sparse row gets as many slots as the longest. That may fill this many slots in all, or this
 # many for each entry given.
-MAX_PADDED, MAX_PADDING = 2**24, 8
+_MAX_PADDED, _MAX_PADDING = 2**24, 8
 
 
-def read_array(name: str, value: Any, *, infinite: bool = False) -> Any:
+def read_array(name: str, value: object, *, infinite: bool = False) -> AnyArray:
     """Return a checked NumPy copy of `value` or, if it is traced, a JAX array."""
     if hasattr(value, "nse"):
         raise TypeError(
@@ -47,7 +57,7 @@ def read_array(name: str, value: Any, *, infinite: bool = False) -> Any:
     return array.astype(float)
 
 
-def single(value: Any) -> Any:
+def _single(value: Any) -> Any:
     """Return the entry of an array that has only one, as files and MATLAB hold a number."""
     if getattr(value, "size", None) == 1 and isinstance(value, np.ndarray):
         value = value.item()
@@ -58,13 +68,13 @@ class Steps:
     """Gives arrays a leading axis of steps, and settles the horizon from what they show."""
 
     def __init__(self, horizon: int | None) -> None:
-        self.given = None if horizon is None else whole_number("horizon", single(horizon))
+        self.given = None if horizon is None else whole_number("horizon", _single(horizon))
         self._lengths: dict[str, int] = {}
 
     def note(self, name: str, steps: int) -> None:
         self._lengths[f"the first axis of {name}"] = steps
 
-    def lead(self, name: str, array: np.ndarray, axes: Mapping[str, int]) -> np.ndarray:
+    def lead(self, name: str, array: AnyArray, axes: Mapping[str, int]) -> AnyArray:
         """Return the array as [steps, *axes]."""
         shape = tuple(axes.values())
         if array.shape == shape:
@@ -96,7 +106,7 @@ class Steps:
         return max(found.values(), default=1)
 
 
-def read_features(features: ArrayLike, steps: Steps) -> Any:
+def _read_features(features: ArrayLike, steps: Steps) -> AnyArray:
     """Return φ as [steps,S,A,d]."""
     phi = read_array("features", features)
     if phi.ndim not in (3, 4) or not phi.size:
@@ -104,7 +114,7 @@ def read_features(features: ArrayLike, steps: Steps) -> Any:
     return steps.lead("features", phi, dict(zip("SAd", phi.shape[-3:], strict=True)))
 
 
-def read_available(available: ArrayLike | None, states: int, actions: int, steps: Steps) -> Any:
+def _read_available(available: object, states: int, actions: int, steps: Steps) -> AnyArray | None:
     """Return the given mask as booleans [steps,S,A]."""
     if available is None:
         return None
@@ -120,30 +130,27 @@ def read_available(available: ArrayLike | None, states: int, actions: int, steps
     return mask == 1
 
 
-def read_initial(initial: ArrayLike | None, states: int) -> Any:
+def completed(parts: Parts, initial: ArrayLike | None, reward_noise: Noise) -> Parts:
+    """Add the start distribution and the noise."""
+    states = parts.rewards.shape[1] if parts.factors is None else parts.factors.shape[-1]
     start = read_array("initial", np.arange(states) == 0 if initial is None else initial)
-    start = as_vector(start, states)
-    if start.shape != (states,):
+    if (start := as_vector(start, states)).shape != (states,):
         raise ValueError(
             f"initial must be a distribution over the {states} states, not of shape {start.shape}"
         )
-    invalid = check_initial(start)
-    if is_traced(start):
-        return start / lax.stop_gradient(jnp.where(invalid, jnp.nan, start.sum()))
-    return start / start.sum()
-
-
-def read_noise(reward_noise: Any) -> dict[str, Any]:
-    """Return the fields of `Parts` that describe the noise."""
-    if is_traced(noise := single(reward_noise)):
+    invalid, total = check_initial(start), start.sum()
+    total = lax.stop_gradient(jnp.where(invalid, jnp.nan, total)) if is_traced(start) else total
+    # As an array, `normalised` lets models stack.
+    parts = parts.replace(initial=start / total, normalised=np.array(parts.normalised))
+    if is_traced(noise := _single(reward_noise)):
         if (noise := read_array("reward_noise", noise)).ndim:
             raise ValueError(f"reward_noise must be one number, not of shape {noise.shape}")
-        return {"noise": noise}
+        return parts.replace(noise=noise)
     if not isinstance(noise, str):
-        return {"noise": np.array(real_number("reward_noise", noise, low=0))}
+        return parts.replace(noise=np.array(real_number("reward_noise", noise, low=0)))
     if noise.lower() != "bernoulli":
         raise ValueError(f"reward_noise must be a standard deviation or 'bernoulli', not {noise!r}")
-    return {"bernoulli": True}
+    return parts.replace(bernoulli=True)
 
 
 def read_factors(
@@ -154,11 +161,11 @@ def read_factors(
     available: ArrayLike | None,
 ) -> Parts:
     steps = Steps(horizon)
-    phi = read_features(features, steps)
+    phi = _read_features(features, steps)
     states, actions, dim = phi.shape[-3:]
     psi = read_array("transition_factors", transition_factors)
     psi = steps.lead("transition_factors", psi, {"d": dim, "S": states})
-    mask = read_available(available, states, actions, steps)
+    mask = _read_available(available, states, actions, steps)
     theta = read_array("reward_weights", reward_weights)
     if theta.shape == (1, dim) and not steps.known:
         raise ValueError(
@@ -166,8 +173,7 @@ def read_factors(
             "saves it, or the only step of a model, so pass horizon="
         )
     theta = steps.lead("reward_weights", as_vector(theta, dim), {"d": dim})
-    horizon = steps.horizon()
-    require_size(horizon, states, actions)
+    horizon, _, _ = checked_sizes(steps.horizon(), states, actions)
     return Parts(horizon, features=phi, factors=psi, weights=theta, available=mask)
 
 
@@ -175,21 +181,21 @@ class _Transitions:
     """The transitions as given, dense or sparse, with their axes in state-first order."""
 
     def __init__(self, value: Any, action_first: bool) -> None:
-        value, self.action_first = unpacked(value), action_first
+        value, self.action_first = _unpacked(value), action_first
         self.rows: Any = None
-        self.stacked = is_matrix(value) and len(value.shape) == 2  # [S·A, S]
-        if is_sparse(value):
-            self.rows, self.shape = read_rows("transitions", value, action_first)
+        self.stacked = _is_matrix(value) and len(value.shape) == 2  # [S·A, S]
+        if _is_sparse(value):
+            self.rows, self.shape = _read_rows("transitions", value, action_first)
         else:
             table = read_array("transitions", value)
-            self.shape = state_first_shape("transitions", table.shape, action_first)
+            self.shape = _state_first_shape("transitions", table.shape, action_first)
             self.table = self.ordered(table).reshape(-1, *self.shape[-3:])
         self.states, self.actions, _ = self.shape[-3:]
 
-    def ordered(self, table: np.ndarray) -> np.ndarray:
+    def ordered(self, table: AnyArray) -> AnyArray:
         return table.swapaxes(-3, -2) if self.action_first else table
 
-    def mean(self, rewards: Any) -> np.ndarray:
+    def mean(self, rewards: Any) -> AnyArray:
         """Average rewards [pairs,S], dense or sparse, over next states. Return [steps,S,A]."""
         if is_traced(rewards) or (self.rows is None and is_traced(self.table)):
             return self._traced_mean(rewards)
@@ -210,7 +216,7 @@ class _Transitions:
         return means.reshape(-1, self.states, self.actions)
 
     def _traced_mean(self, rewards: Any) -> Any:
-        if self.rows is not None or is_matrix(rewards):
+        if self.rows is not None or _is_matrix(rewards):
             raise TypeError(
                 "under jit, vmap or grad, rewards that depend on the next state need dense tables. "
                 "Pass their means [S,A] instead"
@@ -220,21 +226,15 @@ class _Transitions:
         totals = lax.stop_gradient(chances.sum(axis=-1))
         return (chances * paid).sum(axis=-1) / jnp.where(totals > 0, totals, 1)
 
-    def fields(self, available: Any) -> dict[str, Any]:
-        """Return the fields of `Parts` that hold the transitions."""
-        if self.rows is None:
-            return {"probabilities": self.table}
-        return _listed(self.rows, self.shape, None if is_traced(available) else available)
 
-
-def _read_rewards(value: Any, transitions: _Transitions, steps: Steps) -> np.ndarray:
+def _read_rewards(value: Any, transitions: _Transitions, steps: Steps) -> AnyArray:
     """Return mean rewards [steps,S,A], which are −inf for a forbidden action."""
-    value, states, actions = unpacked(value), transitions.states, transitions.actions
+    value, states, actions = _unpacked(value), transitions.states, transitions.actions
     by_next_state = {transitions.shape, transitions.shape[-3:]}
-    if is_matrix(value) and value.shape in ((states, actions), (states, 1), (1, states)):
+    if _is_matrix(value) and value.shape in ((states, actions), (states, 1), (1, states)):
         value = value.toarray()
-    if is_sparse(value):
-        rows, shape = read_rows("rewards", value, transitions.action_first)
+    if _is_sparse(value):
+        rows, shape = _read_rows("rewards", value, transitions.action_first)
         if shape not in by_next_state:
             raise ValueError(
                 f"sparse rewards must have the transitions' shape, {transitions.shape}, not {shape}"
@@ -253,7 +253,7 @@ def _read_rewards(value: Any, transitions: _Transitions, steps: Steps) -> np.nda
 
 
 def _depends_on_next_state(
-    table: np.ndarray, rows: np.ndarray, transitions: _Transitions, horizon: int | None
+    table: AnyArray, rows: AnyArray, transitions: _Transitions, horizon: int | None
 ) -> bool:
     """Settle rewards that have the transitions' shape. With S = A, that may also be [H,S,A]."""
     if table.ndim == 4 or transitions.states != transitions.actions:
@@ -274,14 +274,14 @@ def _depends_on_next_state(
 
 
 def read_tables(
-    transitions: Any,
-    rewards: Any,
+    transitions: Table,
+    rewards: Table,
     horizon: int | None,
     features: ArrayLike | None,
     available: ArrayLike | None,
     layout: str,
 ) -> Parts:
-    if (layout := single(layout)) not in ("state-first", "action-first"):
+    if (layout := _single(layout)) not in ("state-first", "action-first"):
         raise ValueError(f"layout must be 'state-first' or 'action-first', not {layout!r}")
     given, steps = _Transitions(transitions, layout == "action-first"), Steps(horizon)
     states, actions = given.states, given.actions
@@ -293,44 +293,45 @@ def read_tables(
             f"the reward at step {h}, state {s}, action {a} is {means[h, s, a]}. Rewards must be "
             "finite, or −inf to forbid an action"
         )
-    phi = None if features is None else read_features(features, steps)
+    phi = None if features is None else _read_features(features, steps)
     if features is not None and phi is not None and phi.shape[-3:-1] != (states, actions):
         raise ValueError(
             f"features must have shape ({states}, {actions}, d), with or without a leading "
             f"horizon, not {np.shape(features)}"
         )
-    mask = read_available(available, states, actions, steps)
-    horizon = steps.horizon()
-    require_size(horizon, states, actions)
+    mask = _read_available(available, states, actions, steps)
+    horizon, _, _ = checked_sizes(steps.horizon(), states, actions)
     # Traced rewards cannot add a mask. Without one, their −inf makes the model invalid.
     forbidden = means == -np.inf
     if mask is not None if is_traced(means) else forbidden.any():
         mask = ~forbidden if mask is None else ~forbidden & mask
         means = namespace(means).where(forbidden, 0.0, means)
     check_available(mask)
-    return Parts(horizon, means, phi, available=mask, **given.fields(mask))
+    parts = Parts(horizon, means, phi, available=mask)
+    if given.rows is None:
+        return parts.replace(probabilities=given.table)
+    return parts.replace(**_listed(given.rows, given.shape, None if is_traced(mask) else mask))
 
 
-def is_matrix(value: Any) -> bool:
-    # By its methods, since importing scipy.sparse would slow every start.
+def _is_matrix(value: object) -> bool:
     return hasattr(value, "tocoo")
 
 
-def unpacked(value: Any) -> Any:
+def _unpacked(value: Any) -> Any:
     """Return an object array of matrices, from pymdptoolbox or a MATLAB cell array, as a list."""
     boxed = isinstance(value, np.ndarray) and value.dtype == object and value.size in value.shape
     return list(value.ravel()) if boxed else value
 
 
-def is_sparse(value: Any) -> bool:
-    return is_matrix(value) or (isinstance(value, list | tuple) and any(map(is_matrix, value)))
+def _is_sparse(value: object) -> bool:
+    return _is_matrix(value) or (isinstance(value, list | tuple) and any(map(_is_matrix, value)))
 
 
-def read_rows(name: str, value: Any, action_first: bool) -> tuple[Any, tuple[int, ...]]:
+def _read_rows(name: str, value: Any, action_first: bool) -> tuple[Any, tuple[int, ...]]:
     """Return a CSR array with a row for each (step, state, action), and the shape it stands for."""
     from scipy.sparse import coo_array, csr_array
 
-    if is_matrix(value):
+    if _is_matrix(value):
         entries: Any = coo_array(value)
         coords, data, shape = list(entries.coords), entries.data, entries.shape
         if len(shape) == 2:
@@ -346,7 +347,7 @@ def read_rows(name: str, value: Any, action_first: bool) -> tuple[Any, tuple[int
         action = np.repeat(np.arange(len(matrices)), [len(m.data) for m in matrices])
         coords = [action, *np.concatenate([m.coords for m in matrices], axis=1)]
         data, shape = np.concatenate([m.data for m in matrices]), (len(matrices), *shapes[0])
-    shape = state_first_shape(name, shape, action_first)
+    shape = _state_first_shape(name, shape, action_first)
     if (pairs := math.prod(shape[:-1])) > MAX_TABLE:
         raise ValueError(f"{name} have {pairs:,} rows, above the limit of {MAX_TABLE:,}")
     if action_first:
@@ -360,7 +361,7 @@ def read_rows(name: str, value: Any, action_first: bool) -> tuple[Any, tuple[int
     return rows, shape
 
 
-def _refuse_repeated(index: tuple[Any, Any], shape: tuple[int, ...]) -> None:
+def _refuse_repeated(index: tuple[np.ndarray, np.ndarray], shape: tuple[int, ...]) -> None:
     """Chances of one move add up, but its rewards do not, and their mean needs those chances."""
     places, counts = np.unique(
         np.ravel_multi_index(index, (math.prod(shape[:-1]), shape[-1])), return_counts=True
@@ -389,7 +390,7 @@ def _split_pairs(
     return [*np.divmod(coords[0], actions), coords[1]], (states, actions, states)
 
 
-def state_first_shape(name: str, given: tuple[int, ...], action_first: bool) -> tuple[int, ...]:
+def _state_first_shape(name: str, given: tuple[int, ...], action_first: bool) -> tuple[int, ...]:
     """Return the shape of a table, dense or sparse, as [S,A,S] or [H,S,A,S]."""
     if len(given) not in (3, 4) or 0 in given:
         raise ValueError(f"{name} must have shape [H,S,A,S] or [S,A,S], not {given}")
@@ -407,33 +408,31 @@ def state_first_shape(name: str, given: tuple[int, ...], action_first: bool) -> 
     return *steps, states, actions, states
 
 
-def _listed(rows: Any, shape: tuple[int, ...], available: np.ndarray | None) -> dict[str, Any]:
+def _listed(rows: Any, shape: tuple[int, ...], available: AnyArray | None) -> dict[str, AnyArray]:
     """Check sparse transitions, and list each row's next states."""
     states, actions, _ = shape[-3:]
     table = (rows.shape[0] // (states * actions), states, actions)
     used = np.broadcast_to(rows_in_use(available, table[0]), table)
     sums, lowest = rows.sum(axis=1).reshape(table), rows.min(axis=1).toarray().reshape(table)
-    check_rows(sums, lowest, available, "; a terminal state should lead to itself")
+    check_rows(sums, lowest, available, TERMINAL)
     entries = rows.tocoo()
     kept = used.ravel()[entries.row] & (entries.data > 0)
-    row = entries.row[kept]
-    counts = np.bincount(row, minlength=used.size)
-    require_even_rows(counts.reshape(table))
-    slot = np.arange(len(row)) - (counts.cumsum() - counts)[row]
-    successors = np.zeros((used.size, counts.max()), np.int32)
-    chances = np.zeros(successors.shape)
-    successors[row, slot], chances[row, slot] = entries.col[kept], entries.data[kept]
-    chances[~used.ravel(), 0] = 1
-    chances /= chances.sum(axis=1, keepdims=True)
-    arrays = successors.reshape(*table, -1), chances.reshape(*table, -1)
-    steps = max(len(squeeze_steps(array)) for array in arrays)
-    return {"successors": arrays[0][:steps], "probabilities": arrays[1][:steps]}
+    counts = np.bincount(entries.row[kept], minlength=used.size).reshape(table)
+    successors, chances = in_slots(counts, entries.col[kept], entries.data[kept], used)
+    chances /= chances.sum(axis=-1, keepdims=True)
+    steps = max(len(squeeze_steps(array)) for array in (successors, chances))
+    return {"successors": successors[:steps], "probabilities": chances[:steps]}
 
 
-def require_even_rows(counts: np.ndarray) -> None:
-    """Refuse rows, with these counts of next states [steps,S,A], that padding would swell."""
+def in_slots(
+    counts: np.ndarray, reached: ArrayLike, chances: ArrayLike, used: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Pad moves, listed row after row with these `counts` [steps,S,A], to successors and chances.
+
+    A row that is not `used` leads to its first slot.
+    """
     padded = counts.size * int(counts.max())
-    limit = min(MAX_TABLE, max(MAX_PADDED, MAX_PADDING * int(counts.sum())))
+    limit = min(MAX_TABLE, max(_MAX_PADDED, _MAX_PADDING * int(counts.sum())))
     if padded > limit:
         h, s, a = np.unravel_index(counts.argmax(), counts.shape)
         raise ValueError(
@@ -442,3 +441,9 @@ def require_even_rows(counts: np.ndarray) -> None:
             f"{limit:,} for this model. Shorten that row (a random restart can go in initial=), "
             "or write the model as a Simulator"
         )
+    slots = np.arange(counts.max())
+    filled = slots < counts[..., None]
+    successors, table = np.zeros(filled.shape, np.int32), np.zeros(filled.shape)
+    successors[filled], table[filled] = reached, chances
+    table[~used] = slots == 0
+    return successors, table

@@ -10,28 +10,19 @@ from typing import Any, Self, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from lsvi_jax.backends.internals import eval_context
+from lsvi_jax.backends.internals import eval_context, is_tracer
 from lsvi_jax.checks import real_number, whole_number
 from lsvi_jax.kernels.units import reward_units
 from lsvi_jax.models.loop import Actor, reward_scales
-from lsvi_jax.models.parts import digest
-from lsvi_jax.models.recipes import FUNCTIONS, Recipe, closure_converted
-from lsvi_jax.models.sample import (
-    OVERPAID,
-    Findings,
-    Signature,
-    check_functions,
-    episode,
-    findings,
-    overpays,
-    random_episodes,
-    random_rewards,
-)
+from lsvi_jax.models.parts import AnyArray, digest
+from lsvi_jax.models.recipes import FUNCTIONS, Parameters, Recipe, opened
+from lsvi_jax.models.sample import Findings, Sampler, Signature, check_functions, findings
+from lsvi_jax.models.stepping import OVERPAID, Functions, episode, overpays
 from lsvi_jax.primitives.digest import ClosedOverTracerError, edition, this_call
 from lsvi_jax.primitives.precision import float64_scope, is_traced, namespace
-from lsvi_jax.primitives.pytrees import is_key
+from lsvi_jax.primitives.pytrees import Scalar, is_key
 from lsvi_jax.task import Task, Trajectory
 
 T = TypeVar("T")
@@ -42,8 +33,8 @@ MAX_STEP_NUMBERS = 2**26  # what a run holds before any history: Σ, and an epis
 
 # Compared by identity: the functions may be unhashable. `Recipe` finds those that do the same.
 @jax.tree_util.register_pytree_with_keys_class
-@dataclasses.dataclass(frozen=True, eq=False)
-class Simulator:
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Simulator(Functions):
     """An environment made of pure JAX functions over any pytree state.
 
     The functions run under the float64 setting in force when the Simulator was made. It is a
@@ -61,18 +52,8 @@ class Simulator:
         observe: `observe(state, h) -> array`, a raw observation that an algorithm may keep.
     """
 
-    reset: Callable[[PRNGKeyArray], Any]
-    step: Callable[[PRNGKeyArray, Any, Array, Array], tuple[Any, Any, Any]]
-    features: Callable[[Any, Array], Array]
-    _: dataclasses.KW_ONLY
-    horizon: int
     max_reward: float = 1.0
-    optimal_value: float | None = None
-    available: Callable[[Any, Array], Array] | None = None
-    observe: Callable[[Any, Array], Array] | None = None
-    _x64: bool = dataclasses.field(
-        init=False, repr=False, default_factory=lambda: jax.enable_x64.value
-    )
+    optimal_value: Scalar | None = None
 
     _normalised = False  # whether its unit of reward is 1, whatever it pays
     _is_prepared = False  # then its leaves and `_recipe` say all there is to know
@@ -89,7 +70,7 @@ class Simulator:
             settle("optimal_value", real_number("optimal_value", self.optimal_value))
 
     @functools.cached_property
-    def _parameters(self) -> dict[str, Any]:
+    def _parameters(self) -> Parameters:
         """What `_recipe` needs to make this simulator. `_made_by` sets both."""
         return {}
 
@@ -100,7 +81,7 @@ class Simulator:
     def _itself(self) -> Self:
         return self
 
-    def _made_by(self, recipe: Recipe, parameters: dict[str, Any]) -> Self:
+    def _made_by(self, recipe: Recipe, parameters: Parameters) -> Self:
         """Return a copy that runs as `recipe`, which has just been traced, makes it."""
         model = copy.copy(self)
         vars(model).update(_original=self)  # which keeps the sample's result for later calls
@@ -135,27 +116,22 @@ class Simulator:
             traced = is_traced(self.optimal_value)
         except ClosedOverTracerError:
             traced = True
-        recipe, parameters = (
-            closure_converted(self._recipe) if traced else (self._recipe, self._parameters)
-        )
-        numbers = [
-            np.array(x) if isinstance(x, float) else x
-            for x in (self.max_reward, self.optimal_value)
-        ]
+        recipe, parameters = self._recipe, self._parameters
+        if traced:  # the caller's values that the functions close over become leaves
+            recipe, values, _ = opened(recipe, is_tracer)
+            parameters = parameters | values
+        stated = self.max_reward, self.optimal_value
+        numbers = [np.array(x) if isinstance(x, float) else x for x in stated]
         ready = self.tree_unflatten(recipe, (parameters, self.task, *numbers))
         vars(ready).update({k: x for k, x in vars(self).items() if k in _KNOWN})
         return ready
 
-    @property
-    def _outline(self) -> "Simulator":
-        return self._prepared
-
-    def tree_flatten_with_keys(self) -> tuple[list[Any], Recipe]:
+    def tree_flatten_with_keys(self) -> tuple[list[PyTree], Recipe]:
         ready = self if self._is_prepared else self._prepared
         return [(jax.tree_util.GetAttrKey(k), getattr(ready, k)) for k in _LEAVES], ready._recipe
 
     @classmethod
-    def tree_unflatten(cls, recipe: Recipe, children: Any) -> Self:
+    def tree_unflatten(cls, recipe: Recipe, children: PyTree) -> Self:
         model = object.__new__(cls)
         fields, settings = vars(model), recipe.code.settings
         fields.update(zip(_LEAVES, children, strict=True), _recipe=recipe, _is_prepared=True)
@@ -164,8 +140,9 @@ class Simulator:
             fields.update({name: getattr(made, name) for name in FUNCTIONS})
             return model
         for name in FUNCTIONS:
-            call = functools.partial(_call, recipe, model._parameters, name)
-            fields[name] = settings.get(name, call)
+            fields[name] = settings.get(
+                name, functools.partial(recipe.call, name, model._parameters)
+            )
         return model
 
     def __init_subclass__(cls) -> None:
@@ -191,8 +168,8 @@ class Simulator:
         return function(self)
 
     def play(
-        self, act: Actor, key: PRNGKeyArray, start: Any = None, *, capped: bool = False
-    ) -> tuple[Trajectory, tuple[Any, Any]]:
+        self, act: Actor, key: PRNGKeyArray, start: PyTree = None, *, capped: bool = False
+    ) -> tuple[Trajectory, tuple[PyTree, PyTree]]:
         """Play one episode. Return what the agent saw, and the true states and next states.
 
         This serves the library's loop. To play a policy yourself, use `lj.play`.
@@ -204,9 +181,8 @@ class Simulator:
             capped: whether the agent relies on `max_reward`. If the episode shows that to be too
                 small, its rewards are `OVERPAID`.
         """
-        code = self._recipe.code if self._is_prepared else None
-        made = self if code is None else code.recipe.simulator(self._parameters)
-        seen, states, over = episode(made, self.task, act, key, start)
+        made = self._recipe.code.recipe.functions(self._parameters) if self._is_prepared else self
+        seen, states, over = episode(made, act, key, start, stationary=self.task.stationary)
         if capped:
             cap = self.horizon * jnp.maximum(self.task.reward_bound, self.max_reward)
             wrong = overpays(made, cap, seen, states[0], over, key)
@@ -218,9 +194,7 @@ class Simulator:
         if self._stack:
             return self._first._traced
         with eval_context(), float64_scope(), jax.enable_x64(self._x64), edition(this_call.get()):
-            traced = check_functions(
-                self.reset, self.step, self.features, self.available, self.observe
-            )
+            traced = check_functions(self)
         size = self.horizon * traced.dim * ((traced.action_dim or traced.dim) + traced.actions)
         if size > MAX_STEP_NUMBERS:
             raise ValueError(
@@ -229,11 +203,14 @@ class Simulator:
             )
         return traced
 
+    def _sampler(self) -> Sampler:
+        return Sampler(self._recipe, self._parameters, self._traced.stationary)
+
     @functools.cached_property
     def _sampled(self) -> Findings:
         if self._stack:
             return self._first._sampled
-        found = findings(random_episodes(self), self.optimal_value)
+        found = findings(self._sampler().episodes(), self.optimal_value)
         vars(vars(self).get("_original", self))["_sampled"] = found
         return found
 
@@ -268,7 +245,7 @@ class Simulator:
             concrete = self._recipe.code and not is_traced(self._parameters)
         except ClosedOverTracerError:
             concrete = False
-        met = self._sampled.rewards if concrete else random_rewards(self)
+        met = self._sampled.rewards if concrete else self._sampler().rewards()
         units = reward_units(_with_costs(self.max_reward, met.ravel()), 0, self._normalised)
         return Task(
             None,
@@ -298,7 +275,7 @@ class Simulator:
         return getattr(self, "_source", f"Simulator(step={step}, horizon={self.horizon})")
 
 
-def _with_costs(max_reward: float, met: Any) -> Any:
+def _with_costs(max_reward: float, met: AnyArray) -> AnyArray:
     """Return rewards that show a simulator's units: its largest, and what random moves have cost.
 
     Their gains say little, since the largest are the hardest to find.
@@ -308,7 +285,3 @@ def _with_costs(max_reward: float, met: Any) -> Any:
     largest = xp.where(only_costs & (max_reward == 1), 0, max_reward)  # 1 is only the default
     costly = (4 * (met < 0).sum() > 3 * moves) | (largest <= 0)  # and not just noise around zero
     return xp.append(xp.where(costly, xp.minimum(met, 0), np.nan), largest)
-
-
-def _call(recipe: Recipe, parameters: dict[str, Any], name: str, *arguments: Any) -> Any:
-    return getattr(recipe.simulator(parameters), name)(*arguments)

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from lsvi_jax.backends.layouts import LAYOUTS
 from lsvi_jax.checks import whole_number
-from lsvi_jax.models.sample import NO_ACTION, OVERPAID, OVERPAYS, without_causes
+from lsvi_jax.models.stepping import NO_ACTION, OVERPAID, OVERPAYS, without_causes
 from lsvi_jax.progress import say_compiling
 from lsvi_jax.results.pieces import Piece
 from lsvi_jax.sweeps.engine import Group

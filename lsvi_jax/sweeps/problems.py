@@ -22,7 +22,7 @@ from lsvi_jax.models.parametric import (
     require_callable_with,
     sharing_code,
 )
-from lsvi_jax.models.prepare import Model, is_model, outline_of, prepared, stack_size
+from lsvi_jax.models.prepare import Model, is_model, prepared, stack_size
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.primitives.digest import Memo
 from lsvi_jax.primitives.precision import is_traced
@@ -71,7 +71,7 @@ def as_interaction(problem: Any) -> Interaction:
         )
     for model in models_in(problem):
         if isinstance(model, Simulator):
-            outline_of(model)  # traces it again, since what it reads may have changed
+            prepared(model, solved=False)  # traces it again, since what it reads may have changed
     if not isinstance(problem, Interaction):
         return Episodes(problem)
     require_methods(problem, ("init", "step"))
@@ -112,7 +112,7 @@ def ready(tree: Any, *, solved: bool = True) -> Any:
     def array(x: Any) -> Any:
         return x if is_traced(x) else np.asarray(x).view()  # a view, as `unshared` explains
 
-    return jax.tree.map(array, without_keys((prepared if solved else outline_of)(tree)))
+    return jax.tree.map(array, without_keys(prepared(tree, solved=solved)))
 
 
 _scaled_defaults = ContextVar("scaled_defaults", default=True)

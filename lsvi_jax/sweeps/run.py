@@ -22,8 +22,8 @@ from lsvi_jax.backends import internals, layouts
 from lsvi_jax.blocks.protocol import Algorithm, map_reals, traced_fields
 from lsvi_jax.checks import whole_number, whole_numbers
 from lsvi_jax.models.prepare import is_model, prepared
-from lsvi_jax.models.sample import without_causes
 from lsvi_jax.models.simulator import Simulator
+from lsvi_jax.models.stepping import without_causes
 from lsvi_jax.primitives import meshes
 from lsvi_jax.primitives.precision import float64_scope, in_float64, is_traced, packed, unpacked
 from lsvi_jax.primitives.pytrees import is_key, signature, without_keys

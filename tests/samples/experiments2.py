@@ -6,7 +6,7 @@ import numpy as np
 from samples.experiments import _WALK, _reset, _rows
 
 import lsvi_jax as lj
-from lsvi_jax.agents.fields import NON_NEGATIVE, POSITIVE, agent_class, traced
+from lsvi_jax.agents.fields import NON_NEGATIVE, POSITIVE, traced
 
 
 class Weighted(lj.Algorithm):
@@ -49,7 +49,6 @@ class Diary(lj.Algorithm):
         }
 
 
-@agent_class
 class Fading(lj.Agent):
     """A user's variant of LSVI, written with a hook."""
 
