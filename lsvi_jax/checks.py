@@ -5,11 +5,15 @@ import numbers
 import operator
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import humanfriendly
 import numpy as np
 
+if TYPE_CHECKING:
+    from jax import Array
+
+Shaped = TypeVar("Shaped", bound="np.ndarray | Array")
 MAX_LISTED = 10**7
 
 
@@ -128,6 +132,6 @@ def seeded(seed: object) -> np.random.Generator:
     return np.random.default_rng(whole_number("seed", seed, 0, 2**32 - 1))
 
 
-def as_vector(array: np.ndarray, length: int) -> np.ndarray:
+def as_vector(array: Shaped, length: int) -> Shaped:
     """Flatten a row or a column of this length, as MATLAB holds a vector."""
-    return array.ravel() if array.shape in ((1, length), (length, 1)) else array
+    return cast(Shaped, array.ravel()) if array.shape in ((1, length), (length, 1)) else array

@@ -76,7 +76,7 @@ class LSVIUCBPlusPlus(Algorithm):
     def _units(self, task: Task) -> dict[str, Scalar]:
         unit = task.reward_unit  # the weights, and so Σ, are in 1/unit²
         units = {"gap_scale": unit, "width_scale": unit**0.5, "variance_floor": unit**2}
-        return units | {"ridge": task.rarity / unit**2}
+        return {**units, "ridge": task.rarity / unit**2}
 
     def in_units(self, task: Task) -> Self:
         new = super().in_units(task)

@@ -92,7 +92,7 @@ def _is_real(leaf: PyTree) -> bool:
     return not hasattr(leaf, "dtype") or jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
-def map_reals(function: Callable[[ArrayLike], ArrayLike], tree: T) -> T:
+def map_reals(function: Callable[[Array], ArrayLike], tree: T) -> T:
     """Apply `function` to the leaves, except arrays of integers or booleans."""
     return jax.tree.map(lambda x: function(x) if _is_real(x) else x, tree)
 

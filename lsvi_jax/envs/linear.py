@@ -11,6 +11,7 @@ from lsvi_jax.models.parts import MAX_TABLE, Parts, checked_sizes, require_entri
 from lsvi_jax.models.prepare import named_by_call
 from lsvi_jax.models.reading import Noise
 from lsvi_jax.models.switching import Switching, switching
+from lsvi_jax.primitives.precision import as_numpy
 
 
 def _sizes(states: int, actions: int, dim: int, horizon: int) -> tuple[int, int, int, int]:
@@ -29,7 +30,9 @@ def _draw_model(rng: np.random.Generator, features: np.ndarray, horizon: int) ->
     states, _, dim = features.shape
     factors = rng.dirichlet(np.full(states, 0.1), (horizon, dim))
     weights = rng.random((horizon, dim))
-    return Parts(horizon, None, features[None], factors, weights, normalised=True)
+    return Parts(
+        horizon, features=features[None], factors=factors, weights=weights, normalised=True
+    )
 
 
 @named_by_call
@@ -112,10 +115,9 @@ def misspecified_linear(
     features, pairs = _draw_features(rng, states, actions, dim), (horizon, states, actions)
     exact = _draw_model(rng, features, horizon)
     elsewhere = rng.integers(states, size=(*pairs, 1)) == np.arange(states)
-    table = (1 - zeta) * (features @ exact.factors[:, None]) + zeta * elsewhere
-    rewards = (1 - zeta) * np.einsum("sad,hd->hsa", features, exact.weights) + zeta * rng.random(
-        pairs
-    )
+    psi, theta = as_numpy(exact.factors), as_numpy(exact.weights)
+    table = (1 - zeta) * (features @ psi[:, None]) + zeta * elsewhere
+    rewards = (1 - zeta) * np.einsum("sad,hd->hsa", features, theta) + zeta * rng.random(pairs)
     parts = Parts(horizon, rewards, features[None], probabilities=table, normalised=True)
     return from_parts(parts, reward_noise=reward_noise)
 

@@ -7,6 +7,7 @@ from lsvi_jax.models.finite import LinearMDP, from_parts
 from lsvi_jax.models.parts import Parts, checked_sizes, require_entries
 from lsvi_jax.models.prepare import named_by_call
 from lsvi_jax.models.reading import Noise
+from lsvi_jax.primitives.precision import as_numpy
 
 
 @named_by_call
@@ -59,7 +60,7 @@ def stochastic_deep_sea(
         reward_noise: the standard deviation of Gaussian noise on every reward.
     """
     calm = _sea(size, horizon, seed)
-    n, intended = calm.horizon, calm.successors
+    n, intended = calm.horizon, as_numpy(calm.successors)
     blown = (calm.rewards != 0) / n  # a move to the right always costs
     stays = np.broadcast_to(np.arange(n)[:, None, None], intended.shape)
     windy = calm.replace(

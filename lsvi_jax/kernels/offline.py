@@ -205,8 +205,7 @@ def read_log(
     given = {"states": states, "actions": actions, "rewards": rewards, "next_states": next_states}
     arrays, masks = {}, {}
     for name, rows in given.items():
-        listed = isinstance(rows, list | tuple)
-        if listed and len({np.shape(row) for row in rows}) > 1:
+        if isinstance(rows, list | tuple) and len({np.shape(row) for row in rows}) > 1:
             remedy = f". {_HOW_TO_PAD}" * padded
             raise ValueError(f"the episodes in {name} differ in length{remedy}")
         if padded and not is_traced(rows):

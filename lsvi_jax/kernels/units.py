@@ -45,7 +45,7 @@ def reward_units(
     rarity = xp.where(unit * _RARE < best, (unit / xp.where(best > 0, best, 1)) ** 2, 1)
     unit = xp.where(normalised | (unit == 0) | ((best == 0) & is_near_one(unit)), 1, unit)
     rarity = xp.where(normalised, 1, xp.maximum(rarity, _LEAST_RARITY))
-    gainful = ~normalised & (best > 0) & (typical <= _RARE * best)
+    gainful = xp.logical_not(normalised) & (best > 0) & (typical <= _RARE * best)
     return unit, xp.maximum(best, xp.where(gainful, noise, unit)), rarity
 
 

@@ -16,6 +16,7 @@ from scipy import sparse
 from scipy.sparse import csgraph, csr_array, diags_array, linalg
 
 from lsvi_jax.models.parts import Parts, largest
+from lsvi_jax.primitives.precision import as_numpy
 
 Values = Float[np.ndarray, " states"]
 Pairs = Float[np.ndarray, "states actions"]
@@ -122,9 +123,9 @@ def solve(
     parts: Parts, leak: float, policy: Pairs, improve: bool, rounding: float
 ) -> tuple[float, Pairs]:
     """Return a value and its policy: the given one or, to `improve` on it, the best."""
-    (S, A), rewards = parts.rewards.shape[1:], parts.rewards[0]
+    (S, A), rewards = parts.rewards.shape[1:], as_numpy(parts.rewards)[0]
     if parts.probabilities is None:
-        rows, psi = parts.features.reshape(S * A, -1), parts.factors[0]
+        rows, psi = as_numpy(parts.features).reshape(S * A, -1), as_numpy(parts.factors)[0]
     else:
         chances, psi = parts.probabilities.reshape(S * A, -1), None
         pair, slot = np.nonzero(chances)
@@ -152,9 +153,8 @@ def solve(
     values, actions = _best(model, first, leak or _NEAR_GAIN)
     if not leak:
         values = steps * _best(model, actions, 0)[0]
-    return parts.initial @ values[:S] / parts.initial.sum(), np.eye(A)[
-        actions[:S]
-    ] if improve else policy
+    value = float(parts.initial @ values[:S] / parts.initial.sum())
+    return value, np.eye(A)[actions[:S]] if improve else policy
 
 
 def _in_half_steps(phi: np.ndarray, psi: np.ndarray, rewards: Pairs) -> Listed:

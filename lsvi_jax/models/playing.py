@@ -51,6 +51,7 @@ def _play(env: LinearMDP | Simulator, policy: Any, key: PRNGKeyArray, start: Any
     model, valid = env, True
     if isinstance(env, LinearMDP):
         model = env._outline._tables
+        assert model is not None
         start, valid = (None, True) if start is None else _index("start", start, env.states)
     if isinstance(policy, Plan):
         policy = settled_plan(model.task, policy)

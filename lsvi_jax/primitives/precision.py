@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator
 from types import ModuleType
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +37,16 @@ def float64_scope() -> Iterator[None]:
 def in_scope() -> bool:
     """Say whether the library's own loop is the caller."""
     return _inside.value
+
+
+def as_numpy(array: np.ndarray | Array | None) -> np.ndarray:
+    """Tell a type checker that there is an array, and that it is not traced."""
+    return cast(np.ndarray, array)
+
+
+def as_jax(array: np.ndarray | Array | None) -> Array:
+    """Tell a type checker that there is an array, which compiled code will get as JAX's."""
+    return cast(Array, array)
 
 
 def unshared(tree: T) -> T:

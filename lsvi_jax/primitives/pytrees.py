@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Executor
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, TypeVar, cast, dataclass_transform
 
 import jax
 import numpy as np
@@ -57,7 +57,8 @@ def key_words(x: Array) -> Array:
 
 def as_key_like(like: Array | jax.ShapeDtypeStruct, words: Array) -> Array:
     """Undo `key_words(like)`."""
-    return jax.random.wrap_key_data(words, dtype=like.dtype) if is_key(like) else words
+    dtype = cast(str, like.dtype)
+    return jax.random.wrap_key_data(words, dtype=dtype) if is_key(like) else words
 
 
 @pytree

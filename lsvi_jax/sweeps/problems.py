@@ -49,7 +49,7 @@ def members_of(env: Any) -> list[Any]:
     if is_model(env) and (size := stack_size(env)) is not None:
         on_host = jax.device_get(env)
         return [jax.tree.map(lambda x, i=i: x[i], on_host) for i in range(size)]
-    members = list(env) if is_family(env) else [env]
+    members = list(env) if is_family(env) and isinstance(env, Iterable) else [env]
     if not members:
         raise ValueError("env is an empty sequence; give at least one model")
     first = shape_of(as_interaction(members[0]))

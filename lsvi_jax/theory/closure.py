@@ -12,6 +12,7 @@ from lsvi_jax.checks import real_array, whole_number
 from lsvi_jax.models.finite import LinearMDP
 from lsvi_jax.models.parts import MAX_TABLE, ROW_TOLERANCE, on_step
 from lsvi_jax.models.values import policy_table, require_finite
+from lsvi_jax.primitives.precision import as_numpy
 
 MAX_WORK = 10**12  # multiplications to fit every next state's column of the transitions
 _BLOCK = 2**20  # entries of the transition table held at once
@@ -70,12 +71,12 @@ def _transition_columns(mdp: LinearMDP, h: int) -> Iterator[np.ndarray]:
     width = max(1, _BLOCK // pairs)
     blocks = [slice(at, at + width) for at in range(0, mdp.states, width)]
     if model.probabilities is None:
-        phi = on_step(model.features, h)
-        yield from (phi @ on_step(model.factors, h)[:, block] for block in blocks)
+        phi, psi = as_numpy(model.at(model.features, h)), as_numpy(model.at(model.factors, h))
+        yield from (phi @ psi[:, block] for block in blocks)
         return
     from scipy.sparse import csc_array
 
-    chances = on_step(model.probabilities, h)
+    chances = as_numpy(on_step(model.probabilities, h))
     if model.successors is None:
         yield from (chances[..., block] for block in blocks)
         return

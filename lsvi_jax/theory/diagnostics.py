@@ -214,7 +214,7 @@ def optimism(
         return failures[scale] / count <= delta
 
     if bonus_scales is None:
-        _search(holds, paper.bonus_scale)
+        _search(holds, float(paper.bonus_scale))
     else:
         given = np.unique(real_array("bonus_scales", bonus_scales))
         if not given.size or given[0] < 0:

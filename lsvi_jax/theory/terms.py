@@ -22,7 +22,7 @@ from lsvi_jax.models.finite import LinearMDP
 from lsvi_jax.models.parts import Parts
 from lsvi_jax.models.values import require_finite
 from lsvi_jax.primitives.indexing import add_each, take
-from lsvi_jax.primitives.precision import unshared
+from lsvi_jax.primitives.precision import as_jax, unshared
 from lsvi_jax.primitives.products import expected
 from lsvi_jax.primitives.pytrees import pytree, static
 from lsvi_jax.runs.interaction import Episode, Observer, Records
@@ -60,23 +60,23 @@ class Truth:
             model = model.replace(features=None, factors=None, weights=None)
         else:
             inverses = np.array([span.inverse for span in spans_of(mdp, mdp._features)])
-            projection = inverses.reshape(-1, mdp.dim, mdp.states, mdp.actions)
-        return cls(*unshared((model, mdp.optimal_q.mT, projection)))
+            projection = as_jax(inverses.reshape(-1, mdp.dim, mdp.states, mdp.actions))
+        return cls(*unshared((model, as_jax(mdp.optimal_q).mT, projection)))
 
     @property
     def rewards(self) -> Float[Array, "steps actions states"]:
-        return self.model.rewards.mT
+        return as_jax(self.model.rewards).mT
 
     @property
     def initial(self) -> Float[Array, " states"]:
-        return self.model.initial
+        return as_jax(self.model.initial)
 
     @property
     def features(self) -> Float[Array, "steps actions states dim"] | None:
-        return None if self.model.one_hot else self.model.features.swapaxes(1, 2)
+        return None if self.model.one_hot else as_jax(self.model.features).swapaxes(1, 2)
 
     def expect(self, h: Array, values: Array) -> Array:
-        return self.model.expect(h, values).T
+        return as_jax(self.model.expect(h, values)).T
 
 
 class Data(NamedTuple):

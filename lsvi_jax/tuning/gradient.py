@@ -17,7 +17,7 @@ from lsvi_jax.checks import whole_number
 from lsvi_jax.models.parametric import Make, require_callable_with
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.primitives.digest import ClosedOverTracerError, digested
-from lsvi_jax.primitives.precision import float64_scope, in_float64, is_traced, narrowed
+from lsvi_jax.primitives.precision import as_numpy, float64_scope, in_float64, is_traced, narrowed
 from lsvi_jax.progress import progress_bar
 from lsvi_jax.runs.footprint import unchanging_code
 from lsvi_jax.sweeps.driver import Resources
@@ -240,7 +240,7 @@ def _sample(
     losses = play(agent, Runs(fields, parameters, instances, streams))
     # Traced values escape the agent's checks, and nothing can be raised here.
     for name, value in point.items():
-        losses = xp.where(ranges[name].holds(value).all(), losses, np.nan)
+        losses = xp.where(ranges[name].holds(as_numpy(value)).all(), losses, np.nan)
     levels = losses.reshape(-1, 2 if spreads else 1).mean(axis=1)  # unperturbed runs are not paired
     gradient, errors = {}, {}
     for name, slopes in estimator.slopes_of(losses, spreads, noise).items():
