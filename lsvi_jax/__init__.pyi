@@ -1,104 +1,63 @@
-# The public names. `__init__.py` imports each from here when it is first used.
+# The public names, which `as` marks for editors. `__init__.py` imports each when it is first used.
 
 from . import agents as agents
-from . import envs, features, interactions, reference, theory
-from .agents.decoder_ucb import DecoderUCB
-from .agents.lin_ucb import LinUCB
-from .agents.lmc_lsvi import LMCLSVI
-from .agents.lscvi_ucb import LSCVIUCB
-from .agents.lsvi import LSVIUCB, Agent
-from .agents.lsvi_ucb_plus_plus import LSVIUCBPlusPlus
-from .agents.psrl import PSRL
-from .agents.randomised import LSVIPHE, RLSVI, EpsilonGreedy
-from .agents.ucbvi import UCBVI
-from .blocks.backward import backward_pass
-from .blocks.plan import Plan
-from .blocks.protocol import Algorithm
-from .blocks.regression import Regression
-from .envs.gym import from_gymnasium
-from .envs.gymnax import from_gymnax
-from .kernels.offline import backward_value_iteration, pessimistic_value_iteration
-from .kernels.ridge import Ridge, elliptical_bonus, ridge_regression
-from .models.finite import LinearMDP, from_tables
-from .models.playing import play, sample
-from .models.simulator import Simulator
-from .models.switching import switching
-from .models.values import occupancy, optimal_gain, optimal_value, policy_value
-from .primitives.pytrees import static
-from .results.plots import plot_final, plot_regret
-from .results.statistics import confidence_band
-from .results.tables import summary
-from .runs.interaction import Interaction, Observer
-from .studies.compare import compare
-from .studies.storage import load
-from .studies.study import Study
-from .sweeps.contract import check_algorithm
-from .sweeps.run import run
-from .sweeps.sweep import sweep
-from .task import Task, Trajectory
-from .tuning.estimator import RegretEstimate
-from .tuning.gradient import estimate_regret, expected_regret
-from .tuning.result import Tuning
-from .tuning.tune import tune
+from . import envs as envs
+from . import features as features
+from . import interactions as interactions
+from . import reference as reference
+from . import theory as theory
+from .agents.decoder_ucb import DecoderUCB as DecoderUCB
+from .agents.lin_ucb import LinUCB as LinUCB
+from .agents.lmc_lsvi import LMCLSVI as LMCLSVI
+from .agents.lscvi_ucb import LSCVIUCB as LSCVIUCB
+from .agents.lsvi import LSVIUCB as LSVIUCB
+from .agents.lsvi import Agent as Agent
+from .agents.lsvi_ucb_plus_plus import LSVIUCBPlusPlus as LSVIUCBPlusPlus
+from .agents.psrl import PSRL as PSRL
+from .agents.randomised import LSVIPHE as LSVIPHE
+from .agents.randomised import RLSVI as RLSVI
+from .agents.randomised import EpsilonGreedy as EpsilonGreedy
+from .agents.ucbvi import UCBVI as UCBVI
+from .blocks.backward import backward_pass as backward_pass
+from .blocks.plan import Plan as Plan
+from .blocks.protocol import Algorithm as Algorithm
+from .blocks.regression import Regression as Regression
+from .envs.gym import from_gymnasium as from_gymnasium
+from .envs.gymnax import from_gymnax as from_gymnax
+from .kernels.offline import backward_value_iteration as backward_value_iteration
+from .kernels.offline import pessimistic_value_iteration as pessimistic_value_iteration
+from .kernels.ridge import Ridge as Ridge
+from .kernels.ridge import elliptical_bonus as elliptical_bonus
+from .kernels.ridge import ridge_regression as ridge_regression
+from .models.finite import LinearMDP as LinearMDP
+from .models.finite import from_tables as from_tables
+from .models.playing import play as play
+from .models.playing import sample as sample
+from .models.simulator import Simulator as Simulator
+from .models.switching import switching as switching
+from .models.values import occupancy as occupancy
+from .models.values import optimal_gain as optimal_gain
+from .models.values import optimal_value as optimal_value
+from .models.values import policy_value as policy_value
+from .primitives.pytrees import static as static
+from .results.plots import plot_final as plot_final
+from .results.plots import plot_regret as plot_regret
+from .results.statistics import confidence_band as confidence_band
+from .results.tables import summary as summary
+from .runs.interaction import Interaction as Interaction
+from .runs.interaction import Observer as Observer
+from .studies.compare import compare as compare
+from .studies.storage import load as load
+from .studies.study import Study as Study
+from .sweeps.contract import check_algorithm as check_algorithm
+from .sweeps.run import run as run
+from .sweeps.sweep import sweep as sweep
+from .task import Task as Task
+from .task import Trajectory as Trajectory
+from .tuning.estimator import RegretEstimate as RegretEstimate
+from .tuning.gradient import estimate_regret as estimate_regret
+from .tuning.gradient import expected_regret as expected_regret
+from .tuning.result import Tuning as Tuning
+from .tuning.tune import tune as tune
 
 __version__: str
-__all__ = [
-    "LMCLSVI",
-    "LSCVIUCB",
-    "LSVIPHE",
-    "LSVIUCB",
-    "PSRL",
-    "RLSVI",
-    "UCBVI",
-    "Agent",
-    "Algorithm",
-    "DecoderUCB",
-    "EpsilonGreedy",
-    "Interaction",
-    "LSVIUCBPlusPlus",
-    "LinUCB",
-    "LinearMDP",
-    "Observer",
-    "Plan",
-    "Regression",
-    "RegretEstimate",
-    "Ridge",
-    "Simulator",
-    "Study",
-    "Task",
-    "Trajectory",
-    "Tuning",
-    "backward_pass",
-    "backward_value_iteration",
-    "check_algorithm",
-    "compare",
-    "confidence_band",
-    "elliptical_bonus",
-    "envs",
-    "estimate_regret",
-    "expected_regret",
-    "features",
-    "from_gymnasium",
-    "from_gymnax",
-    "from_tables",
-    "interactions",
-    "load",
-    "occupancy",
-    "optimal_gain",
-    "optimal_value",
-    "pessimistic_value_iteration",
-    "play",
-    "plot_final",
-    "plot_regret",
-    "policy_value",
-    "reference",
-    "ridge_regression",
-    "run",
-    "sample",
-    "static",
-    "summary",
-    "sweep",
-    "switching",
-    "theory",
-    "tune",
-]

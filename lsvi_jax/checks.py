@@ -4,7 +4,7 @@ import contextlib
 import numbers
 import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import humanfriendly
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from jax import Array
 
 Shaped = TypeVar("Shaped", bound="np.ndarray | Array")
+Seeds = int | Sequence[int] | np.ndarray  # a count, or a list
 MAX_LISTED = 10**7
 
 

@@ -10,8 +10,11 @@ import functools
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 __all__ = ["History", "greedy_policy", "q_values", "regret", "run"]
+
+Model = Any  # as described above: this file imports none of the library's classes
 
 
 class History(NamedTuple):
@@ -24,15 +27,15 @@ class History(NamedTuple):
 
 
 def q_values(
-    features: Any,
+    features: ArrayLike,
     history: History,
     *,
-    bonus_scale: Any,
+    bonus_scale: ArrayLike,
     ridge: float,
-    cap: Any = None,
+    cap: ArrayLike | None = None,
     pooled: bool = False,
-    perturbations: Any = None,
-    available: Any = None,
+    perturbations: np.ndarray | None = None,
+    available: ArrayLike | None = None,
 ) -> np.ndarray:
     """Return the plan Q, [H,S,A].
 
@@ -82,13 +85,13 @@ def greedy_policy(q: np.ndarray, *, reward_size: float = 1.0, epsilon: float = 0
     return (1 - epsilon) * greedy + epsilon * uniform
 
 
-def _in_force(model: Any, finished: int) -> Any:
+def _in_force(model: Model, finished: int) -> Model:
     if not hasattr(model, "models"):
         return model
     return model.models[sum(finished >= switch for switch in model.at)]
 
 
-def regret(model: Any, policy: np.ndarray, *, finished: int = 0) -> float:
+def regret(model: Model, policy: np.ndarray, *, finished: int = 0) -> float:
     """Return V* − V^π under the start distribution.
 
     Args:
@@ -105,7 +108,7 @@ def regret(model: Any, policy: np.ndarray, *, finished: int = 0) -> float:
 
 
 def run(
-    model: Any, *, episodes: int, bonus_scale: float, ridge: float, seed: int = 0
+    model: Model, *, episodes: int, bonus_scale: float, ridge: float, seed: int = 0
 ) -> tuple[np.ndarray, History]:
     """Run LSVI-UCB once. Return the cumulative regret after each episode, and the history.
 
@@ -125,7 +128,7 @@ def run(
     losses = np.zeros(episodes)
 
     @functools.cache
-    def table(now: Any, h: int) -> np.ndarray:
+    def table(now: Model, h: int) -> np.ndarray:
         """Return P_h as [S,A,S]: the expected value of a V that is 1 in one state."""
         return np.stack([now.backup(h, v) - now.rewards[h] for v in np.eye(S)], axis=2)
 

@@ -122,15 +122,13 @@ def test_a_state_crosses_from_one_float64_setting_to_the_other():
         agent.update(task, state, (episode, "costs"))
 
 
-def test_an_update_written_without_the_plan_accepts_one():
-    class Counting:
+def test_an_update_without_the_plan_and_a_misnamed_hook_are_refused():
+    class Mine(lj.LSVIUCB):
         def update(self, task, state, trajectory):
-            return state + 1
+            return state
 
-    class Mine(Counting, lj.LSVIUCB):
-        pass
-
-    assert Mine().update(None, 1, None, "a plan") == Mine().update(None, 1, None) == 2
+    with pytest.raises(TypeError, match=r"must be update\(self, task, state, trajectory, plan\)"):
+        lj.sweep(lj.envs.river_swim(), Mine(), episodes=2, seeds=1, progress=False)
     with pytest.raises(TypeError, match="Override `_bonus_scales`"):
         type("Near", (lj.LSVIUCB,), {"bonus_scales": lambda self, task, data: 1})
 

@@ -114,7 +114,7 @@ class NoPlanning(lj.LSVIUCB):
 
 
 class NoLearning(lj.LSVIUCB):
-    def update(self, task, state, trajectory):
+    def update(self, task, state, trajectory, plan):
         return state
 
 

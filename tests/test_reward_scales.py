@@ -177,6 +177,23 @@ def test_a_given_number_keeps_its_meaning_and_the_result_records_the_others():
     assert used(sweep([RIVER, DOLLARS], lj.LSVIUCB(), **SIZES))["bonus_scale"] == [0.3, 38.4]
 
 
+def test_the_command_says_what_the_defaults_came_to(cli):
+    words = "--episodes 600 --seeds 6 --no-progress"
+    out = cli(f"run test_reward_scales:DOLLARS {words} --out a")[1]
+    assert "LSVIUCB's defaults in this unit of reward: bonus_scale=38.4\n" in out
+    assert "defaults" not in cli(f"run river-swim {words} --out b")[1]
+
+
+@pytest.mark.slow
+def test_the_theory_s_bounds_use_the_size_of_the_rewards_and_the_ridge_in_force():
+    mdp, sizes = bandit([1] * 8 + [20, 25]), {"episodes": 50, "seeds": 20}
+    found = lj.theory.diagnose(mdp, lj.LSVIUCB(), **sizes).isel(episode=-1)
+    assert found["potential_bound"] == pytest.approx(20 * np.log1p(50 / (10 * 1e-4 / 25**2)))
+    assert found["rate"] == pytest.approx(25 * np.sqrt(10**3 * 50))
+    study = lj.theory.optimism(mdp, lj.LSVIUCB(), bonus_scales=[1], **sizes)
+    assert study["paper_bonus_scale"] == pytest.approx(25 * 10 * np.sqrt(np.log(1000 / 0.05)))
+
+
 def test_a_default_stays_one_until_it_is_replaced():
     task, copied = bandit([-1, -1, -1, 20]).task, jax.tree.map(np.asarray, lj.LSVIUCB())
     for agent in (lj.LSVIUCB(), copied, pickle.loads(pickle.dumps(lj.LSVIUCB()))):

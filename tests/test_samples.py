@@ -131,7 +131,7 @@ def test_runs_that_the_release_got_wrong_are_not_extended(tmp_path):
     out, settings = shutil.copytree(FORMAT1 / "dense", tmp_path / "a"), EXPERIMENTS["dense"]
 
     class LSVIUCB(lj.LSVIUCB):  # under the stored name; the release ignored the override
-        def update(self, task, state, trajectory):
+        def update(self, task, state, trajectory, plan):
             return state
 
     agents = settings["agent"] | {"every": LSVIUCB(0.5, 1, cap=0.3)}

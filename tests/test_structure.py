@@ -1,6 +1,7 @@
 """What the manual says of the package itself: its imports, its public names and their help."""
 
 import ast
+import collections
 import graphlib
 import inspect
 import re
@@ -16,9 +17,13 @@ FILES = {
 }
 
 
+def nodes(path):
+    return ast.walk(ast.parse(path.read_text("utf-8")))
+
+
 def imported(path):
     """Yield the package's files that one imports, also inside a function or only for types."""
-    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+    for node in nodes(path):
         names = []
         if isinstance(node, ast.ImportFrom):
             assert not node.level, f"{path} has a relative import"
@@ -54,6 +59,26 @@ def test_only_one_file_has_jax_s_unstable_names():
     unstable = re.compile(r"\bjax\.(core|_src|extend|interpreters|experimental)\b|\bjaxlib\.[a-z]")
     found = [name for name, path in FILES.items() if unstable.search(path.read_text("utf-8"))]
     assert found == ["backends.internals"]
+
+
+def test_only_the_three_files_that_the_manual_names_read_a_jaxpr():
+    section = (DOCS / "architecture.md").read_text("utf-8").split("JAX's internals")[1]
+    named = re.findall(r"(?m)^- `([\w/]+)\.py`", section.split("##")[0])
+    insides = {"jaxpr", "eqns", "invars", "outvars", "constvars"}
+    found = {
+        name.replace(".", "/")
+        for name, path in FILES.items()
+        if any(isinstance(x, ast.Attribute) and x.attr in insides for x in nodes(path))
+    }
+    assert len(named) == 3
+    assert found == set(named)
+
+
+def test_no_two_classes_share_a_name():
+    classes = (x for path in FILES.values() for x in nodes(path) if isinstance(x, ast.ClassDef))
+    counts = collections.Counter(x.name for x in classes)
+    assert counts["LinearMDP"] == 1
+    assert not [name for name, count in counts.items() if count > 1]
 
 
 def test_the_files_that_the_manual_names_exist():

@@ -16,7 +16,7 @@ from lsvi_jax.results import statistics
 from lsvi_jax.results import tables as markup
 from lsvi_jax.results.curves import curves
 from lsvi_jax.results.statistics import rank, solved_at
-from lsvi_jax.studies.plan import Entry, Job, choose
+from lsvi_jax.studies.plan import Entry, StudyJob, choose
 
 NOISE = np.random.default_rng(0).normal(size=(4, 21))
 
@@ -262,7 +262,7 @@ def test_the_seeds_are_counted_and_the_unit_is_named():
 )
 def test_the_end_of_a_field_s_range_is_no_edge(field, values, open_ends):
     agent = lj.DecoderUCB() if field == "round_length" else lj.EpsilonGreedy()
-    job = Job(None, agent, {field: values}, None, None)
+    job = StudyJob(None, agent, {field: values}, None, None)
     entries = [
         Entry(None, job.grid, {field: x}, None, None, job.at_limit({field: x})) for x in values
     ]

@@ -13,6 +13,13 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Array, PyTree
+
+# JAX's record of traced code, one operation in it, an operand or result, and that one's type.
+Jaxpr = Any
+Eqn = Any
+Var = Any
+Aval = Any
 
 _ELEMENTWISE = """abs add add_any and atan2 ceil clamp clz convert_element_type copy cos div eq erf
     erf_inv exp exp2 expm1 floor ge gt integer_pow is_finite le log log1p logistic lt max min mul ne
@@ -44,7 +51,7 @@ def _core(name: str) -> Any:
     raise ImportError(f"JAX {jax.__version__} has no {name}. Install an earlier version")
 
 
-def is_tracer(value: Any) -> bool:
+def is_tracer(value: object) -> bool:
     """Say whether `value` stands for an array under jit, vmap or grad."""
     return isinstance(value, _core("Tracer"))
 
@@ -61,7 +68,7 @@ def on_one_device() -> Iterator[None]:
         yield
 
 
-def varies_over(aval: Any) -> frozenset[str]:
+def varies_over(aval: Aval) -> frozenset[str]:
     """Return the axes of a `shard_map` along which the devices hold different values."""
     return getattr(getattr(aval, "manual_axis_type", None), "varying", frozenset())
 
@@ -70,7 +77,7 @@ def varies_over(aval: Any) -> frozenset[str]:
 def _retyping() -> Any:
     from jax.interpreters import ad, batching, mlir
 
-    def typed(x: Any, axes: frozenset[str]) -> Any:
+    def typed(x: Aval, axes: frozenset[str]) -> Aval:
         sharding = x.sharding.update(mesh=mesh_of([x]))  # a constant's type names none
         return x.update(
             sharding=sharding, manual_axis_type=jax.sharding.ManualAxisType(varying=axes)
@@ -84,12 +91,12 @@ def _retyping() -> Any:
     return operation
 
 
-def with_varying(x: Any, axes: frozenset[str]) -> Any:
+def with_varying(x: Array, axes: frozenset[str]) -> Array:
     """Change only what the type of `x` says of those axes. No device learns of another's value."""
     return x if varies_over(jax.typeof(x)) == axes else _retyping().bind(x, axes=axes)
 
 
-def mesh_of(avals: Sequence[Any]) -> Any:
+def mesh_of(avals: Sequence[Aval]) -> Any:
     """Return the mesh in force or else, if there is one, that which some arrays lie on."""
     meshes = jax.sharding.get_abstract_mesh(), *(x.sharding.mesh for x in avals)
     return next((mesh for mesh in meshes if not mesh.empty), _NO_MESH)
@@ -101,7 +108,7 @@ class _Setting:
     def __init__(self, slot: Any, default: Hashable) -> None:
         self._slot, self._default = slot, default
 
-    def _is_mine(self, entry: Any) -> bool:
+    def _is_mine(self, entry: object) -> bool:
         return isinstance(entry, tuple) and entry[0] is self
 
     @property
@@ -131,7 +138,7 @@ def user_context(default: Hashable = None) -> Any:
     return jax.make_user_context(default)
 
 
-def forget_conversion(array: Any) -> None:
+def forget_conversion(array: object) -> None:
     """Have JAX convert the source of this constant again: it may have been written into since.
 
     JAX remembers its conversion of a NumPy array until a weak reference says that it has died.
@@ -141,23 +148,23 @@ def forget_conversion(array: Any) -> None:
             reference.__callback__(reference)
 
 
-def eval_jaxpr(jaxpr: Any, consts: Sequence[Any], *leaves: Any) -> list[Any]:
+def eval_jaxpr(jaxpr: Jaxpr, consts: Sequence[PyTree], *leaves: PyTree) -> list[Array]:
     """Run traced code."""
     return _core("eval_jaxpr")(jaxpr, consts, *leaves)
 
 
-def bind(eqn: Any, *inputs: Any) -> Any:
+def bind(eqn: Eqn, *inputs: Array) -> PyTree:
     """Apply one traced operation to `inputs`, under the settings that it was traced with."""
     with eqn.ctx.manager:
         return eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
 
 
-def is_literal(var: Any) -> bool:
+def is_literal(var: Var) -> bool:
     """Say whether an operand is a number written into the traced code, as `var.val`."""
     return hasattr(var, "val")
 
 
-def hashes_counters(eqn: Any, keys: Any) -> bool:
+def hashes_counters(eqn: Eqn, keys: Array) -> bool:
     """Say whether an operation on keys uses JAX's default generator, in its default form."""
     unusual = eqn.params.keys() - {"shape", "bit_width", "num_streams", "out_sharding"}
     with eqn.ctx.manager:
@@ -165,7 +172,7 @@ def hashes_counters(eqn: Any, keys: Any) -> bool:
     return usual and jax.random.key_impl(keys) == "threefry2x32"
 
 
-def equations(jaxpr: Any) -> Iterator[Any]:
+def equations(jaxpr: Jaxpr) -> Iterator[Eqn]:
     """Yield every operation, also those inside loops and calls."""
     for eqn in jaxpr.eqns:
         yield eqn
@@ -174,31 +181,31 @@ def equations(jaxpr: Any) -> Iterator[Any]:
                 yield from equations(inner)
 
 
-class Trace(NamedTuple):
+class TracedFunction(NamedTuple):
     """A traced function, which can be called with the leaves of its arguments."""
 
-    jaxpr: Any
-    captured: list[Any]  # the arrays that it read from its surroundings
-    shapes: Any  # of what it returns
+    jaxpr: Jaxpr
+    captured: list[Array]  # the arrays that it read from its surroundings
+    shapes: PyTree  # of what it returns
     reads: list[bool]  # for each leaf of the arguments, whether the result depends on it
 
-    def __call__(self, *leaves: Any) -> Any:
+    def __call__(self, *leaves: Array) -> PyTree:
         results = eval_jaxpr(self.jaxpr, self.captured, *leaves)
         return jax.tree.structure(self.shapes).unflatten(results)
 
-    def operations(self) -> Iterator[tuple[str, list[Any]]]:
+    def operations(self) -> Iterator[tuple[str, list[Aval]]]:
         """Yield each operation's name and the types of its operands."""
         for eqn in equations(self.jaxpr):
             yield eqn.primitive.name, [var.aval for var in eqn.invars]
 
 
-def make_jaxpr(function: Callable[..., Any], arguments: Any) -> tuple[Any, Any]:
+def make_jaxpr(function: Callable[..., PyTree], arguments: PyTree) -> tuple[Jaxpr, PyTree]:
     """Trace afresh. JAX would keep the arguments' structure, which may hold a user's simulator."""
     leaves, structure = jax.tree.flatten(arguments)
     return jax.make_jaxpr(lambda *x: function(*structure.unflatten(x)), return_shape=True)(*leaves)
 
 
-def off_mesh(code: Any) -> Any:
+def off_mesh(code: Jaxpr) -> Jaxpr:
     """Return traced code, or a parameter of it, as it would be if traced on one device."""
     if isinstance(code, jax.NamedSharding):
         return None
@@ -210,13 +217,13 @@ def off_mesh(code: Any) -> Any:
         return code.replace(jaxpr=off_mesh(code.jaxpr))
     known, eqns = {}, []
 
-    def plain(var: Any) -> Any:
+    def plain(var: Var) -> Var:
         aval = _core("ShapedArray")(var.aval.shape, var.aval.dtype, var.aval.weak_type)
         if is_literal(var):
             return type(var)(var.val, aval)
         return known.setdefault(var, type(var)(aval))
 
-    def ends(owner: Any, *names: str) -> dict[str, list[Any]]:
+    def ends(owner: Jaxpr | Eqn, *names: str) -> dict[str, list[Var]]:
         return {name: list(map(plain, getattr(owner, name))) for name in names}
 
     with on_one_device():
@@ -231,7 +238,7 @@ def off_mesh(code: Any) -> Any:
     return code.replace(eqns=eqns, **ends(code, "constvars", "invars", "outvars"), **kept)
 
 
-def traced(function: Callable[..., Any], arguments: Any) -> Trace:
+def traced(function: Callable[..., PyTree], arguments: PyTree) -> TracedFunction:
     """Trace `function(*arguments)`, and drop whatever its result does not need."""
     closed, shapes = make_jaxpr(function, arguments)
     jaxpr = closed.jaxpr
@@ -241,10 +248,10 @@ def traced(function: Callable[..., Any], arguments: Any) -> Trace:
         jaxpr, _ = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
     read = {id(var) for eqn in jaxpr.eqns for var in eqn.invars} | set(map(id, jaxpr.outvars))
     reads = [id(var) in read for var in jaxpr.invars]
-    return Trace(jaxpr, list(closed.consts), shapes, reads)
+    return TracedFunction(jaxpr, list(closed.consts), shapes, reads)
 
 
-def with_xla_metadata(values: Any, **attributes: str) -> Any:
+def with_xla_metadata(values: PyTree, **attributes: str) -> PyTree:
     """Return `values`, and put `attributes` on the operation that produced them."""
     from jax.experimental.xla_metadata import set_xla_metadata
 

@@ -11,17 +11,22 @@ range included: tests/test_lanes.py draws cases for each.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array, PyTree
 
 from lsvi_jax.backends.draws import joined, threefry, together
 from lsvi_jax.backends.internals import (
     CALLS,
     ELEMENTWISE,
+    Aval,
+    Eqn,
+    Jaxpr,
+    Var,
     bind,
     hashes_counters,
     is_literal,
@@ -36,31 +41,33 @@ _MASKED = 64  # passing over this many places is quicker than writing to one, ru
 _UNROLLED_TURNS, _SMALL = 5, 2048
 _MATRIX_PRODUCT = 4096  # multiplications in one run, past which a library's product is quicker
 _Mode = lax.GatherScatterMode
+Axes = Sequence[int]
+Merge = Callable[[Array, Array], Array]
 
 
 class Lanes(NamedTuple):
     runs: int
-    barrier: Callable[[Any], Any]
+    barrier: Callable[[PyTree], PyTree]
     # On a CPU a short sum written out fuses with its neighbours, and a true reduction does not.
     written_out: bool
 
-    def spread(self, x: Any, var: Any) -> Any:
+    def spread(self, x: Array, var: Var) -> Array:
         """Return `x` with the axis of runs, which a value that all runs share lacks."""
         return self.broadcast(x, var, var.aval.shape)
 
-    def broadcast(self, x: Any, var: Any, shape: tuple[int, ...]) -> Any:
+    def broadcast(self, x: Array, var: Var, shape: tuple[int, ...]) -> Array:
         rank = var.aval.ndim
         axes = [*range(rank), *[len(shape)] * (x.ndim - rank)]
         return lax.broadcast_in_dim(x, (*shape, self.runs), axes)
 
 
-def in_lanes(function: Callable[..., Any], axes: Any, lanes: Lanes) -> Callable[..., Any]:
+def in_lanes(function: Callable[..., PyTree], axes: PyTree, lanes: Lanes) -> Callable[..., PyTree]:
     """Return what `vmap(function, axes, -1)` would, where `axes` holds −1 or None.
 
     Custom derivatives are dropped, so differentiate inside `function` and not around the result.
     """
 
-    def batched(*arguments: Any) -> Any:
+    def batched(*arguments: PyTree) -> PyTree:
         leaves, structure = jax.tree.flatten(arguments)
         marks = jax.tree.map(lambda axis: axis is not None, axes, is_leaf=lambda axis: axis is None)
         flags = jax.tree.leaves(jax.tree.broadcast(marks, arguments))
@@ -77,11 +84,11 @@ def in_lanes(function: Callable[..., Any], axes: Any, lanes: Lanes) -> Callable[
 
 
 def _evaluate(
-    lanes: Lanes, jaxpr: Any, consts: Sequence[Any], arguments: Sequence[Any]
-) -> list[Any]:
+    lanes: Lanes, jaxpr: Jaxpr, consts: Sequence[Array], arguments: Sequence[Array]
+) -> list[Array]:
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *arguments], strict=True))
 
-    def read(var: Any) -> Any:
+    def read(var: Var) -> Array:
         x = var.val if is_literal(var) else values[var]
         return x if isinstance(x, jax.Array) else jnp.asarray(x, var.aval.dtype)
 
@@ -91,7 +98,7 @@ def _evaluate(
     return list(map(read, jaxpr.outvars))
 
 
-def _apply(lanes: Lanes, eqn: Any, inputs: list[Any]) -> Any:
+def _apply(lanes: Lanes, eqn: Eqn, inputs: list[Array]) -> PyTree:
     name, flags = eqn.primitive.name.replace("-", "_"), _flags(inputs, eqn.invars)
     if name in CALLS:
         return _call(lanes, eqn.params[CALLS[name]], inputs)
@@ -116,27 +123,27 @@ def _apply(lanes: Lanes, eqn: Any, inputs: list[Any]) -> Any:
     return jax.vmap(functools.partial(bind, eqn), axes, -1)(*inputs)
 
 
-def _are_ordinary(lanes: Lanes, *variables: Any) -> bool:
+def _are_ordinary(lanes: Lanes, *variables: Var) -> bool:
     """The rules are for arrays of numbers, not empty, whose positions fit an int32."""
     return all(not is_key(x.aval) and 0 < x.aval.size * lanes.runs < 2**31 for x in variables)
 
 
-def _call(lanes: Lanes, closed: Any, inputs: Sequence[Any]) -> list[Any]:
+def _call(lanes: Lanes, closed: Jaxpr, inputs: Sequence[Array]) -> list[Array]:
     return _evaluate(lanes, getattr(closed, "jaxpr", closed), getattr(closed, "consts", ()), inputs)
 
 
-def _flags(values: Sequence[Any], variables: Sequence[Any]) -> list[bool]:
+def _flags(values: Sequence[Array], variables: Sequence[Var]) -> list[bool]:
     return [x.ndim > var.aval.ndim for x, var in zip(values, variables, strict=True)]
 
 
 # Loops and branches
 
 
-def _may_vary(jaxpr: Any, flags: Sequence[bool]) -> list[bool]:
+def _may_vary(jaxpr: Jaxpr, flags: Sequence[bool]) -> list[bool]:
     """Say which results may differ between runs, given which arguments do."""
     varying = {var for var, flag in zip(jaxpr.invars, flags, strict=True) if flag}
 
-    def varies(var: Any) -> bool:
+    def varies(var: Var) -> bool:
         return not is_literal(var) and var in varying
 
     for eqn in jaxpr.eqns:
@@ -145,7 +152,7 @@ def _may_vary(jaxpr: Any, flags: Sequence[bool]) -> list[bool]:
     return list(map(varies, jaxpr.outvars))
 
 
-def _settled(body: Any, before: list[bool], carry: list[bool], after: list[bool]) -> list[bool]:
+def _settled(body: Jaxpr, before: list[bool], carry: list[bool], after: list[bool]) -> list[bool]:
     """Say which of a loop's carried values differ between runs, sooner or later."""
     while True:
         results = _may_vary(body.jaxpr, before + carry + after)
@@ -155,16 +162,16 @@ def _settled(body: Any, before: list[bool], carry: list[bool], after: list[bool]
 
 
 def _spread(
-    lanes: Lanes, values: Sequence[Any], variables: Sequence[Any], flags: list[bool]
-) -> list[Any]:
+    lanes: Lanes, values: Sequence[Array], variables: Sequence[Var], flags: list[bool]
+) -> list[Array]:
     triples = zip(values, variables, flags, strict=False)
     return [lanes.spread(x, var) if flag else x for x, var, flag in triples]
 
 
-def _scan(lanes: Lanes, eqn: Any, inputs: list[Any]) -> list[Any]:
+def _scan(lanes: Lanes, eqn: Eqn, inputs: list[Array]) -> list[Array]:
     body, flags = eqn.params["jaxpr"], _flags(inputs, eqn.invars)
 
-    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+    def unstacked(outer: Sequence[Var], inner: Sequence[Var]) -> int:
         return sum(x.aval.ndim == y.aval.ndim for x, y in zip(outer, inner, strict=True))
 
     end = unstacked(eqn.invars, body.jaxpr.invars)
@@ -172,7 +179,7 @@ def _scan(lanes: Lanes, eqn: Any, inputs: list[Any]) -> list[Any]:
     start = end - carried
     varying = _settled(body, flags[:start], flags[start:end], flags[end:])
 
-    def step(carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
+    def step(carry: list[Array], rows: list[Array]) -> tuple[list[Array], list[Array]]:
         results = _call(lanes, body, inputs[:start] + carry + rows)
         return _spread(lanes, results, eqn.outvars, varying), results[carried:]
 
@@ -190,18 +197,24 @@ def _scan(lanes: Lanes, eqn: Any, inputs: list[Any]) -> list[Any]:
     return carry + stacks
 
 
-def _blank(lanes: Lanes, like: Any, varying: bool) -> Any:
+def _blank(lanes: Lanes, like: Aval, varying: bool) -> Array:
     """Zeros, made flat: LLVM would fill a short last axis number by number."""
     shape = (*like.shape, *[lanes.runs] * varying)
     return lanes.barrier(jnp.zeros(math.prod(shape), like.dtype)).reshape(shape)
 
 
 def _filled(
-    step: Any, first: Any, rows: Any, stacks: Any, length: int, reverse: bool, unroll: int
-) -> list[Any]:
+    step: Callable[..., PyTree],
+    first: PyTree,
+    rows: PyTree,
+    stacks: PyTree,
+    length: int,
+    reverse: bool,
+    unroll: int,
+) -> list[Array]:
     """Do as `lax.scan` does, but put the results into `stacks`."""
 
-    def turn(i: Any, both: Any) -> Any:
+    def turn(i: Array, both: PyTree) -> PyTree:
         i = length - 1 - i if reverse else i
         carry, results = step(both[0], [take(x, i) for x in rows])
         # A result may be shared after all, where `_may_vary` could not rule the other out.
@@ -216,7 +229,7 @@ def _filled(
     return carry + stacks
 
 
-def _while(lanes: Lanes, eqn: Any, inputs: list[Any]) -> list[Any]:
+def _while(lanes: Lanes, eqn: Eqn, inputs: list[Array]) -> list[Array]:
     test, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
     flags, middle = _flags(inputs, eqn.invars), eqn.params["cond_nconsts"]
     start = middle + eqn.params["body_nconsts"]
@@ -224,10 +237,10 @@ def _while(lanes: Lanes, eqn: Any, inputs: list[Any]) -> list[Any]:
     (uneven,) = _may_vary(test.jaxpr, flags[:middle] + varying)
     varying = [True] * len(varying) if uneven else varying
 
-    def goes_on(carry: list[Any]) -> Any:
+    def goes_on(carry: list[Array]) -> Array:
         return _call(lanes, test, inputs[:middle] + carry)[0]
 
-    def step(carry: list[Any]) -> list[Any]:
+    def step(carry: list[Array]) -> list[Array]:
         new = _spread(lanes, _call(lanes, body, inputs[middle:start] + carry), eqn.outvars, varying)
         return list(map(functools.partial(_select, goes_on(carry)), new, carry)) if uneven else new
 
@@ -235,14 +248,14 @@ def _while(lanes: Lanes, eqn: Any, inputs: list[Any]) -> list[Any]:
     return lax.while_loop(lambda carry: goes_on(carry).any(), step, first)
 
 
-def _select(mask: Any, chosen: Any, other: Any) -> Any:
+def _select(mask: Array | bool, chosen: Array, other: Array) -> Array:
     return lax.select(jnp.broadcast_to(mask, chosen.shape), chosen, other)
 
 
-def _cond(lanes: Lanes, eqn: Any, inputs: list[Any]) -> list[Any]:
+def _cond(lanes: Lanes, eqn: Eqn, inputs: list[Array]) -> list[Array]:
     index, operands = inputs[0], inputs[1:]
 
-    def branch(closed: Any) -> list[Any]:
+    def branch(closed: Jaxpr) -> list[Array]:
         return list(map(lanes.spread, _call(lanes, closed, operands), eqn.outvars))
 
     branches = [functools.partial(branch, closed) for closed in eqn.params["branches"]]
@@ -257,44 +270,44 @@ def _cond(lanes: Lanes, eqn: Any, inputs: list[Any]) -> list[Any]:
 # Arithmetic and shapes
 
 
-def _elementwise(lanes: Lanes, eqn: Any, *inputs: Any) -> Any:
+def _elementwise(lanes: Lanes, eqn: Eqn, *inputs: Array) -> Array:
     shape = eqn.outvars[0].aval.shape
     operands = (lanes.broadcast(x, var, shape) for x, var in zip(inputs, eqn.invars, strict=True))
     return bind(eqn, *operands)
 
 
-def _convert(lanes: Lanes, eqn: Any, x: Any) -> Any:
+def _convert(lanes: Lanes, eqn: Eqn, x: Array) -> Array:
     # LLVM fills only half of each vector in a float32 loop that reads one float64.
     result = _elementwise(lanes, eqn, x)
     narrows = lanes.written_out and result.dtype.itemsize == 4 < x.dtype.itemsize
     return lanes.barrier(result) if narrows else result
 
 
-def _unchanged(lanes: Lanes, eqn: Any, *inputs: Any) -> Any:
+def _unchanged(lanes: Lanes, eqn: Eqn, *inputs: Array) -> Array:
     """For operations that name their axes from the front."""
     return bind(eqn, *map(lanes.spread, inputs, eqn.invars))
 
 
-def _broadcast(lanes: Lanes, eqn: Any, x: Any) -> Any:
+def _broadcast(lanes: Lanes, eqn: Eqn, x: Array) -> Array:
     shape, axes = eqn.params["shape"], eqn.params["broadcast_dimensions"]
     return lax.broadcast_in_dim(x, (*shape, lanes.runs), (*axes, len(shape)))
 
 
-def _reshape(lanes: Lanes, eqn: Any, x: Any) -> Any:
+def _reshape(lanes: Lanes, eqn: Eqn, x: Array) -> Array | None:
     if eqn.params.get("dimensions") is None:
         return lax.reshape(x, (*eqn.outvars[0].aval.shape, lanes.runs))
 
 
-def _transpose(lanes: Lanes, eqn: Any, x: Any) -> Any:
+def _transpose(lanes: Lanes, eqn: Eqn, x: Array) -> Array:
     return lax.transpose(x, (*eqn.params["permutation"], x.ndim - 1))
 
 
-def _slice(lanes: Lanes, eqn: Any, x: Any) -> Any:
+def _slice(lanes: Lanes, eqn: Eqn, x: Array) -> Array:
     first, last, strides = (eqn.params[k] for k in ("start_indices", "limit_indices", "strides"))
     return lax.slice(x, (*first, 0), (*last, lanes.runs), strides and (*strides, 1))
 
 
-def _pad(lanes: Lanes, eqn: Any, x: Any, filling: Any) -> Any:
+def _pad(lanes: Lanes, eqn: Eqn, x: Array, filling: Array) -> Array | None:
     if not filling.ndim:
         return lax.pad(x, filling, (*eqn.params["padding_config"], (0, 0, 0)))
 
@@ -302,13 +315,15 @@ def _pad(lanes: Lanes, eqn: Any, x: Any, filling: Any) -> Any:
 # Indexing. A window has a size on each axis of the array, and a start, which XLA moves into range.
 
 
-def _clamped(start: Any, most: int) -> Any:
+def _clamped(start: Array, most: int) -> Array:
     """Return `start` moved into 0 … most, in its own type, which may be too narrow for `most`."""
     number = start.dtype.type
     return lax.clamp(number(0), start, number(min(most, np.iinfo(start.dtype).max)))
 
 
-def _placed(starts: Sequence[Any], shape: Sequence[int], sizes: Sequence[int]) -> tuple[Any, Any]:
+def _placed(
+    starts: Sequence[Array], shape: Sequence[int], sizes: Sequence[int]
+) -> tuple[list[Array], Array]:
     """Return the starts in range as int32, and whether each window was in range already."""
     moved = [_clamped(i, n - size) for i, n, size in zip(starts, shape, sizes, strict=True)]
     inside = functools.reduce(jnp.logical_and, map(jnp.equal, starts, moved), jnp.asarray(True))
@@ -318,7 +333,7 @@ def _placed(starts: Sequence[Any], shape: Sequence[int], sizes: Sequence[int]) -
     ], inside
 
 
-def _starts(eqn: Any, indices: Any, indexed: Any, paired: Any, partners: Any) -> list[Any]:
+def _starts(eqn: Eqn, indices: Array, indexed: Axes, paired: Axes, partners: Axes) -> list[Array]:
     """Return a gather's or a scatter's start on each axis, broadcastable to [*batch, runs]."""
     table, listed = (var.aval for var in eqn.invars[:2])
     indices = indices if indices.ndim > listed.ndim else indices[..., None]
@@ -328,14 +343,20 @@ def _starts(eqn: Any, indices: Any, indexed: Any, paired: Any, partners: Any) ->
     return [starts.get(axis, jnp.int32(0)) for axis in range(table.ndim)]
 
 
-def _position(starts: Sequence[Any], shape: Sequence[int]) -> Any:
+def _position(starts: Sequence[Array], shape: Sequence[int]) -> Array:
     flat = jnp.int32(0)
     for i, length in zip(starts, shape, strict=True):
         flat = flat * length + i
     return flat
 
 
-def _read(lanes: Lanes, x: Any, starts: Any, sizes: Any, batch: tuple[int, ...] = ()) -> Any:
+def _read(
+    lanes: Lanes,
+    x: Array,
+    starts: Sequence[Array],
+    sizes: Sequence[int],
+    batch: tuple[int, ...] = (),
+) -> Array:
     """Return each run's windows, as [*batch, *sizes, runs].
 
     They come from the flat array, one number at a time: XLA would transpose the whole of any other.
@@ -358,7 +379,7 @@ def _read(lanes: Lanes, x: Any, starts: Any, sizes: Any, batch: tuple[int, ...] 
     return _fetch(lanes, x, flat) if lanes.written_out else gather(x.reshape(-1), flat)
 
 
-def _fetch(lanes: Lanes, x: Any, places: Any) -> Any:
+def _fetch(lanes: Lanes, x: Array, places: Array) -> Array:
     """Read from the flat array in a loop that does nothing else.
 
     The loop is often scalar code, as with AVX2, and then so is all that is fused to it. JAX 0.10
@@ -368,7 +389,7 @@ def _fetch(lanes: Lanes, x: Any, places: Any) -> Any:
     return lanes.barrier(gather(flat, places))
 
 
-def _chosen(options: list[Any], index: Any) -> Any:
+def _chosen(options: list[Array], index: Array) -> Array:
     """Return options[index]. Each bit of the index halves the options."""
     options, bit = [jnp.broadcast_to(x, index.shape) for x in options], 1
     while len(options) > 1:
@@ -378,7 +399,7 @@ def _chosen(options: list[Any], index: Any) -> Any:
     return options[0]
 
 
-def _rows(lanes: Lanes, table: Any, rows: Any) -> Any:
+def _rows(lanes: Lanes, table: Array, rows: Array) -> Array:
     """Return table[rows] for each run, as [*rows, width, runs]."""
     width = table.shape[1]
     if table.ndim == 2 and 4 <= width <= _SELECTS:
@@ -392,22 +413,27 @@ def _rows(lanes: Lanes, table: Any, rows: Any) -> Any:
 
 
 def _write(
-    lanes: Lanes, x: Any, starts: Any, blocks: Any, inside: Any, merge: Callable[[Any, Any], Any]
-) -> Any:
+    lanes: Lanes,
+    x: Array,
+    starts: Sequence[Array],
+    blocks: Array,
+    inside: Array | None,
+    merge: Merge,
+) -> Array:
     """Merge `blocks`, [count, *sizes, runs], into x in their order: a native loop cannot scatter.
 
     `starts` and `inside` are [count, runs], or [count, 1] if shared. None stands for all inside.
     """
     count, *sizes, _ = blocks.shape
-    shape, zero = x.shape[:-1], np.int32(0)
+    shape, zero = x.shape[:-1], cast(Array, np.int32(0))
     moving = {axis: i for axis, i in enumerate(starts) if sizes[axis] < shape[axis]}
     moving, blocks, inside = lanes.barrier((moving, blocks, inside))
 
-    def merged(old: Any, block: Any, hit: Any) -> Any:
+    def merged(old: Array, block: Array, hit: Array | bool | None) -> Array:
         new = merge(old, jnp.broadcast_to(block, old.shape))
         return new if hit is None else _select(hit, new, old)
 
-    def in_place(k: Any, x: Any, lane: Any = None) -> Any:
+    def in_place(k: Array, x: Array, lane: Array | None = None) -> Array:
         """Write block k of one run, or with `lane` None of all."""
         first = zero if lane is None else lane.astype(jnp.int32)
         corner = [take(moving[a], k, first) if a in moving else zero for a in range(len(shape))]
@@ -417,10 +443,10 @@ def _write(
         new = merged(old, block, None if inside is None else take(inside, k, lane))
         return lax.dynamic_update_slice(x, new, corner, allow_negative_indices=False)
 
-    def run_by_run(k: Any, x: Any) -> Any:
+    def run_by_run(k: Array, x: Array) -> Array:
         return lax.fori_loop(zero, np.int32(lanes.runs), lambda lane, x: in_place(k, x, lane), x)
 
-    def by_mask(k: Any, x: Any) -> Any:
+    def by_mask(k: Array, x: Array) -> Array:
         hit = True if inside is None else take(inside, k)
         for axis, i in moving.items():
             hit &= lax.broadcasted_iota(jnp.int32, x.shape, axis) == take(i, k)
@@ -436,25 +462,25 @@ def _write(
     return one(zero, x) if count == 1 else lax.fori_loop(zero, np.int32(count), one, x)
 
 
-def _dynamic_slice(lanes: Lanes, eqn: Any, x: Any, *corner: Any) -> Any:
+def _dynamic_slice(lanes: Lanes, eqn: Eqn, x: Array, *corner: Array) -> Array:
     sizes = eqn.params["slice_sizes"]
     if any(i.ndim for i in corner):
         return _read(lanes, x, _placed(corner, eqn.invars[0].aval.shape, sizes)[0], sizes)
-    corner = (*corner, np.zeros((), corner[0].dtype) if corner else 0)
-    return lax.dynamic_slice(x, corner, (*sizes, lanes.runs), allow_negative_indices=False)
+    start = (*corner, np.zeros((), corner[0].dtype) if corner else 0)
+    return lax.dynamic_slice(x, start, (*sizes, lanes.runs), allow_negative_indices=False)
 
 
-def _dynamic_update(lanes: Lanes, eqn: Any, x: Any, block: Any, *corner: Any) -> Any:
+def _dynamic_update(lanes: Lanes, eqn: Eqn, x: Array, block: Array, *corner: Array) -> Array | None:
     x, block = map(lanes.spread, (x, block), eqn.invars)
     if not any(i.ndim for i in corner):
-        corner = (*corner, np.zeros((), corner[0].dtype) if corner else 0)
-        return lax.dynamic_update_slice(x, block, corner, allow_negative_indices=False)
+        start = (*corner, np.zeros((), corner[0].dtype) if corner else 0)
+        return lax.dynamic_update_slice(x, block, start, allow_negative_indices=False)
     if lanes.written_out:
         starts = [i.reshape(1, -1) for i in _placed(corner, x.shape[:-1], block.shape[:-1])[0]]
         return _write(lanes, x, starts, block[None], None, _replace)
 
 
-def _gather(lanes: Lanes, eqn: Any, x: Any, indices: Any) -> Any:
+def _gather(lanes: Lanes, eqn: Eqn, x: Array, indices: Array) -> Array | None:
     numbers, sizes, mode = (eqn.params[k] for k in ("dimension_numbers", "slice_sizes", "mode"))
     (table, listed), rank = (var.aval for var in eqn.invars), eqn.outvars[0].aval.ndim
     if not table.ndim or (table.ndim > 1 and not lanes.written_out):
@@ -479,13 +505,13 @@ def _gather(lanes: Lanes, eqn: Any, x: Any, indices: Any) -> Any:
     return jnp.moveaxis(found, range(len(batch), rank), numbers.offset_dims)
 
 
-def _replace(old: Any, new: Any) -> Any:
+def _replace(old: Array, new: Array) -> Array:
     return new
 
 
 def _scatter(
-    merge: Callable[[Any, Any], Any], lanes: Lanes, eqn: Any, x: Any, indices: Any, updates: Any
-) -> Any:
+    merge: Merge, lanes: Lanes, eqn: Eqn, x: Array, indices: Array, updates: Array
+) -> Array | None:
     numbers, (table, listed, given) = eqn.params["dimension_numbers"], (v.aval for v in eqn.invars)
     applies_a_function = merge is _replace and eqn.params["update_jaxpr"] is not None
     if not lanes.written_out or applies_a_function or (x.dtype == bool and merge is not _replace):
@@ -497,7 +523,7 @@ def _scatter(
     indexed, partners = numbers.scatter_dims_to_operand_dims, numbers.scatter_indices_batching_dims
     starts, inside = _placed(_starts(eqn, indices, indexed, paired, partners), table.shape, sizes)
 
-    def listing(i: Any) -> Any:
+    def listing(i: Array) -> Array:
         runs = i.shape[-1] if i.ndim else 1
         return jnp.broadcast_to(i, (*batch, runs)).reshape(math.prod(batch), -1)
 
@@ -512,7 +538,7 @@ def _scatter(
 # Reductions and products
 
 
-def _fold(lanes: Lanes, step: Callable[[Any, Any], Any], x: Any, axis: int) -> Any:
+def _fold(lanes: Lanes, step: Merge, x: Array, axis: int) -> Array:
     """Reduce along an axis by writing out the terms: slices of it, or of a long one, blocks."""
     length = x.shape[axis]
     if length <= FOLD:
@@ -526,12 +552,12 @@ def _fold(lanes: Lanes, step: Callable[[Any, Any], Any], x: Any, axis: int) -> A
     return functools.reduce(step, rest, whole)
 
 
-def _is_half(dtype: Any) -> bool:
+def _is_half(dtype: np.dtype) -> bool:
     """XLA adds these up in float32, so a sum written out would round more."""
     return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
 
 
-def _reduction(step: Callable[[Any, Any], Any], lanes: Lanes, eqn: Any, x: Any) -> Any:
+def _reduction(step: Merge, lanes: Lanes, eqn: Eqn, x: Array) -> Array:
     if not lanes.written_out or _is_half(x.dtype):
         return _unchanged(lanes, eqn, x)
     for axis in sorted(eqn.params["axes"], reverse=True):
@@ -539,7 +565,7 @@ def _reduction(step: Callable[[Any, Any], Any], lanes: Lanes, eqn: Any, x: Any) 
     return x
 
 
-def _position_of_best(beats: Callable[[Any, Any], Any], lanes: Lanes, eqn: Any, x: Any) -> Any:
+def _position_of_best(beats: Merge, lanes: Lanes, eqn: Eqn, x: Array) -> Array:
     """The first of equals wins, and so does the first NaN."""
     (axis,), number = eqn.params["axes"], np.dtype(eqn.params["index_dtype"]).type
     if not lanes.written_out or x.shape[axis] > UNROLL:
@@ -552,7 +578,7 @@ def _position_of_best(beats: Callable[[Any, Any], Any], lanes: Lanes, eqn: Any, 
     return lanes.barrier(position)
 
 
-def _dot(lanes: Lanes, eqn: Any, left: Any, right: Any) -> Any:
+def _dot(lanes: Lanes, eqn: Eqn, left: Array, right: Array) -> Array | None:
     (summed, paired), result = eqn.params["dimension_numbers"], eqn.outvars[0].aval
     variables, count = eqn.invars, math.prod(left.shape[axis] for axis in summed[0])
     shared = any(x.ndim == var.aval.ndim for x, var in zip((left, right), variables, strict=True))
@@ -588,11 +614,13 @@ def _dot(lanes: Lanes, eqn: Any, left: Any, right: Any) -> Any:
 # Random numbers. Each is the hash of a counter under a key.
 
 
-def _words(keys: Any) -> list[Any]:
+def _words(keys: Array) -> list[Array]:
     return rows_of(jax.random.key_data(keys), keys.ndim)
 
 
-def _hashed(lanes: Lanes, eqn: Any, keys: Any, counters: Any = None) -> tuple[Any, Any]:
+def _hashed(
+    lanes: Lanes, eqn: Eqn, keys: Array, counters: Array | None = None
+) -> tuple[Array, Array]:
     """By default each key counts through the axes that the result has beyond the keys'."""
     var, shape = eqn.invars[0], eqn.outvars[0].aval.shape
     if counters is None:
@@ -602,19 +630,19 @@ def _hashed(lanes: Lanes, eqn: Any, keys: Any, counters: Any = None) -> tuple[An
     return threefry(high, low, jnp.broadcast_to(counters, (*shape, lanes.runs)))
 
 
-def _new_keys(lanes: Lanes, eqn: Any, keys: Any, data: Any = None) -> Any:
+def _new_keys(lanes: Lanes, eqn: Eqn, keys: Array, data: Array | None = None) -> Array:
     if data is not None:
         data = lanes.broadcast(data, eqn.invars[1], eqn.outvars[0].aval.shape).astype(np.uint32)
     words = together(*_hashed(lanes, eqn, keys, data), lanes.barrier)
     return jax.random.wrap_key_data(jnp.stack(words, -1), impl="threefry2x32")
 
 
-def _random_bits(lanes: Lanes, eqn: Any, keys: Any) -> Any:
+def _random_bits(lanes: Lanes, eqn: Eqn, keys: Array) -> Array:
     (high, low), dtype = _hashed(lanes, eqn, keys), eqn.outvars[0].aval.dtype
     return lanes.barrier(joined(high, low) if dtype.itemsize == 8 else (high ^ low).astype(dtype))
 
 
-KEY_RULES: dict[str, Callable[..., Any]] = {
+KEY_RULES: dict[str, Callable[..., PyTree]] = {
     "random_bits": _random_bits,
     "random_fold_in": _new_keys,
     "random_split": _new_keys,
@@ -631,12 +659,12 @@ _REDUCTIONS = {
     "and": lax.bitwise_and,
     "or": lax.bitwise_or,
 }
-_NOT_NATIVE: dict[str, Callable[..., Any]] = {
+_NOT_NATIVE: dict[str, Callable[..., PyTree]] = {
     "scatter": functools.partial(_scatter, _replace),
     **{f"scatter_{name}": functools.partial(_scatter, merge) for name, merge in _MERGES.items()},
     "dot_general": _dot,
 }
-RULES: dict[str, Callable[..., Any]] = {
+RULES: dict[str, Callable[..., PyTree]] = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys(_FROM_THE_FRONT.split(), _unchanged),
     **{f"reduce_{name}": functools.partial(_reduction, step) for name, step in _REDUCTIONS.items()},

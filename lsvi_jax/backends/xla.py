@@ -1,12 +1,12 @@
 """What we ask of XLA beyond its documented behaviour. Only the tuned layouts import this."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import PyTree
 
 from lsvi_jax.backends.internals import CALLS, ELEMENTWISE, is_tracer, traced, with_xla_metadata
 from lsvi_jax.primitives.indexing import gather
@@ -31,7 +31,7 @@ _NATIVE = frozenset((*ELEMENTWISE, *CALLS, *_OTHERS.split()))
 
 
 @replaceable
-def fusion_barrier(values: Any) -> Any:
+def fusion_barrier(values: PyTree) -> PyTree:
     """Return `values`. A layout may have them computed once, not again inside each reader."""
     return values
 
@@ -53,13 +53,13 @@ _opaque = jax.jit(jax.lax.optimization_barrier)
 
 
 @jax.custom_batching.custom_vmap
-def _barrier(values: Any) -> Any:
+def _barrier(values: PyTree) -> PyTree:
     # JAX 0.10 drops a plain barrier before it fuses, but not one inside a call that stays a call.
     return with_xla_metadata(_opaque(values), inlineable="false")
 
 
 @_barrier.def_vmap
-def _(size: int, batched: list[Any], values: Any) -> tuple[Any, Any]:
+def _(size: int, batched: list[PyTree], values: PyTree) -> tuple[PyTree, PyTree]:
     return _barrier(values), batched[0]
 
 
@@ -75,7 +75,7 @@ def _fits(name: str, operands: list[jax.ShapeDtypeStruct]) -> bool:
     return name in _NATIVE
 
 
-def natively(function: Callable[..., Any]) -> Callable[..., Any]:
+def natively(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """Have XLA's CPU backend compile a loop, `function(turns, *arguments)`, as one native function.
 
     Otherwise each operation is dispatched on its own, which costs more than a small model's
@@ -84,7 +84,7 @@ def natively(function: Callable[..., Any]) -> Callable[..., Any]:
     its operations that each read and write 256 KiB or more could run at the same time.
     """
 
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: PyTree) -> PyTree:
         program, leaves = traced(function, arguments), jax.tree.leaves(arguments)
         if not all(_fits(*operation) for operation in program.operations()):
             return program(*leaves)
@@ -96,7 +96,7 @@ def natively(function: Callable[..., Any]) -> Callable[..., Any]:
         outputs, structure = jax.tree.flatten(program.shapes)
 
         @jax.jit
-        def kernel(turns: jax.Array, *others: Any) -> Any:
+        def kernel(turns: jax.Array, *others: PyTree) -> PyTree:
             if jax.__version_info__ < (0, 12):
                 reads = [(x[(0,) * x.ndim] == 0).astype(turns.dtype) for x in others]
                 turns += sum(reads) // (len(reads) + 1)  # zero, but it uses every argument

@@ -7,25 +7,23 @@ import dataclasses
 import json
 import re
 from pathlib import Path
-from typing import Any
 
 import xarray as xr
 
 from lsvi_jax import theory
 from lsvi_jax.agents.lsvi import LSVIUCB
+from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import probability_level
 from lsvi_jax.cli import options
+from lsvi_jax.models.finite import LinearMDP
 from lsvi_jax.models.values import require_finite
-from lsvi_jax.results.config import (
-    FORMAT_VERSION,
-    differences,
-    require_known_format,
-    strict_json,
-)
+from lsvi_jax.results.config import FORMAT_VERSION, differences, require_known_format, strict_json
 from lsvi_jax.results.dataset import checksummed
 from lsvi_jax.results.directory import atomic
 from lsvi_jax.sweeps.request import make_request
 from lsvi_jax.theory.diagnostics import model_verdicts, run_verdicts
+
+DATA, PLOT = "check.nc", "check.png"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +43,7 @@ def execute(arguments: argparse.Namespace) -> None:
     agent, out = options.agent_from(arguments), arguments.out
     delta = probability_level("--delta", arguments.delta)
     sizes = {"episodes": arguments.episodes, "seeds": arguments.seeds}
-    claimed = out and _claim(out, mdp, agent, sizes, delta, search=arguments.search)
+    claimed = out and _claim(out, mdp, agent, sizes, delta, arguments.search)
     results, shown = {"linearity": theory.linearity(mdp)}, not arguments.no_progress
     if arguments.search:
         if not isinstance(agent, LSVIUCB):
@@ -71,43 +69,42 @@ def execute(arguments: argparse.Namespace) -> None:
         print(f"Wrote {out / DATA} and {out / PLOT}")
 
 
-# The directory of `lsvi-jax check`: the results of one check, and their picture.
-
-
-DATA, PLOT = "check.nc", "check.png"
-
-
-def _literal(text: str) -> Any:
+def _literal(text: str) -> object:
     for parse in (ast.literal_eval, float):
         with contextlib.suppress(ValueError, SyntaxError):
             return parse(text)
     return text
 
 
-def _agent_of_format_1(text: str) -> dict[str, Any]:
+def _agent_of_format_1(text: str) -> dict[str, object]:
     """Read the repr that format 1 stored, of a bundled agent."""
     pairs = re.findall(r"(\w+)=(?:array\()?(\[.*?\]|[^,)]+)", text, re.DOTALL)
     return {"type": text.partition("(")[0]} | {k: _literal(x) for k, x in pairs}
 
 
 def _claim(
-    directory: Path, mdp: Any, agent: Any, sizes: dict[str, int], delta: float, *, search: bool
+    directory: Path,
+    mdp: LinearMDP,
+    agent: Algorithm,
+    sizes: dict[str, int],
+    delta: float,
+    search: bool,
 ) -> dict[str, str]:
     """Refuse a directory that holds another check's files, or more than this one would write.
 
     Return the description of this check, for `save`.
     """
-    request = make_request(mdp, agent, sizes["episodes"], 1, None, None, ())
+    request = make_request(mdp, agent, sizes["episodes"], 1)
     config = stored = request.traced
     directory.mkdir(parents=True, exist_ok=True)
     if (path := directory / DATA).exists():
         with path.open("rb") as file, xr.open_datatree(file, engine="h5netcdf") as tree:
             attrs, searched = dict(tree.attrs), "optimism" in tree.children
         require_known_format(attrs.get("format_version"), path)
-        model, agent, *settings = json.loads(attrs.get("experiment", "[{}, {}]"))
-        agent = _agent_of_format_1(agent) if isinstance(agent, str) else agent
+        model, then, *settings = json.loads(attrs.get("experiment", "[{}, {}]"))
+        then = _agent_of_format_1(then) if isinstance(then, str) else then
         code = json.loads(attrs.get("code", "null"))
-        stored = dataclasses.replace(config, models=[model], agents={"": agent}, code=code)
+        stored = dataclasses.replace(config, models=[model], agents={"": then}, code=code)
         found = differences({"the setting": settings}, {"the setting": [sizes, delta]})
         found += ["it has the results of --search"] * (searched and not search)
     else:

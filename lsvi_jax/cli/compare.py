@@ -8,11 +8,13 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Self
 
+from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.cli import options
 from lsvi_jax.cli.names import NamedProblem, agent_name, make_agents
 from lsvi_jax.cli.report import write_study
 from lsvi_jax.studies.compare import compare
-from lsvi_jax.studies.plan import blamed
+from lsvi_jax.studies.plan import WithGrid, blamed
+from lsvi_jax.sweeps.problems import Env
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,7 +56,7 @@ class _Written(float):
         return number
 
 
-def _count(value: Any) -> Any:
+def _count(value: object) -> int | list[object]:
     if isinstance(value, list):
         return [_count(x) for x in value]
     return options.count(value.text if isinstance(value, _Written) else str(value))
@@ -71,7 +73,7 @@ def _value(value: Any) -> Any:
     return options.typed_value(value) if isinstance(value, str) else value
 
 
-def _keys(table: Any, known: Collection[str]) -> dict[str, Any]:
+def _keys(table: object, known: Collection[str]) -> dict[str, Any]:
     """Accept a hyphen for an underscore, and the file's own keys in any case."""
     if not isinstance(table, dict):
         raise ValueError(f"expected keys and values under a [heading], not {table!r:.60}")
@@ -93,7 +95,7 @@ def _name(table: dict[str, Any], key: str, example: str) -> str:
     return name.strip()
 
 
-def _refuse_dotted(section: str, name: str, table: Any, key: str) -> None:
+def _refuse_dotted(section: str, name: str, table: object, key: str) -> None:
     """In TOML, [agents.UCB-0.3] is a table 3 inside a table UCB-0."""
     for part, inner in table.items() if isinstance(table, dict) else ():
         if isinstance(inner, dict) and key in map(str.lower, inner):
@@ -101,7 +103,7 @@ def _refuse_dotted(section: str, name: str, table: Any, key: str) -> None:
         _refuse_dotted(section, f"{name}.{part}", inner, key)
 
 
-def _problem(given: Any, folder: Path) -> tuple[Any, int | None]:
+def _problem(given: object, folder: Path) -> tuple[WithGrid[Env], int | None]:
     """Return a problem as `compare` takes it, and how many of its instances choose."""
     counted = ("horizon", "instances", "selection_instances")
     table = _keys(given, ("env", "grid", "continuing", *counted))
@@ -124,7 +126,7 @@ def _problem(given: Any, folder: Path) -> tuple[Any, int | None]:
     return ((env, grid) if grid else env), choosing
 
 
-def _agent(given: Any) -> tuple[Any, dict[str, Any]]:
+def _agent(given: object) -> WithGrid[Algorithm]:
     table = _keys(given, ("agent",))
     name = agent_name(_name(table, "agent", "lsvi-ucb"))
     table = _value(table)

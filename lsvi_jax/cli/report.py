@@ -102,8 +102,8 @@ def write_study(
 
 
 def execute(arguments: argparse.Namespace) -> None:
-    results, out = {name: load(name) for name in arguments.directories}, arguments.out
-    style = {"band": arguments.band, "log": arguments.log}
+    results: dict[str, Any] = {name: load(name) for name in arguments.directories}
+    out, style = arguments.out, {"band": arguments.band, "log": arguments.log}
     paper = {k: x for k in ("statistic", "figsize", "chosen") if (x := getattr(arguments, k))}
     measures = options.measures_from(arguments)
     if studies := [name for name, found in results.items() if isinstance(found, Study)]:
@@ -118,12 +118,6 @@ def execute(arguments: argparse.Namespace) -> None:
     for flag in [*paper, *["unit"] * bool(arguments.unit)]:
         raise ValueError(f"--{flag} applies to a study, and these are sweeps")
     table, plot = out / "report.csv", out / "report.png"
-    write_report(
-        results,
-        table,
-        plot,
-        0.95 if arguments.level is None else arguments.level,
-        *measures,
-        **style,
-    )
+    level = 0.95 if arguments.level is None else arguments.level
+    write_report(results, table, plot, level, *measures, **style)
     print(f"Wrote {table} and {plot}")

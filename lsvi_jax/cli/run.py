@@ -2,12 +2,17 @@
 
 import argparse
 import errno
-from typing import Any
+from collections.abc import Mapping
+
+import numpy as np
 
 from lsvi_jax.cli import options
 from lsvi_jax.cli.names import agent_fields
 from lsvi_jax.cli.report import write_report
-from lsvi_jax.sweeps.request import KEEP
+from lsvi_jax.results.config import Config
+from lsvi_jax.results.curves import value_text
+from lsvi_jax.sweeps.problems import Env
+from lsvi_jax.sweeps.request import KEEP, Agents
 from lsvi_jax.sweeps.sweep import sweep
 
 
@@ -28,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_resources(parser)
 
 
-def _experiment(arguments: argparse.Namespace) -> tuple[Any, Any, dict[str, Any]]:
+def _experiment(arguments: argparse.Namespace) -> tuple[Env, Agents, dict[str, list[float]]]:
     """Return the env, the agent or agents, and the grid, whose axes may belong to either."""
     problem, fields = options.problem_from(arguments), agent_fields(arguments.agent)
     for twice in fields.intersection(problem.takes(dict(arguments.grid), fields)):
@@ -38,6 +43,19 @@ def _experiment(arguments: argparse.Namespace) -> tuple[Any, Any, dict[str, Any]
     agent = agents if len(agents) > 1 else agents[arguments.agent[0]]
     hint = f". An agent's fields are {', '.join(sorted(fields))}"
     return problem.env(parameters, hint), agent, parameters | grid
+
+
+def _print_defaults(agent: Agents, config: Config) -> None:
+    """Say what the defaults came to, where the unit of reward has changed them."""
+    for name, one in agent.items() if isinstance(agent, Mapping) else [("", agent)]:
+        used = config.agents[name]
+        changed = [
+            f"{k}={' to '.join(value_text(x, 3) for x in np.unique([np.min(v), np.max(v)]))}"
+            for k, v in used.items()
+            if k in one._defaults and v != getattr(one, k)
+        ]
+        if changed:
+            print(f"{name or used['type']}'s defaults in this unit of reward: {', '.join(changed)}")
 
 
 def execute(arguments: argparse.Namespace) -> None:
@@ -57,6 +75,7 @@ def execute(arguments: argparse.Namespace) -> None:
     if "incomplete" in result.attrs:
         print(f"Shard {arguments.shard} is done; {result.attrs['incomplete']}")
         return
+    _print_defaults(agent, Config.from_json(result.attrs["config"], directory))
     table, plot = directory / "summary.csv", directory / "regret.png"
     write_report(result, table, plot, measure=measure, maximize=maximize)
     print(f"Results, table and plot are in {directory}")

@@ -14,6 +14,8 @@ from lsvi_jax.tuning.result import Tuning
 from lsvi_jax.tuning.space import DEFAULT_SMOOTHING
 from lsvi_jax.tuning.tune import tune
 
+FILES = ("tuning.json", "history.csv", "tuning.png")  # a summary, the path and its picture
+
 
 def _bound(text: str) -> tuple[str, tuple[float, float]]:
     name, _, pair = text.partition("=")
@@ -75,11 +77,10 @@ def execute(arguments: argparse.Namespace) -> None:
     optimizer = _optimizer(arguments.optimizer, arguments.learning_rate)
     if (out := arguments.out) is not None:
         claim(out)
-    passed = "episodes budget seed fields smoothing batch held_out evaluation_runs".split()  # noqa: SIM905
+    passed = "episodes", "budget", "seed", "fields", "smoothing", "batch", "held_out"
+    passed += "evaluation_runs", "additive", "measure", "maximize"
     settings = {name: getattr(arguments, name) for name in passed}
-    settings |= {"parameters": parameters, "additive": arguments.additive}
-    settings |= {"measure": arguments.measure, "maximize": arguments.maximize}
-    settings["modes"] = not arguments.no_modes
+    settings |= {"parameters": parameters, "modes": not arguments.no_modes}
     bounds = dict(arguments.bounds or ())
     with options.resources_from(arguments) as resources:
         result = tune(
@@ -90,12 +91,6 @@ def execute(arguments: argparse.Namespace) -> None:
         given = "env", "horizon", "env_arg", "instances", "continuing", "optimizer", "learning_rate"
         save(result, settings | {name: getattr(arguments, name) for name in given}, out)
         print(f"Wrote {', '.join(FILES)} in {out}")
-
-
-# What `lsvi-jax tune` leaves for people to read: a summary, the path and its picture.
-
-
-FILES = ("tuning.json", "history.csv", "tuning.png")
 
 
 def claim(directory: Path) -> None:

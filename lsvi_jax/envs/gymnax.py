@@ -1,23 +1,23 @@
 """Simulators from gymnax's environments."""
 
 import importlib
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from lsvi_jax.checks import real_number, whole_number
 from lsvi_jax.models.prepare import named_by_call
 from lsvi_jax.models.sample import require_actions
 from lsvi_jax.models.simulator import Simulator
+from lsvi_jax.models.stepping import Move, OfState
 
 
 class GymnaxState(NamedTuple):
-    observation: Any
-    inner: Any
+    observation: PyTree
+    inner: PyTree
 
 
 def _make(name: str) -> Any:
@@ -33,7 +33,7 @@ def _make(name: str) -> Any:
         raise ValueError(f"gymnax cannot make {name!r}: {error}") from error
 
 
-def _observation(seen: Any, final: Any, over: Array) -> Any:
+def _observation(seen: PyTree, final: PyTree, over: Array) -> PyTree:
     """Return what a step shows, as the wrappers have it.
 
     After the end gymnax shows the next episode's start, and puts the last observation in `info`,
@@ -44,18 +44,18 @@ def _observation(seen: Any, final: Any, over: Array) -> Any:
     return jax.tree.map(lambda last, usual: jnp.where(over, last, usual), final, seen)
 
 
-def _form(array: Any) -> tuple[Any, Any]:
+def _form(array: Array) -> object:
     return jnp.shape(array), jnp.result_type(array)
 
 
 @named_by_call
 def from_gymnax(
-    env_or_id: Any,
-    features: Callable[[Any, Array], Array],
+    env_or_id: Any,  # gymnax need not be installed
+    features: OfState,
     *,
     horizon: int,
     repeat: int = 1,
-    params: Any = None,
+    params: PyTree = None,
     max_reward: float = 1.0,
     optimal_value: float | None = None,
 ) -> Simulator:
@@ -82,8 +82,8 @@ def from_gymnax(
     def reset(key: PRNGKeyArray) -> GymnaxState:
         return GymnaxState(*env.reset(key, params))
 
-    def step(key: PRNGKeyArray, state: GymnaxState, action: Array, h: Array) -> Any:
-        def once(carry: Any, key: PRNGKeyArray) -> tuple[Any, Array]:
+    def step(key: PRNGKeyArray, state: GymnaxState, action: Array, h: Array) -> Move:
+        def once(carry: PyTree, key: PRNGKeyArray) -> tuple[PyTree, Array]:
             state, over = carry
             seen, inner, reward, ended, cut, info = env.step(key, state.inner, action, params)
             moved = GymnaxState(_observation(seen, info["final_observation"], ended | cut), inner)

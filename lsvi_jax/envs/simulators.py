@@ -3,7 +3,6 @@
 Stored sweeps know each by the numbers in its traced code, so those must not change.
 """
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -232,11 +231,6 @@ class RotatedState(NamedTuple):
     observation: Float[Array, " size"]
 
 
-def _hadamard(least: int) -> np.ndarray:
-    """Return Sylvester's ±1 matrix of the first size, a power of two, that reaches `least`."""
-    return functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * (least - 1).bit_length())
-
-
 @named_by_call
 def rotated_lock(
     horizon: int = 6,
@@ -261,11 +255,13 @@ def rotated_lock(
         features: `features(observation, h) -> [A,d]`. The default is the true features, one-hot
             in the hidden state and the action, which give away what an observation hides.
     """
+    from scipy.linalg import hadamard
+
     horizon = whole_number("horizon", horizon, high=1000)
     actions, noise = whole_number("actions", actions, 2, 1024), real_number("noise", noise, low=0)
     secrets, _ = draw_lock(horizon, actions, seed)
     # Row i is what code i adds to an observation. The last is for the state after the last step.
-    rotation = _hadamard(horizon + 4)[: horizon + 4].astype(np.float32)
+    rotation = hadamard(1 << (horizon + 3).bit_length())[: horizon + 4].astype(np.float32)
     if features is not None:
         require_actions(features, jax.ShapeDtypeStruct(rotation.shape[1:], jnp.float32), actions)
     true, codes = one_hot(3, actions), np.arange(horizon + 4, dtype=np.int32)

@@ -4,21 +4,21 @@ import dataclasses
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 from numpy.typing import ArrayLike
 
 from lsvi_jax.checks import as_vector, real_array, whole_numbers
 from lsvi_jax.models.finite import LinearMDP
 from lsvi_jax.models.loop import LoopTables, finite_task
-from lsvi_jax.models.parts import Parts, derived, one_hot_order, refuse
+from lsvi_jax.models.parts import AnyArray, Invalid, Parts, derived, one_hot_order, refuse
 from lsvi_jax.primitives.indexing import take
-from lsvi_jax.primitives.precision import is_traced, unshared
+from lsvi_jax.primitives.precision import as_numpy, is_traced, unshared
 from lsvi_jax.primitives.pytrees import signature
 from lsvi_jax.task import Task
 
@@ -32,17 +32,19 @@ class Switching:
 
     _source: str | None = None  # the call that made a bundled model
 
-    def __init__(self, models: Any, at: Any, places: Any = None, task: Any = None) -> None:
+    def __init__(
+        self, models: PyTree, at: PyTree, places: PyTree = None, task: PyTree = None
+    ) -> None:
         # Once `prepared`, models of one structure are stacked and share their compiled code. Then
         # `_models` holds such stacks, without the task, and `_places` each model's stack and row.
         self._models, self._at, self._places, self._task = models, at, places, task
 
-    def tree_flatten_with_keys(self) -> tuple[list[Any], None]:
+    def tree_flatten_with_keys(self) -> tuple[list[PyTree], None]:
         names = "_models", "_at", "_places", "_task"
         return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names], None
 
     @classmethod
-    def tree_unflatten(cls, _: None, children: Any) -> Self:
+    def tree_unflatten(cls, _: None, children: PyTree) -> Self:
         return cls(*children)
 
     @derived
@@ -51,7 +53,7 @@ class Switching:
             return self._models
         stack = (slice(None),) * (self._at.ndim - 1)
 
-        def member(group: Any, row: Any) -> LinearMDP:
+        def member(group: int, row: int) -> LinearMDP:
             rows = self._models[group if len(self._models) > 1 else 0]
             return self._told(jax.tree.map(lambda x: x[(*stack, row)], rows))
 
@@ -109,7 +111,7 @@ class Switching:
         return finite_task(list(self._distinct().values())) if self._task is None else self._task
 
     @derived
-    def _identity(self) -> dict[str, Any]:
+    def _identity(self) -> dict[str, object]:
         sizes = {name: getattr(self, name) for name in _SIZES}
         return sizes | {"at": self._at.tolist(), "models": [m._identity for m in self.models]}
 
@@ -119,7 +121,7 @@ class Switching:
             return self
         distinct, invalid = self._distinct(), _check(self)
         xp, stack = jnp if is_traced(self) else np, self._at.shape[:-1]
-        alike: dict[Any, list[LinearMDP]] = defaultdict(list)
+        alike: dict[object, list[LinearMDP]] = defaultdict(list)
         places: dict[LinearMDP, tuple[int, int]] = {}
         for mdp, parts in distinct.items():
             parts = parts.poisoned(invalid) if xp is jnp else parts
@@ -144,7 +146,7 @@ class Switching:
     def _outline(self) -> "Switching":
         return self._prepared
 
-    def _told(self, member: Any) -> LinearMDP:
+    def _told(self, member: PyTree) -> LinearMDP:
         tables = dataclasses.replace(member._tables, task=self._task)
         return LinearMDP.tree_unflatten(None, (member._arrays, tables))
 
@@ -191,7 +193,7 @@ def switching(models: Sequence[LinearMDP], at: ArrayLike) -> Switching:
                     f"{getattr(models[0], name)} in models[0] and {size} in models[{i}]"
                 )
     if is_traced(at):
-        counts: Any = jnp.ravel(jnp.asarray(at))
+        counts = jnp.ravel(jnp.asarray(at))
         counts = jnp.where(counts % 1 == 0, counts, 0).astype(jnp.int32)  # 0 is invalid too
     else:
         counts = real_array("at", at)
@@ -207,7 +209,7 @@ def switching(models: Sequence[LinearMDP], at: ArrayLike) -> Switching:
     return result
 
 
-def _check(model: Switching) -> Any:
+def _check(model: Switching) -> Invalid:
     """Refuse switches out of order, and models that an agent could tell apart."""
     xp = jnp if is_traced(model) else np
     at, distinct = xp.asarray(model._at), model._distinct()
@@ -231,14 +233,14 @@ def _check(model: Switching) -> Any:
     return invalid
 
 
-def _features(parts: Parts) -> Any:
+def _features(parts: Parts) -> AnyArray:
     """Return the features in a form that compares equal, whether one-hot ones were given or not."""
     if not parts.one_hot or (parts.xp is jnp and parts.features is not None):
-        return parts.features
+        return as_numpy(parts.features)
     order = np.arange(parts.dim) if parts.features is None else one_hot_order(parts.features)
-    return np.broadcast_to(np.ravel(order), (*parts.stack, parts.dim))  # pyright: ignore[reportArgumentType, reportCallIssue]
+    return np.broadcast_to(as_numpy(order).ravel(), (*parts.stack, parts.dim))
 
 
-def _available(parts: Parts) -> Any:
+def _available(parts: Parts) -> AnyArray:
     shape = *parts.stack, 1, parts.states, parts.actions
     return np.ones(shape, bool) if parts.available is None else parts.available

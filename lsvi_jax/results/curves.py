@@ -218,9 +218,8 @@ def _same_models(first: str, second: str, instances: tuple[Any, ...] | None) -> 
         return True
     ours = dataclasses.replace(a, family=True)  # only the models may differ
     constants = ([model.get("constants") for model in c.models] for c in (a, b))  # of simulators
-    return not dataclasses.replace(ours, models=b.models).differences(ours) and operator.eq(
-        *constants
-    )
+    theirs = dataclasses.replace(ours, models=b.models)
+    return not theirs.differences(ours) and operator.eq(*constants)
 
 
 def value_text(value: object, digits: int = 6) -> str:

@@ -165,13 +165,7 @@ def new_figure(**options: Any) -> Figure:
     return plt.figure(**options)
 
 
-def axes_or_new(ax: Axes | None) -> tuple[Figure, Axes]:
-    """Return `ax` and its figure, or new ones."""
-    figure, axes = row_of_axes(ax, 1)
-    return figure, axes[0]
-
-
-def row_of_axes(given: Axes | Sequence[Axes] | None, count: int) -> tuple[Figure, list[Axes]]:
+def row_of_axes(given: Axes | Sequence[Axes] | None, count: int = 1) -> tuple[Figure, list[Axes]]:
     """Return a figure and axes for that many measures: those given, or new ones."""
     if given is None:
         given = new_figure(figsize=row_size(count), layout="constrained").subplots(1, count)

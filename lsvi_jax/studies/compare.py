@@ -1,24 +1,28 @@
 """`compare`: choose each agent's best grid point on some seeds, and judge it on others."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from lsvi_jax.checks import probability_level, whole_number
+from lsvi_jax.blocks.protocol import Algorithm
+from lsvi_jax.checks import Seeds, probability_level, whole_number
 from lsvi_jax.progress import progress_bar
 from lsvi_jax.results.config import Config, vars_of
 from lsvi_jax.results.curves import Maximize, Measures, resolve_measure, scalar_curves, side_by_side
 from lsvi_jax.runs.footprint import unchanging_code
 from lsvi_jax.studies.plan import (
     Entry,
-    Job,
     Stage,
+    StudyJob,
+    WithGrid,
     at_choice,
     blamed,
     choose,
@@ -28,19 +32,22 @@ from lsvi_jax.studies.plan import (
 from lsvi_jax.studies.storage import StudyDirectory
 from lsvi_jax.studies.study import Study, Unit, checked_unit
 from lsvi_jax.sweeps.driver import Resources
-from lsvi_jax.sweeps.problems import with_defaults_of
-from lsvi_jax.sweeps.request import Request, make_request
-from lsvi_jax.sweeps.sweep import compiling_ahead, shard_of, sweep
+from lsvi_jax.sweeps.problems import Env, with_defaults_of
+from lsvi_jax.sweeps.request import Observe, Request, make_request
+from lsvi_jax.sweeps.sweep import Shard, compiling_ahead, shard_of, sweep
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 
 @unchanging_code()
 def compare(
-    problems: Mapping[str, Any],
-    agents: Mapping[str, Any],
+    problems: Mapping[str, WithGrid[Env]],
+    agents: Mapping[str, WithGrid[Algorithm]],
     *,
     episodes: int,
-    seeds: int | Sequence[int],
-    selection_seeds: int | Sequence[int] = 16,
+    seeds: Seeds,
+    selection_seeds: Seeds = 16,
     selection_instances: int | Mapping[str, int] | None = None,
     record_at: ArrayLike | None = None,
     level: float = 0.95,
@@ -48,14 +55,14 @@ def compare(
     out: str | os.PathLike[str] | None = None,
     progress: bool = True,
     max_memory: int | None = None,
-    client: Any = None,
-    shard: tuple[int, int] | str | None = None,
+    client: Client | None = None,
+    shard: Shard | None = None,
     layout: str | None = None,
     same_code: bool = False,
     device: str | None = None,
     measure: Measures = None,
     maximize: Maximize = None,
-    observe: Any = None,
+    observe: Observe = None,
     unit: Unit = None,
 ) -> Study:
     """Tune every agent on every problem, and judge the choices on fresh runs.
@@ -98,21 +105,17 @@ def compare(
     folder = None if out is None else StudyDirectory(out, episodes, observed=observe is not None)
     options = {"max_memory": max_memory, "client": client, "layout": layout, "device": device}
     options |= {"same_code": same_code, "observe": observe}
-    # Stored work comes first, so that a changed problem is refused before anything new runs.
-    mine = sorted(
-        range(index, len(jobs), count), key=lambda i: not (folder and folder.knows(jobs[i].key))
-    )
-    total = episodes * sum(jobs[i].runs for i in mine)
-    new = [
-        _first_sweep(jobs[i], episodes, observe, list(measures))
-        for i in mine
-        if not (folder and folder.knows(jobs[i].key))
-    ]
+    share = range(index, len(jobs), count)
+    stored = [i for i in share if folder and folder.knows(jobs[i].key)]
+    fresh = sorted({*share} - {*stored})
+    total = episodes * sum(jobs[i].runs for i in share)
+    new = [_first_sweep(jobs[i], episodes, observe, list(measures)) for i in fresh]
     ahead = compiling_ahead(new, Resources(max_memory, client, layout, device))
     with folder.begun(jobs) if folder else contextlib.nullcontext():
         with ahead, progress_bar(progress, total=total, unit="episodes") as bar:
             runner = _Runner(episodes, measures, folder, options | {"progress": bar})
-            done = {i: runner.entry(jobs[i]) for i in mine}
+            # Stored work comes first, so a changed problem is refused before anything new runs.
+            done = {i: runner.entry(jobs[i]) for i in stored + fresh}
         # Other shards' work passes through `sweep` too, which refuses another experiment's runs.
         options |= {"progress": False, "shard": shard}
         reader = _Runner(episodes, measures, folder, options, reading=True)
@@ -130,7 +133,9 @@ def compare(
     return study
 
 
-def _first_sweep(job: Job, episodes: int, observe: Any, measures: list[str | None]) -> Request:
+def _first_sweep(
+    job: StudyJob, episodes: int, observe: Observe, measures: list[str | None]
+) -> Request:
     """Return a job's first sweep, after checking that it will record the measures."""
     stage = job.selection or job.evaluation
     with blamed(job.key):
@@ -153,7 +158,7 @@ class _Runner:
     options: dict[str, Any]
     reading: bool = False  # leave unfinished sweeps alone
 
-    def entry(self, job: Job) -> Entry | None:
+    def entry(self, job: StudyJob) -> Entry | None:
         selection = None
         with blamed(job.key):
             if job.selection:
@@ -171,7 +176,7 @@ class _Runner:
         return Entry(job.key, job.grid, chosen, selection, at_choice(judged), job.at_limit(chosen))
 
     def _sweep(
-        self, job: Job, purpose: str, values: dict[str, Any], stage: Stage
+        self, job: StudyJob, purpose: str, values: dict[str, Any], stage: Stage
     ) -> xr.Dataset | None:
         folder = self.folder
         path = folder.place(job.key, purpose, values, stage) if folder else ""

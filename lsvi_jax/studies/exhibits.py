@@ -10,11 +10,16 @@ import numpy as np
 import pandas as pd
 
 from lsvi_jax.results import styles, tables
-from lsvi_jax.results.curves import Curve, counted, curves, either, value_text
+from lsvi_jax.results.curves import Curve, curves, either, failures_note, value_text
 from lsvi_jax.results.plots import band_note, draw_curves, switch_key
 from lsvi_jax.results.statistics import STATISTICS, independent, mean_interval, rank
 from lsvi_jax.results.styles import PerCurve, Size
-from lsvi_jax.studies.plan import Entry, View, varied
+from lsvi_jax.studies.plan import Entry, MeasureView, varied
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
 
 
 class Language(NamedTuple):
@@ -81,7 +86,7 @@ def _cell(language: Language, statistic: str, row: Any) -> str:
 
 
 def _choice(look: TableLook, entry: Entry) -> str:
-    def value(x: Any) -> str:
+    def value(x: object) -> str:
         return f"({', '.join(map(value, x))})" if isinstance(x, list) else value_text(x)
 
     values = [
@@ -95,7 +100,7 @@ def _choice(look: TableLook, entry: Entry) -> str:
 
 
 def _caption(
-    ranked: Sequence[tuple[View, pd.DataFrame]],
+    ranked: Sequence[tuple[MeasureView, pd.DataFrame]],
     look: TableLook,
     statistic: str,
     level: float,
@@ -144,7 +149,7 @@ def _caption(
 
 
 def table(
-    views: Sequence[View], look: TableLook, statistic: str, level: float, tolerance: float
+    views: Sequence[MeasureView], look: TableLook, statistic: str, level: float, tolerance: float
 ) -> str:
     agents, titles = [curve.label for curve in views[0].curves], [view.title for view in views]
     fields = [name for entry in views[0].entries for name in entry.grid]
@@ -177,12 +182,6 @@ def table(
     return look.language.table(cells, _caption(ranked, look, statistic, level, tolerance))
 
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-    from matplotlib.lines import Line2D
-
-
 class FigureLook(NamedTuple):
     size: Size
     labels: PerCurve
@@ -193,17 +192,17 @@ class FigureLook(NamedTuple):
         thin = {"linewidth": 1.1, "markersize": 3}
         return [style | thin for style in styles.styles_of(agents, self.colors)]
 
-    def legend(self, figure: Figure, lines: list[Any], labels: list[str], note: str) -> None:
+    def legend(self, figure: Figure, lines: list[Line2D], labels: list[str], note: str) -> None:
         styles.panels_legend(figure, lines, labels, note, grow=isinstance(self.size, str))
 
 
 def _sizes(found: Sequence[Curve]) -> str:
-    failed = sum(np.isnan(curve.finals()).sum() for curve in found)
-    without = f"\nwithout {counted(failed, 'failed run')}" if failed else ""
-    return either(curve.sample_size for curve in found) + without
+    return either(curve.sample_size for curve in found) + failures_note(found)
 
 
-def means(views: Sequence[View], look: FigureLook, band: str, level: float, log: bool) -> Figure:
+def means(
+    views: Sequence[MeasureView], look: FigureLook, band: str, level: float, log: bool
+) -> Figure:
     labels, looks = styles.labels_of(views[0].curves, look.labels), look.lines(views[0].curves)
     views = sorted(views, key=lambda view: view.place)  # a measure's panels lie together
     figure, axes = styles.panels([view.title for view in views], look.size, look.figure)
@@ -254,7 +253,7 @@ def _profile(
 
 
 def sensitivity(
-    views: Sequence[View],
+    views: Sequence[MeasureView],
     look: FigureLook,
     against: Mapping[str, str],
     level: float,

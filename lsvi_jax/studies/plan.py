@@ -5,16 +5,19 @@ import json
 import math
 from argparse import ArgumentTypeError
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 
-from lsvi_jax.checks import MAX_LISTED, seeds_of, whole_number, whole_numbers
+from lsvi_jax.blocks.protocol import Algorithm
+from lsvi_jax.checks import MAX_LISTED, Seeds, seeds_of, whole_number, whole_numbers
 from lsvi_jax.results.config import vars_of
 from lsvi_jax.results.curves import Curve, parameters_of, scalar_curves, setting_text
 from lsvi_jax.runs.loop import Episodes
 from lsvi_jax.sweeps.problems import (
+    Env,
     as_function,
     fields_of,
     is_family,
@@ -25,7 +28,11 @@ from lsvi_jax.sweeps.problems import (
 )
 from lsvi_jax.sweeps.request import Request, make_request
 
+T = TypeVar("T")
 Grid = dict[str, list[Any]]
+WithGrid = (
+    T | tuple[T, Mapping[str, ArrayLike]]
+)  # a problem or an agent, perhaps with values to try
 
 
 class Key(NamedTuple):
@@ -44,7 +51,7 @@ class Key(NamedTuple):
 class Stage(NamedTuple):
     """What the sweep that chooses, or the one that judges, runs on."""
 
-    env: Any
+    env: Env
     instances: list[int] | None  # positions in the family
     seeds: int | list[int]
     record_at: list[int] | None
@@ -59,11 +66,11 @@ class Stage(NamedTuple):
         return seeds * len(self.instances or [0])
 
 
-class Job(NamedTuple):
+class StudyJob(NamedTuple):
     """An entry that is yet to run."""
 
     key: Key
-    agent: Any
+    agent: Algorithm
     grid: Grid
     selection: Stage | None
     evaluation: Stage
@@ -105,7 +112,7 @@ class Entry(NamedTuple):
         return [name for name in on_edge(self.grid, self.chosen) if name not in self.at_limit]
 
 
-class View(NamedTuple):
+class MeasureView(NamedTuple):
     """One measure of all agents on one problem: a table's column, or a figure's panel."""
 
     title: str
@@ -184,7 +191,7 @@ def blamed(culprit: object) -> Iterator[None]:
         raise kind(f"{culprit}: {error}") from error
 
 
-def _named(what: str, given: Any) -> dict[str, Any]:
+def _named(what: str, given: Mapping[str, T]) -> dict[str, T]:
     if not isinstance(given, Mapping):
         raise TypeError(f"{what} must be a mapping from names, not {given!r:.60}")
     if not given:
@@ -200,11 +207,11 @@ def _with_grid(given: Any) -> tuple[Any, Any]:
     return (given[0], given[1]) if paired else (given, None)
 
 
-def _cases(problem: Any) -> Iterator[tuple[dict[str, Any], Any]]:
+def _cases(problem: WithGrid[Env]) -> Iterator[tuple[dict[str, Any], Env]]:
     """Yield a problem's parameters and its model or family, for each value of the parameters."""
     make, grid = _with_grid(problem)
     if grid is None:
-        yield {}, problem
+        yield {}, make
         return
     if not callable(make) and not grid.keys() <= {*fields_of(make)}:
         raise TypeError(
@@ -238,7 +245,7 @@ def _require_one_problem(request: Request) -> None:
         raise ValueError(f"the agent's grid would change the problem's optimal value. {remedy}")
 
 
-def _divided(env: Any, count: Any, choosing: Stage, judging: Stage) -> tuple[Stage, Stage]:
+def _divided(env: Env, count: int | None, choosing: Stage, judging: Stage) -> tuple[Stage, Stage]:
     """Give a family's first instances to the stage that chooses, and the rest to the other."""
     if not is_family(env):
         return choosing._replace(env=env), judging._replace(env=env)
@@ -253,22 +260,24 @@ def _divided(env: Any, count: Any, choosing: Stage, judging: Stage) -> tuple[Sta
     )
 
 
-def _job(key: Key, given: Any, episodes: int, choosing: Stage, judging: Stage) -> Job:
+def _job(
+    key: Key, given: WithGrid[Algorithm], episodes: int, choosing: Stage, judging: Stage
+) -> StudyJob:
     agent, grid = _with_grid(given)
     if isinstance(agent, Mapping):
         raise TypeError("give an agent, or a pair (agent, grid), not a mapping")
-    judged = make_request(judging.env, agent, episodes, judging.seeds, grid, judging.record_at, ())
+    judged = make_request(judging.env, agent, episodes, judging.seeds, grid, judging.record_at)
     grid = judged.config.grid
     if callable(judging.env) or judged.config.problem_parameters:
         _require_one_problem(judged)
     if all(len(values) == 1 for values in grid.values()):
-        return Job(key, agent, grid, None, judging)
+        return StudyJob(key, agent, grid, None, judging)
     if choosing.instances == []:
         raise ValueError(
             "a grid needs instances to choose on and others to judge on. Give a larger family, "
             "raise selection_instances, or give one model outside a list"
         )
-    chosen = make_request(choosing.env, agent, episodes, choosing.seeds, grid, [episodes], ())
+    chosen = make_request(choosing.env, agent, episodes, choosing.seeds, grid, [episodes])
     if choosing.instances and judging.instances:
         seen = {json.dumps(model): i for i, model in enumerate(chosen.config.models)}
         for i, model in zip(judging.instances, judged.config.models, strict=True):
@@ -277,38 +286,35 @@ def _job(key: Key, given: Any, episodes: int, choosing: Stage, judging: Stage) -
                     f"instance {twin} chooses and instance {i} judges, but they are the same "
                     "model. Give distinct instances, or one model outside a list"
                 )
-    return Job(key, agent, grid, choosing, judging)
+    return StudyJob(key, agent, grid, choosing, judging)
 
 
 def make_jobs(
-    problems: Any,
-    agents: Any,
+    problems: Mapping[str, WithGrid[Env]],
+    agents: Mapping[str, WithGrid[Algorithm]],
     episodes: int,
-    selection_seeds: Any,
-    seeds: Any,
-    selection_instances: Any,
-    record_at: Any,
-) -> list[Job]:
+    selection_seeds: Seeds,
+    seeds: Seeds,
+    selection_instances: int | Mapping[str, int] | None,
+    record_at: ArrayLike | None,
+) -> list[StudyJob]:
     """Return the work for each problem and agent, in the order of the table's rows."""
     problems, agents = _named("problems", problems), _named("agents", agents)
     first, seeds = seeds_of("selection_seeds", selection_seeds), seeds_of("seeds", seeds)
     if isinstance(first, int):
         first = whole_number("selection_seeds", first, high=MAX_LISTED)
         first = list(range(FIRST_SELECTION_SEED, FIRST_SELECTION_SEED + first))
-    if record_at is not None:
-        record_at = np.union1d(whole_numbers("record_at", record_at, 1, episodes), episodes)
-        record_at = record_at.tolist()
-    choosing = Stage(None, None, first, [episodes])
-    judging = Stage(None, None, seeds, record_at)
+    listed = None if record_at is None else whole_numbers("record_at", record_at, 1, episodes)
+    recorded = None if listed is None else np.union1d(listed, episodes).tolist()
+    choosing, judging = Stage((), None, first, [episodes]), Stage((), None, seeds, recorded)
     judged = range(seeds) if isinstance(seeds, int) else set(seeds)
     if both := [seed for seed in first if seed in judged]:
         raise ValueError(
             f"selection_seeds and seeds overlap, first at {min(both)}, so the judging would "
             "flatter the choice. Give separate lists, or two counts"
         )
-    counts = selection_instances
-    if not isinstance(counts, Mapping):
-        counts = dict.fromkeys(problems, counts)
+    wanted = selection_instances
+    counts = wanted if isinstance(wanted, Mapping) else dict.fromkeys(problems, wanted)
     for name in counts.keys() - problems.keys():
         raise ValueError(f"selection_instances names {name!r}, which is not among the problems")
     jobs = []

@@ -1,5 +1,7 @@
 """A study's directory: ordinary sweeps under `runs/`, and a study.json that lists them."""
 
+from __future__ import annotations
+
 import contextlib
 import hashlib
 import json
@@ -9,16 +11,19 @@ import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
 
-from lsvi_jax.results.config import strict_json
+from lsvi_jax.results.config import require_known_format, strict_json
 from lsvi_jax.results.directory import DESCENT, RESULTS, Directory, IncompleteSweepError, atomic
 from lsvi_jax.results.directory import load as load_sweep
-from lsvi_jax.studies.plan import Entry, Job, Key, Stage, at_choice, relabelled
+from lsvi_jax.studies.plan import Entry, Key, Stage, StudyJob, at_choice, relabelled
 from lsvi_jax.studies.study import Study
+
+if TYPE_CHECKING:
+    from lsvi_jax.tuning.result import Tuning
 
 FORMAT_VERSION = 2  # format 1 has no `measures`
 # What the command line adds to the directory.
@@ -28,7 +33,7 @@ _WINDOWS_PATH = 260  # characters, unless long paths are enabled
 _BELOW_ENTRY = 75  # the most that a sweep's folder and its files add to an entry's path
 
 
-def _folder_name(words: str, identity: Any) -> str:
+def _folder_name(words: str, identity: object) -> str:
     """Return a name that any file system takes, and that only an equal identity shares."""
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:12]
     return f"{'-'.join(re.findall('[a-z0-9]+', words.lower()))[:32] or 'x'}-{digest}"
@@ -74,7 +79,7 @@ class StudyDirectory:
             f"delete {problem}"
         )
 
-    def _require_short_paths(self, jobs: Sequence[Job]) -> None:
+    def _require_short_paths(self, jobs: Sequence[StudyJob]) -> None:
         """Try the longest path now, and not when the first runs are to be saved."""
         longest = max(len(_entry_path(job.key)) for job in jobs) + _BELOW_ENTRY
         if (total := len(str(self.path.absolute())) + 1 + longest) < _WINDOWS_PATH:
@@ -91,7 +96,7 @@ class StudyDirectory:
                 ) from error
 
     @contextlib.contextmanager
-    def begun(self, jobs: Sequence[Job]) -> Iterator[None]:
+    def begun(self, jobs: Sequence[StudyJob]) -> Iterator[None]:
         """Mark the study as unfinished. A refusal leaves a finished one as it was."""
         if self.path.exists() and not self.path.is_dir():
             raise ValueError(f"{self.path} is a file; the output must be a directory")
@@ -119,8 +124,8 @@ class StudyDirectory:
         stored = Directory(self.path / path).finished()
         return stored is not None and bool(np.isin(stage.seed_values, stored.seed_values).all())
 
-    def finish(self, jobs: Sequence[Job], study: Study) -> None:
-        def place(key: Key, purpose: str, values: dict[str, Any], stage: Stage | None) -> Any:
+    def finish(self, jobs: Sequence[StudyJob], study: Study) -> None:
+        def place(key: Key, purpose: str, values: dict[str, Any], stage: Stage | None) -> object:
             return stage and {
                 "path": self.place(key, purpose, values, stage),
                 "instances": stage.instances,
@@ -151,11 +156,7 @@ class StudyDirectory:
             version = stored["format_version"]
         except (ValueError, TypeError, KeyError) as error:
             raise self._damaged(error) from error
-        if version not in range(1, FORMAT_VERSION + 1):
-            raise ValueError(
-                f"{self.manifest} has format {version}, and this lsvi_jax reads formats 1 to "
-                f"{FORMAT_VERSION}. Upgrade lsvi_jax"
-            )
+        require_known_format(version, self.manifest, FORMAT_VERSION)
         return stored
 
     def _damaged(self, error: Exception) -> ValueError:
@@ -168,7 +169,7 @@ class StudyDirectory:
         if not (results := self.path / path / RESULTS).exists():
             raise ValueError(f"{results} is missing. Run the same comparison again to rebuild it")
         # A later call may have added seeds to some of the sweeps.
-        wanted = Stage(None, instances, seeds, None).seed_values
+        wanted = Stage((), instances, seeds, None).seed_values
         return relabelled(load_sweep(results).sel(seed=wanted), instances)
 
     def load(self) -> Study:
@@ -202,7 +203,7 @@ class StudyDirectory:
             raise self._damaged(error) from error
 
 
-def load(directory: str | os.PathLike[str]) -> Any:
+def load(directory: str | os.PathLike[str]) -> xr.Dataset | Study | Tuning:
     """Open what `sweep`, `compare` or `tune` stored with `out=directory`, or a results.nc.
 
     They give a Dataset, a Study and a Tuning. A sweep's shards are joined, and unfinished work

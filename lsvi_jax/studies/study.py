@@ -24,7 +24,7 @@ from lsvi_jax.results.statistics import differences, rank
 from lsvi_jax.results.styles import PerCurve, Size
 from lsvi_jax.results.tables import beside_each_other, summarise, write_csv
 from lsvi_jax.studies import exhibits
-from lsvi_jax.studies.plan import Entry, View, varied
+from lsvi_jax.studies.plan import Entry, MeasureView, varied
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -107,7 +107,7 @@ class Study:
         return found
 
     @cached_property
-    def _views(self) -> list[View]:
+    def _views(self) -> list[MeasureView]:
         views = []
         for title, own in self._problems.items():
             measures = self._measures
@@ -122,7 +122,7 @@ class Study:
                     curve._replace(setting={"agent": entry.key.agent}, measure=shown)
                     for curve, entry in zip(found, own, strict=True)
                 ]
-                views.append(View(title, name, place, own, found, unit))
+                views.append(MeasureView(title, name, place, own, found, unit))
         return views
 
     @cached_property
@@ -142,7 +142,7 @@ class Study:
             for title, own in self._problems.items()
         }
 
-    def _figures(self, view: View) -> pd.DataFrame:
+    def _figures(self, view: MeasureView) -> pd.DataFrame:
         """Return `summary`'s columns for one problem and measure, and the other statistics."""
         more: dict[str, Any] = {}
         for name in ("mean", "median", "iqm", *["solved_at"] * view.solvable):
@@ -262,9 +262,8 @@ class Study:
             unit: as in `compare`, and by default the one given there.
         """
         look = exhibits.FigureLook(figsize, labels, colors, figure)
-        return exhibits.means(
-            self._showing(measure, maximize, unit)._views, look, band, self.level, log
-        )
+        views = self._showing(measure, maximize, unit)._views
+        return exhibits.means(views, look, band, self.level, log)
 
     @property
     def _has_sensitivity(self) -> bool:
@@ -323,8 +322,6 @@ def _stacked(dim: str, parts: dict[Any, xr.Dataset]) -> xr.Dataset:
 
 
 def _joined(env: str, cases: list[tuple[dict[str, Any], xr.Dataset]]) -> xr.Dataset:
-    names = list(cases[0][0])
-
     def along(names: list[str], cases: list[tuple[dict[str, Any], xr.Dataset]]) -> xr.Dataset:
         if not names:
             return cases[0][1]
@@ -333,10 +330,9 @@ def _joined(env: str, cases: list[tuple[dict[str, Any], xr.Dataset]]) -> xr.Data
             name, {x: along(names[1:], [c for c in cases if c[0][name] == x]) for x in values}
         )
 
+    names = list(cases[0][0])
     joined = along(names, cases).transpose("agent", "instance", *names, ..., missing_dims="ignore")
     # A sweep's configuration describes one agent, and not this Dataset.
-    attrs = {k: v for k, v in joined.attrs.items() if k not in ("config", "format_version")}
-    joined.attrs = (
-        attrs | {"problem": env} | ({"problem_parameters": ",".join(names)} if names else {})
-    )
+    joined.attrs = {k: v for k, v in joined.attrs.items() if k not in ("config", "format_version")}
+    joined.attrs |= {"problem": env} | ({"problem_parameters": ",".join(names)} if names else {})
     return joined

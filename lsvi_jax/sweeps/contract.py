@@ -42,7 +42,7 @@ def _check_on(agent: Algorithm, model: Model, episodes: int) -> None:
         settings: Any = {"episodes": episodes, "seeds": _SEEDS, "layout": "serial"} | changes
         return sweep(model, agent, **settings, progress=False)
 
-    def require(holds: Any, fault: str) -> None:
+    def require(holds: object, fault: str) -> None:
         if not holds:
             raise AssertionError(f"{type(agent).__name__} on {model!r}: {fault}")
 

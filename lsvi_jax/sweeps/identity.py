@@ -20,7 +20,7 @@ from lsvi_jax.results.config import vars_of
 from lsvi_jax.runs.footprint import Footprint
 from lsvi_jax.runs.interaction import models_in
 from lsvi_jax.runs.loop import Episodes
-from lsvi_jax.sweeps.problems import Problems
+from lsvi_jax.sweeps.problems import Problem, Problems
 from lsvi_jax.task import Task
 
 _LISTED = 10_000  # a larger array is described by its digest
@@ -46,22 +46,22 @@ def _written(value: Any, listed: int = _LISTED) -> Any:
     return f"<{getattr(value, '__name__', type(value).__name__)}>"
 
 
-def _is_data(leaf: Any) -> bool:
+def _is_data(leaf: object) -> bool:
     return hasattr(leaf, "dtype") or is_model(leaf)
 
 
-def field_values(agent: Any) -> dict[str, Any]:
+def field_values(agent: Algorithm) -> dict[str, Any]:
     return {name: _written(value) for name, value in vars_of(agent).items()}
 
 
-def fields_at_defaults(agent: Any) -> list[str]:
+def fields_at_defaults(agent: Algorithm) -> list[str]:
     fields, values = dataclasses.fields(agent), field_values(agent)
     defaults = {f.name: f.default_factory() for f in fields if callable(f.default_factory)}
     defaults |= {f.name: f.default for f in fields if f.default is not dataclasses.MISSING}
     return [name for name, x in defaults.items() if values[name] == _written(x)]
 
 
-def describe_agent(agent: Any, grid: Container[str], listed: int = _LISTED) -> dict[str, Any]:
+def describe_agent(agent: object, grid: Container[str], listed: int = _LISTED) -> dict[str, Any]:
     """Describe an agent or an observer, without the fields that are on the grid."""
     fields = {
         "field type" if k == "type" else k: x for k, x in vars_of(agent).items() if k not in grid
@@ -72,7 +72,9 @@ def describe_agent(agent: Any, grid: Container[str], listed: int = _LISTED) -> d
 def numbers_used(agent: Algorithm, task: Task | None) -> dict[str, Any]:
     """Return what the agent's defaults come to: a number, or else one for each problem."""
 
-    def written(x: Any) -> Any:  # another machine may round the rewards differently
+    def written(
+        x: np.ndarray,
+    ) -> float | list[float]:  # another machine may round the rewards differently
         distinct, places = np.unique(x, return_inverse=True)
         rounded = np.array([float(f"{one:.12g}") for one in distinct])
         return rounded[places if len(rounded) > 1 else 0].tolist()
@@ -81,7 +83,7 @@ def numbers_used(agent: Algorithm, task: Task | None) -> dict[str, Any]:
     return {name: written(used[name]) for name in agent._defaults if name in used}
 
 
-def describe_model(problem: Any) -> dict[str, Any]:
+def describe_model(problem: Problem) -> dict[str, Any]:
     model = problem.env if type(problem) is Episodes else problem
     if is_model(model):
         return model._identity

@@ -1,20 +1,29 @@
 """Check a sweep's arguments, and turn them into a table of runs and a configuration."""
 
+import bisect
 import dataclasses
 import functools
 import math
 import operator
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lsvi_jax.agents.lsvi import Agent
 from lsvi_jax.blocks.dense import MAX_CONDITION
 from lsvi_jax.blocks.protocol import Algorithm, checked_value, traced_fields
-from lsvi_jax.checks import real_array, require_distinct, seeds_of, whole_number, whole_numbers
+from lsvi_jax.checks import (
+    Seeds,
+    real_array,
+    require_distinct,
+    seeds_of,
+    whole_number,
+    whole_numbers,
+)
 from lsvi_jax.models.finite import LinearMDP
 from lsvi_jax.models.prepare import Model
 from lsvi_jax.models.simulator import Simulator
@@ -22,7 +31,7 @@ from lsvi_jax.models.switching import Switching
 from lsvi_jax.primitives.precision import is_traced
 from lsvi_jax.results.config import Config
 from lsvi_jax.runs.footprint import Footprint
-from lsvi_jax.runs.interaction import FunctionObserver, Observer, models_in
+from lsvi_jax.runs.interaction import Episode, FunctionObserver, Interaction, Observer, models_in
 from lsvi_jax.runs.loop import Episodes, is_episodic
 from lsvi_jax.sweeps.identity import (
     describe_agent,
@@ -33,6 +42,7 @@ from lsvi_jax.sweeps.identity import (
     numbers_used,
 )
 from lsvi_jax.sweeps.problems import (
+    Env,
     Problems,
     as_function,
     check_agent,
@@ -45,22 +55,13 @@ from lsvi_jax.sweeps.problems import (
 )
 from lsvi_jax.sweeps.table import RunTable
 
+Agents = Algorithm | Mapping[str, Algorithm]
+Observe = Observer | Callable[[Episode], Mapping[str, jax.typing.ArrayLike]] | None
 KEEP = ("trajectories", "q_values", "snapshots", "weights", "switches", "state")
 MAX_RUNS = 10**8
 _RECORDS = 1000
-_DIMENSIONS = (
-    "agent",
-    "instance",
-    "seed",
-    "episode",
-    "step",
-    "state",
-    "action",
-    "regret",
-    "failed",
-    "cumulative_reward",
-    "optimal_value",
-)
+_DIMENSIONS = ("agent", "instance", "seed", "episode", "step", "state", "action")
+_VARIABLES = ("regret", "failed", "cumulative_reward", "optimal_value")
 _RESERVED = ("episode", "steps", "failed", "optimal_value")
 # The names that keeping something adds to a result.
 _KEPT_NAMES = {
@@ -86,18 +87,19 @@ def default_record_at(episodes: int) -> np.ndarray:
         multiples = [np.arange(gap, end + 1, gap) for gap, end in zip(gaps, ends, strict=False)]
         return np.unique(np.concatenate(multiples))
 
-    low, high = 1, _RECORDS
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if len(chosen(middle)) <= _RECORDS else (low, middle - 1)
-    return np.union1d(chosen(low), [episodes])
+    density = bisect.bisect(range(2, _RECORDS + 1), _RECORDS, key=lambda n: len(chosen(n))) + 1
+    return np.union1d(chosen(density), [episodes])
 
 
-def _problems_over(env: Any, axes: dict[str, np.ndarray]) -> tuple[Problems, bool]:
+def _refuse_traced(tree: object) -> None:
+    if is_traced(tree):
+        raise TypeError("sweep cannot run under jit, vmap or grad; lj.run and expected_regret can")
+
+
+def _problems_over(env: Env, axes: dict[str, np.ndarray]) -> tuple[Problems, bool]:
     """Return the problems by instance and then by parameters, and whether there are instances."""
     made = made_over(as_function(env), axes) if callable(env) or axes else [env]
-    if is_traced(made):
-        raise TypeError("sweep cannot run under jit, vmap or grad; lj.run and expected_regret can")
+    _refuse_traced(made)
     problems = Problems.of(made)
     for model in made:
         if isinstance(model, LinearMDP) and model._stack:
@@ -108,7 +110,7 @@ def _problems_over(env: Any, axes: dict[str, np.ndarray]) -> tuple[Problems, boo
     return problems, is_family(made[0])
 
 
-def _agents_of(agent: Any, models: list[Any]) -> dict[str, Algorithm]:
+def _agents_of(agent: Agents, models: list[Interaction]) -> dict[str, Algorithm]:
     agents = dict(agent) if isinstance(agent, Mapping) else {"": agent}
     if not agents:
         raise ValueError("agent is an empty mapping; give at least one agent")
@@ -116,22 +118,18 @@ def _agents_of(agent: Any, models: list[Any]) -> dict[str, Algorithm]:
         if not isinstance(name, str):
             raise TypeError(f"agents must be named by strings, not {name!r}")
         check_agent(one, models)
-        if is_traced(one):
-            raise TypeError(
-                "sweep cannot run under jit, vmap or grad; lj.run and expected_regret can"
-            )
+        _refuse_traced(one)
     # Building them anew checks values that arrived by tree arithmetic.
     return {name: one.replace() for name, one in agents.items()}
 
 
-def _grid_of(grid: Any, agents: dict[str, Algorithm], models: list[Any]) -> dict[str, np.ndarray]:
+def _grid_of(
+    grid: Mapping[str, ArrayLike], agents: dict[str, Algorithm], models: list[Interaction]
+) -> dict[str, np.ndarray]:
     axes = {}
     for name, given in grid.items():
         for label, agent in agents.items():
-            fields, who = (
-                traced_fields(agent),
-                f"agent {label!r}" if label else type(agent).__name__,
-            )
+            fields = traced_fields(agent)
             if name not in fields:
                 hint = ". Pass named agents to compare its values" if name in vars(agent) else ""
                 if any(name in traced_fields(other) for other in agents.values()):
@@ -140,6 +138,7 @@ def _grid_of(grid: Any, agents: dict[str, Algorithm], models: list[Any]) -> dict
                     hint = (
                         f". Those of {type(models[0]).__name__} are {', '.join(fields_of(models))}"
                     )
+                who = f"agent {label!r}" if label else type(agent).__name__
                 hint = hint or ". For a parameter of the problem, let env be a function of it"
                 raise ValueError(
                     f"the grid cannot vary {name!r}: the traced fields of {who} are "
@@ -168,7 +167,7 @@ def _grid_of(grid: Any, agents: dict[str, Algorithm], models: list[Any]) -> dict
     return axes
 
 
-def _keep_of(keep: Any, problems: Problems) -> list[str]:
+def _keep_of(keep: Sequence[str], problems: Problems) -> list[str]:
     names = sorted({keep} if isinstance(keep, str) else set(keep or ()), key=str)
     for name in names:
         if name not in KEEP:
@@ -195,8 +194,7 @@ class Request:
     @property
     def models(self) -> list[Model]:
         """The models of episodic problems, some of which may be stacks."""
-        members: Any = self.table.problems.members
-        return [x.env for x in members if isinstance(x, Episodes)]
+        return [x.env for x in self.table.problems.members if isinstance(x, Episodes)]
 
     def traces(self, episodes: int | None = None) -> dict[str, list[Footprint]]:
         """Trace each agent on each structure of problem, and explain any mistake."""
@@ -215,7 +213,7 @@ class Request:
         first, *others = (size for found in self.traces().values() for size in found)
         who = "the observer" if first.totals is None else "the interaction"
 
-        def own(size: Footprint) -> Any:
+        def own(size: Footprint) -> object:
             shapes = size.loop.of_state | size.loop.of_episode
             return size.totals, {k: (shapes[k].shape, shapes[k].dtype) for k in size.observed}
 
@@ -251,7 +249,7 @@ def optimum(model: Any) -> Any:
     return model.optimal_value if isinstance(model, Simulator) else ready(model)._tables.optimum
 
 
-def observer_of(observe: Any, episodic: bool) -> Observer | None:
+def observer_of(observe: Observe, episodic: bool) -> Observer | None:
     if observe is not None and not episodic:
         raise ValueError("an Interaction has no episodes to observe. Return it from `report`")
     if observe is None or isinstance(observe, Observer):
@@ -260,15 +258,15 @@ def observer_of(observe: Any, episodic: bool) -> Observer | None:
         raise TypeError(
             f"observe must be a function of an episode, or an lj.Observer, not {observe!r:.60}"
         )
-    return FunctionObserver(cast(Any, observe))
+    return FunctionObserver(observe)
 
 
-def _stretches(model: Any) -> dict[str, list[Any]]:
+def _stretches(model: Model) -> dict[str, list[float]]:
     models, at = (model.models, model.at) if isinstance(model, Switching) else ([model], ())
     return {"at": list(at), "optimal_values": [float(optimum(x)) for x in models]}
 
 
-def _length(axis: Any) -> int:
+def _length(axis: object) -> int:
     return 1 if isinstance(axis, str) else operator.length_hint(axis, 1)
 
 
@@ -281,14 +279,14 @@ def _limit_runs(runs: int) -> None:
 
 
 def make_request(
-    env: Any,
-    agent: Any,
-    episodes: Any,
-    seeds: Any,
-    grid: Any,
-    record_at: Any,
-    keep: Any,
-    observe: Any = None,
+    env: Env,
+    agent: Agents,
+    episodes: int,
+    seeds: Seeds,
+    grid: Mapping[str, ArrayLike] | None = None,
+    record_at: ArrayLike | None = None,
+    keep: Sequence[str] = (),
+    observe: Observe = None,
 ) -> Request:
     episodes = whole_number("episodes", episodes)
     seeds = seeds_of("seeds", seeds)
@@ -303,7 +301,8 @@ def make_request(
     models: Any = problems.members
     agents, keep = _agents_of(agent, models), _keep_of(keep, problems)
     axes = _grid_of({k: x for k, x in grid.items() if k not in parameters}, agents, models)
-    for name in grid.keys() & {*_DIMENSIONS, *(x for k in keep for x in _KEPT_NAMES.get(k, ()))}:
+    kept = (name for what in keep for name in _KEPT_NAMES.get(what, ()))
+    for name in grid.keys() & {*_DIMENSIONS, *_VARIABLES, *kept}:
         raise ValueError(f"a result has its own {name!r}. Rename it to put it on a grid")
     if record_at is None:
         recorded = default_record_at(episodes)

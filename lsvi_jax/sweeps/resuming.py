@@ -1,10 +1,10 @@
 """Check a stored state against what a tile needs, and let it grow where it is meant to."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from lsvi_jax.kernels.policy import greedy
 from lsvi_jax.results.pieces import Piece
@@ -63,7 +63,7 @@ def resumed_state(
     if odd := state.keys() ^ wanted.keys():
         raise _refuse(f"only one of them has {', '.join(sorted(odd))}")
 
-    def fitted(name: str, stored: Any, like: Any) -> Any:
+    def fitted(name: str, stored: PyTree, like: jax.ShapeDtypeStruct) -> PyTree:
         if stored.dtype == np.dtype(f"V{like.dtype.itemsize}"):  # bfloat16 and its kind
             stored = stored.view(like.dtype)
         if (stored.shape, stored.dtype) == (like.shape, like.dtype):
@@ -122,7 +122,7 @@ def migrated(table: RunTable, piece: Piece, wanted: Named) -> Named:
     inputs = table.inputs(piece.runs, shared=True)
     task = inputs.env.env.task
 
-    def statistic(name: str, like: Any) -> np.ndarray:
+    def statistic(name: str, like: jax.ShapeDtypeStruct) -> np.ndarray:
         if name == "episodes":
             return np.full(count, piece.done)
         if name == "ridge":
@@ -139,29 +139,25 @@ def migrated(table: RunTable, piece: Piece, wanted: Named) -> Named:
             return np.pad(stored[..., :pairs], ((0, 0), (0, 0), (0, like.shape[2] - pairs)))
         return stored
 
-    def planned(name: str, like: Any) -> np.ndarray:
+    def planned(name: str) -> np.ndarray:
         if name == "log_det":
             return old["standing.log_det"]
         if name == "tables.best":
-            table, tolerance = (
-                jax.numpy.asarray(planned(part, None)) for part in ("tables.q", "tolerance")
-            )
+            table, tolerance = map(jax.numpy.asarray, (planned("tables.q"), planned("tolerance")))
             return np.asarray(jax.vmap(jax.vmap(greedy, (0, None)))(table, tolerance).best)
         if name in _PLAN:
             return old[f"standing.plan.{_PLAN[name]}"]
         field = name.rpartition(".")[2]  # of a `Fit`
+        if field in _FIT:
+            return old[f"standing.plan.{_FIT[field]}"]
         # The fitted weights were not stored. A plan that perturbs them does not read them.
-        return (
-            old[f"standing.plan.{_FIT[field]}"]
-            if field in _FIT
-            else old["standing.plan.weights"][:, :, 0]
-        )
+        return old["standing.plan.weights"][:, :, 0]
 
-    def one(name: str, like: Any) -> np.ndarray:
+    def one(name: str, like: jax.ShapeDtypeStruct) -> np.ndarray:
         if name.startswith("agent."):
             return statistic(name.removeprefix("agent."), like)
         if name.startswith("standing.plan."):
-            return planned(name.removeprefix("standing.plan."), like)
+            return planned(name.removeprefix("standing.plan."))
         return old[name]
 
     later = "agent.played", "agent.endings"  # `resumed_state` adds these
@@ -181,7 +177,7 @@ def migrated(table: RunTable, piece: Piece, wanted: Named) -> Named:
 _WITHIN_PAGE = {"taken": 3, "played": 3, "weights": 3, "forbidden": 4, "variances": 4, "reached": 5}
 
 
-def in_blocks(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
+def in_blocks(stored: Named, wanted: Named) -> Named:
     """Return a state with a block for each action, where `wanted` has that. The rest is unchanged.
 
     Both map a path in the state to an array with the runs first. Only `wanted`'s shapes are read.

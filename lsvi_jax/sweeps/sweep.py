@@ -1,5 +1,7 @@
 """`sweep`: instances × grid × seeds, in memory or through a directory."""
 
+from __future__ import annotations
+
 import contextlib
 import contextvars
 import functools
@@ -9,9 +11,9 @@ import shutil
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -19,8 +21,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from tqdm import tqdm
 
-from lsvi_jax.blocks.protocol import Algorithm
-from lsvi_jax.checks import whole_number
+from lsvi_jax.checks import Seeds, whole_number
 from lsvi_jax.primitives.pytrees import nbytes
 from lsvi_jax.progress import own_or_shared_bar
 from lsvi_jax.results.config import Config
@@ -28,33 +29,37 @@ from lsvi_jax.results.dataset import Collector, open_netcdf
 from lsvi_jax.results.directory import Directory, IncompleteSweepError, shard_runs
 from lsvi_jax.results.pieces import Piece, join
 from lsvi_jax.runs.footprint import unchanging_code
-from lsvi_jax.runs.interaction import Episode, Observer
 from lsvi_jax.sweeps.driver import Driver, Resources
 from lsvi_jax.sweeps.problems import Env, with_defaults_of
 from lsvi_jax.sweeps.replay import replay
-from lsvi_jax.sweeps.request import Request, advise, make_request
+from lsvi_jax.sweeps.request import Agents, Observe, Request, advise, make_request
 from lsvi_jax.sweeps.tiling import Machine, free_memory
 from lsvi_jax.sweeps.workers import Threads, compiling_pool
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+Shard = tuple[int, int] | str
 
 
 @unchanging_code()
 def sweep(
     env: Env,
-    agent: Algorithm | Mapping[str, Algorithm],
+    agent: Agents,
     *,
     episodes: int,
-    seeds: int | Sequence[int] | np.ndarray,
+    seeds: Seeds,
     grid: Mapping[str, ArrayLike] | None = None,
     record_at: ArrayLike | None = None,
     keep: Sequence[str] = (),
     out: str | os.PathLike[str] | None = None,
     progress: bool | tqdm = True,
     max_memory: int | None = None,
-    client: Any = None,
-    shard: tuple[int, int] | str | None = None,
+    client: Client | None = None,
+    shard: Shard | None = None,
     layout: str | None = None,
     same_code: bool = False,
-    observe: Observer | Callable[[Episode], Mapping[str, ArrayLike]] | None = None,
+    observe: Observe = None,
     device: str | None = None,
 ) -> xr.Dataset:
     """Run every agent on every instance, grid point and seed.
@@ -100,18 +105,18 @@ def sweep(
     driver = Driver(request.table, resources, saved=out is not None)
     config = request.solved(config)
 
-    def run(pieces: Iterable[Piece], accept: Any, begun: int = 0, agents: Any = None) -> None:
+    def bar(begun: int) -> contextlib.AbstractContextManager[tqdm]:
         total = len(share) * config.episodes
-        with own_or_shared_bar(progress, total=total, unit="episodes", initial=begun) as bar:
-            driver.run(pieces, accept, bar, agents)
+        return own_or_shared_bar(progress, total=total, unit="episodes", initial=begun)
 
     if directory is None:
         collector = Collector(config)
-        run([Piece(np.arange(config.runs))], collector.accept)
+        with bar(0) as shown:
+            driver.run([Piece(np.arange(config.runs))], collector.accept, shown)
         return _reported(collector.dataset())
 
-    shown = not progress.disable if isinstance(progress, tqdm) else progress
-    again = functools.partial(replay, request.table, resources, shown)
+    visible = not progress.disable if isinstance(progress, tqdm) else progress
+    again = functools.partial(replay, request.table, resources, visible)
     with directory.claimed(config, owner, None if same_code else request.code_at, again) as config:
         survey, wanted = directory.survey(config), np.zeros(config.runs, bool)
         wanted[share.start : share.stop] = True
@@ -125,7 +130,8 @@ def sweep(
         saver = Saver(directory, config, owner, driver.budget)
         try:
             agents = np.flatnonzero(wanted.reshape(len(config.agents), -1).any(axis=1))
-            run(unfinished(), saver.accept, begun, agents)
+            with bar(begun) as shown:
+                driver.run(unfinished(), saver.accept, shown, agents)
         finally:
             saver.flush()
         try:
@@ -161,7 +167,7 @@ def compiling_ahead(requests: Sequence[Request], resources: Resources) -> Iterat
         pool.shutdown(cancel_futures=True)
 
 
-def _share(config: Config, shard: Any) -> tuple[range, str]:
+def _share(config: Config, shard: Shard | None) -> tuple[range, str]:
     """Return the runs to do, and a name for their files."""
     if shard is None:
         return range(config.runs), "all"
@@ -169,7 +175,7 @@ def _share(config: Config, shard: Any) -> tuple[range, str]:
     return shard_runs(config.runs, index, count), f"shard{index}of{count}"
 
 
-def shard_of(shard: Any) -> tuple[int, int]:
+def shard_of(shard: Shard) -> tuple[int, int]:
     """Return a shard's index, counted from 0, and the number of shards."""
     if isinstance(shard, str) and (match := re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", shard)):
         shard = int(match[1]), int(match[2])
@@ -229,15 +235,12 @@ def _reported(result: xr.Dataset) -> xr.Dataset:
     return result
 
 
-# Save a sweep's progress to its directory every few seconds.
-
-
 SAVE_SECONDS = 10.0
 _FILE_BYTES = 2**25
 
 
 class Saver:
-    """Keeps the newest piece of each chunk, and writes those that changed."""
+    """Keeps the newest piece of each chunk, and writes those that changed every few seconds."""
 
     def __init__(self, directory: Directory, config: Config, owner: str, budget: int) -> None:
         self.directory, self.config, self.owner = directory, config, owner

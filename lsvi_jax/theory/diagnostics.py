@@ -1,32 +1,50 @@
 """The steps of LSVI-UCB's analysis, measured on real runs."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 import xarray as xr
-from jaxtyping import Array
+from jaxtyping import Array, Float
 from numpy.typing import ArrayLike
 
 from lsvi_jax.agents.lsvi import LSVIUCB
 from lsvi_jax.blocks.protocol import Algorithm
-from lsvi_jax.checks import probability_level, real_array, whole_number
+from lsvi_jax.checks import (
+    MAX_LISTED,
+    Seeds,
+    probability_level,
+    real_array,
+    whole_number,
+    whole_numbers,
+)
 from lsvi_jax.models.finite import LinearMDP
 from lsvi_jax.models.parts import ROW_TOLERANCE
 from lsvi_jax.models.values import require_finite
 from lsvi_jax.primitives.indexing import take_each
+from lsvi_jax.primitives.precision import as_jax
 from lsvi_jax.runs.interaction import Episode, Observer, Records
 from lsvi_jax.theory.closure import tolerance
 from lsvi_jax.theory.terms import TERMS, Anatomist, Data, Truth, dissect, watch
 
-Seeds = int | Sequence[int] | np.ndarray
 _SUMMED = ("bonus_sum", "expected_bonus_sum")
+
+
+def _reward_range(mdp: LinearMDP) -> float:
+    """Return R. The paper's rewards are at most 1, and its bonus and bound grow with them."""
+    return max(1.0, float(np.abs(mdp.rewards).max()))
 
 
 def _residual(parts: Records) -> Array:
     return parts["difference"] - sum(parts[name] for name in TERMS)
+
+
+def _every(episodes: int) -> np.ndarray:
+    if (last := whole_number("episodes", episodes)) > MAX_LISTED:
+        raise ValueError(f"every episode is recorded, so episodes must be at most {MAX_LISTED:,}")
+    return np.arange(1, last + 1)
 
 
 def _tables(truth: Truth, data: Data, played: Episode, potential: Array) -> Records:
@@ -57,11 +75,12 @@ def decompose(
         agent draws its weights) and `residual`. All are zero at a forbidden action.
     """
     observer = Anatomist(Truth.of(require_finite(mdp)), _tables)
-    return watch(mdp, agent, observer, seeds, episodes, every=False, progress=progress)
+    chosen = np.sort(whole_numbers("episodes", episodes, 1, 2**31 - 1))
+    return watch(mdp, agent, observer, seeds, chosen, progress).drop_vars("regret")
 
 
 class OptimismMargin(Observer):
-    optimal_q: Any  # [H,A,S]
+    optimal_q: Float[Array, "steps actions states"]
 
     def record(self, memory: None, episode: Episode) -> Records:
         margins = episode.plan.q_values.mT - self.optimal_q
@@ -118,13 +137,14 @@ def diagnose(
         - Summed over the episodes so far: `regret`, `bonus_sum` along the trajectories,
           `expected_bonus_sum` under the policies, and the largest step's elliptical `potential`.
 
-        Over episode: `potential_bound`, 2d·log(1 + K/(d·ridge)), and `rate`, √(d³H⁴K).
+        Over episode: `potential_bound`, 2d·log(1 + K/(d·ridge)), and `rate`, R·√(d³H⁴K), where R
+        is the largest |mean reward|, or 1 if that is more.
     """
     observer = Anatomist(Truth.of(require_finite(mdp)), _scalars)
-    found = watch(mdp, agent, observer, seeds, episodes, every=True, progress=progress)
+    found = watch(mdp, agent, observer, seeds, _every(episodes), progress)
     rounding, d, k = tolerance(mdp), mdp.dim, found["episode"].astype(float)
-    samples = k * (mdp.horizon if vars(agent)["pooled"] else 1)
-    ridge = float(vars(agent)["ridge"])
+    used = vars(agent.in_units(mdp.task))
+    samples, ridge = k * (mdp.horizon if used["pooled"] else 1), float(used["ridge"])
     return (
         found.assign({name: found[name].cumsum("episode", skipna=False) for name in _SUMMED})
         .assign(
@@ -132,7 +152,7 @@ def diagnose(
             covered=found["bonus_margin"] >= -rounding,
             optimistic=found["optimism_margin"] >= -rounding,
             potential_bound=2 * d * np.log1p(samples / (d * ridge)),
-            rate=d**1.5 * mdp.horizon**2 * k**0.5,
+            rate=_reward_range(mdp) * d**1.5 * mdp.horizon**2 * k**0.5,
         )
         .drop_vars(["bound_margin", "bonus_margin"])
         .assign_attrs(tolerance=rounding)
@@ -185,8 +205,8 @@ def optimism(
     Returns:
         Over `bonus_scale`: `failure_rate`, the share of seeds that ever lose optimism, with its
         exact 95% interval `low` to `high`. Scalars: `delta`; `smallest_bonus_scale`, from which on
-        every value tried has a rate of at most δ, or NaN; `paper_bonus_scale`, d·H·√log(2dKH/δ);
-        and their ratio `constant`, the c that the paper leaves open.
+        every value tried has a rate of at most δ, or NaN; `paper_bonus_scale`, R·d·H·√log(2dKH/δ),
+        with R as in `diagnose`; and their ratio `constant`, the c that the paper leaves open.
     """
     from scipy.stats import binomtest
 
@@ -203,18 +223,19 @@ def optimism(
             f"{math.ceil(1 / delta - 1e-9)}, or a larger delta"
         )
     paper = LSVIUCB.theoretical(dim=dim, horizon=mdp.horizon, episodes=episodes, delta=delta)
+    paper = _reward_range(mdp) * float(paper.bonus_scale)
     failures: dict[float, int] = {}
-    observer = OptimismMargin(mdp.optimal_q.swapaxes(1, 2))
+    observer = OptimismMargin(as_jax(mdp.optimal_q).mT)
 
     def holds(scale: float) -> bool:
         one = agent.replace(bonus_scale=scale)
-        found = watch(mdp, one, observer, seeds, episodes, every=True, progress=progress)
+        found = watch(mdp, one, observer, seeds, _every(episodes), progress)
         margins = found["optimism_margin"]
         failures[scale] = count - int((margins >= -tolerance(mdp)).all("episode").sum())
         return failures[scale] / count <= delta
 
     if bonus_scales is None:
-        _search(holds, float(paper.bonus_scale))
+        _search(holds, paper)
     else:
         given = np.unique(real_array("bonus_scales", bonus_scales))
         if not given.size or given[0] < 0:
@@ -230,8 +251,8 @@ def optimism(
     scalars = {
         "delta": delta,
         "smallest_bonus_scale": smallest,
-        "paper_bonus_scale": paper.bonus_scale,
-        "constant": smallest / paper.bonus_scale,
+        "paper_bonus_scale": paper,
+        "constant": smallest / paper,
     }
     return xr.Dataset(
         {name: ("bonus_scale", x) for name, x in curves.items()} | scalars,
@@ -276,7 +297,7 @@ def run_verdicts(diagnosis: xr.Dataset, delta: float) -> list[Verdict]:
     """Judge the result of `diagnose`. Claims about chance may fail in a share `delta` of seeds."""
     d, last, rounding = diagnosis, diagnosis.isel(episode=-1), diagnosis.attrs["tolerance"]
 
-    def verdict(claim: str, kept: Any, allowed: float, evidence: str) -> Verdict:
+    def verdict(claim: str, kept: xr.DataArray, allowed: float, evidence: str) -> Verdict:
         lost = ~kept.all("episode") | d["failed"]
         seeds = f"fails in {int(lost.sum())} of {lost.size} seeds"
         return Verdict(claim, bool(lost.mean() <= allowed), f"{seeds}; {evidence}")

@@ -1,27 +1,24 @@
 """Fit how regret grows with the episodes, the dimension or the horizon."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from lsvi_jax.agents.lsvi import Agent
-from lsvi_jax.checks import probability_level, whole_number, whole_numbers
+from lsvi_jax.blocks.protocol import Algorithm
+from lsvi_jax.checks import Seeds, probability_level, whole_number, whole_numbers
 from lsvi_jax.models.finite import LinearMDP
 from lsvi_jax.models.switching import Switching
 from lsvi_jax.models.values import optimal_value, policy_value, require_finite, uniform_policy
 from lsvi_jax.results.statistics import mean_interval
 from lsvi_jax.results.tables import exponent_shares
 from lsvi_jax.sweeps.problems import members_of
-from lsvi_jax.sweeps.request import make_request
+from lsvi_jax.sweeps.request import Agents, make_request
 from lsvi_jax.sweeps.sweep import sweep
-from lsvi_jax.theory.diagnostics import Seeds
 
 Model = LinearMDP | Switching
 Models = Model | Sequence[Model]
-Agents = Agent | Mapping[str, Agent]
 PAPER_EXPONENTS = {"episodes": 0.5, "dim": 1.5, "horizon": 2.0}
 UNIFORM = "uniform policy"
 
@@ -34,11 +31,11 @@ def _uniform_regret(model: Model, at: np.ndarray) -> np.ndarray:
     return episodes_in_force @ gaps
 
 
-def _with_exact_regret(model: Any) -> Model:
+def _with_exact_regret(model: object) -> Model:
     return model if isinstance(model, Switching) else require_finite(model)
 
 
-def _named(agent: Any) -> dict[str, Agent]:
+def _named(agent: Agents) -> dict[str, Algorithm]:
     agents = dict(agent) if isinstance(agent, Mapping) else {type(agent).__name__: agent}
     if UNIFORM in agents:
         raise ValueError(f"{UNIFORM!r} is always added; give your agent another name")
@@ -46,7 +43,7 @@ def _named(agent: Any) -> dict[str, Agent]:
 
 
 def _samples(
-    models: list[Any], agents: dict[str, Agent], at: np.ndarray, seeds: Seeds, progress: bool
+    models: list[Model], agents: dict[str, Algorithm], at: np.ndarray, seeds: Seeds, progress: bool
 ) -> np.ndarray:
     """Return regret as [samples, agents + 1, len(at)]. Samples are seeds, or instances' means."""
     result = sweep(models, agents, episodes=at[-1], seeds=seeds, record_at=at, progress=progress)
@@ -106,7 +103,7 @@ def scaling(
             raise ValueError(f"env must be a function of {vary}: for {size} its {vary} is {found}")
         if len(models) != len(families[0]) or list(agents) != list(teams[0]):
             raise ValueError("every size needs the same number of instances and the same agents")
-        make_request(models, agents, 1, seeds, None, None, ())  # refuse now, not after some sweeps
+        make_request(models, agents, 1, seeds)  # refuse now, not after some sweeps
     if callable(env) or callable(agent):
         points = zip(families, teams, lengths[:, None], strict=True)
         samples = np.concatenate([_samples(*point, seeds, progress) for point in points], axis=2)
@@ -114,7 +111,7 @@ def scaling(
         samples = _samples(families[0], teams[0], sizes, seeds, progress)
 
     slopes = [mean_interval(exponent_shares(sizes, one), level) for one in samples.swapaxes(0, 1)]
-    variables: dict[str, Any] = {"paper_exponent": PAPER_EXPONENTS[vary]}
+    variables: dict[str, object] = {"paper_exponent": PAPER_EXPONENTS[vary]}
     for i, suffix in enumerate(("", "_low", "_high")):
         variables[f"regret{suffix}"] = ("agent", vary), mean_interval(samples, level)[i]
         variables[f"exponent{suffix}"] = "agent", [float(slope[i]) for slope in slopes]

@@ -10,26 +10,26 @@ import xarray as xr
 from lsvi_jax.checks import whole_number
 from lsvi_jax.models.finite import LinearMDP
 from lsvi_jax.models.values import require_finite
-from lsvi_jax.results.styles import axes_legend, axes_or_new, literal
+from lsvi_jax.results.styles import axes_legend, literal, row_of_axes
 from lsvi_jax.theory.exponents import UNIFORM
-from lsvi_jax.theory.terms import TERMS
+from lsvi_jax.theory.terms import TABLE, TERMS
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from matplotlib.typing import ColorType
 
-_TABLE = ("step", "state", "action")
 _LIMIT: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1}
 
 
-def _require(result: Any, variable: str, source: str, *kept: str) -> None:
+def _require(result: object, variable: str, source: str, *kept: str) -> None:
     if not isinstance(result, xr.Dataset) or variable not in result:
         raise ValueError(f"this plot needs the result of {source}, which has `{variable}`")
     for dim in set(kept) - set(result[variable].dims):
         raise ValueError(f"this plot needs the dimension {dim!r}: select with a list to keep it")
 
 
-def _over_seeds(ax: Axes, curve: xr.DataArray, label: str, **style: Any) -> Any:
+def _over_seeds(ax: Axes, curve: xr.DataArray, label: str, **style: Any) -> ColorType:
     """Draw the median and the range. A bound has to hold in every seed, not for their mean."""
     values = curve.transpose(..., "episode").values.reshape(-1, curve.sizes["episode"])
     low, middle, high = np.percentile(values, [0, 50, 100], axis=0, method="nearest")
@@ -53,9 +53,8 @@ def _sound(result: xr.Dataset) -> tuple[xr.Dataset, str]:
     if failed.all():
         raise ValueError("every run met a NaN or an overflow, so there is nothing to plot")
     count = int((~failed).sum())
-    return result.isel(
-        seed=~failed
-    ), f"median and range of {count} seeds" if count > 1 else "one seed"
+    note = f"median and range of {count} seeds" if count > 1 else "one seed"
+    return result.isel(seed=~failed), note
 
 
 def plot_linearity(report: xr.Dataset, *, ax: Axes | None = None) -> Figure:
@@ -66,7 +65,7 @@ def plot_linearity(report: xr.Dataset, *, ax: Axes | None = None) -> Figure:
         ax: the matplotlib axes to draw on; by default a new figure's.
     """
     _require(report, "optimal_q_error", "linearity", "step")
-    figure, ax = axes_or_new(ax)
+    figure, (ax,) = row_of_axes(ax)
     names = {
         "reward": "rewards",
         "transition": "transitions",
@@ -89,7 +88,7 @@ def plot_survival(chances: xr.Dataset, *, ax: Axes | None = None) -> Figure:
         ax: the matplotlib axes to draw on; by default a new figure's.
     """
     _require(chances, "best", "survival", "step")
-    figure, ax = axes_or_new(ax)
+    figure, (ax,) = row_of_axes(ax)
     for name in ("best", "uniform"):
         ax.plot(chances["step"], chances[name], marker="o", label=f"{name} policy")
     _finish(ax, xlabel="step", ylabel="chance of being outside the sink", yscale="log")
@@ -110,7 +109,7 @@ def plot_decomposition(terms: xr.Dataset, *, ax: Axes | None = None) -> Figure:
     terms = terms.isel(episode=-1) if "episode" in terms.dims else terms
     others = [str(dim) for dim in terms.dims if dim != "step"]
     means = terms.mean(others)
-    figure, ax = axes_or_new(ax)
+    figure, (ax,) = row_of_axes(ax)
     steps, above, below = means["step"].values, 0, 0
     for i, name in enumerate(TERMS):
         values = means[name].values
@@ -135,7 +134,7 @@ def plot_concentration(diagnosis: xr.Dataset, *, ax: Axes | None = None) -> Figu
     """
     _require(diagnosis, "error_ratio", "diagnose", "episode")
     runs, note = _sound(diagnosis)
-    figure, ax = axes_or_new(ax)
+    figure, (ax,) = row_of_axes(ax)
     _over_seeds(ax, runs["error_ratio"], r"largest |error| / $\|\phi\|_{\Sigma^{-1}}$")
     _over_seeds(ax, runs["noise_norm"], "self-normalised noise norm")
     _over_seeds(ax, runs["error_bound"], "noise norm + ridge's bias", linestyle=":")
@@ -152,7 +151,7 @@ def plot_optimism(study: xr.Dataset, *, ax: Axes | None = None) -> Figure:
         ax: the matplotlib axes to draw on; by default a new figure's.
     """
     _require(study, "failure_rate", "optimism", "bonus_scale")
-    figure, ax = axes_or_new(ax)
+    figure, (ax,) = row_of_axes(ax)
     scales, rate = study["bonus_scale"].values, study["failure_rate"]
     spread = np.array([rate - study["low"], study["high"] - rate])
     ax.errorbar(scales, rate, spread, marker="o", capsize=2, label="measured, 95% interval")
@@ -180,14 +179,14 @@ def plot_regret_bound(diagnosis: xr.Dataset, *, ax: Axes | None = None) -> Figur
     """
     _require(diagnosis, "potential", "diagnose", "episode")
     runs, note = _sound(diagnosis)
-    figure, ax = axes_or_new(ax)
+    figure, (ax,) = row_of_axes(ax)
     episodes = runs["episode"]
     ax.plot(episodes, runs["rate"], label=r"$\sqrt{d^3 H^4 K}$, without logarithms", **_LIMIT)
     _over_seeds(ax, runs["bonus_sum"], "sum of bonuses")
     _over_seeds(ax, runs["regret"], "regret")
     colour = _over_seeds(ax, runs["potential"], "elliptical potential")
     bound = r"$2d\,\log(1 + K/(d \cdot \mathrm{ridge}))$"
-    ax.plot(episodes, runs["potential_bound"], label=bound, **_LIMIT | {"color": colour})
+    ax.plot(episodes, runs["potential_bound"], label=bound, color=colour, ls="--", lw=1)
     _finish(ax, note, xlabel="episode", xscale="log", yscale="log", ylabel="sum so far")
     return figure
 
@@ -200,7 +199,7 @@ def plot_scaling(study: xr.Dataset, *, ax: Axes | None = None) -> Figure:
         ax: the matplotlib axes to draw on; by default a new figure's.
     """
     _require(study, "exponent", "scaling", "agent")
-    figure, ax = axes_or_new(ax)
+    figure, (ax,) = row_of_axes(ax)
     vary, handles, labels = study.attrs["vary"], [], []
     sizes = study[vary].values
     for name in study["agent"].values:
@@ -239,11 +238,11 @@ def plot_snapshots(
         state: the state to show; by default the likeliest start.
         ax: the matplotlib axes to draw on; by default a new figure's.
     """
-    _require(result, "q_snapshots", "sweep(..., keep=['snapshots'])", "episode", *_TABLE)
+    _require(result, "q_snapshots", "sweep(..., keep=['snapshots'])", "episode", *TABLE)
     q, shape = result["q_snapshots"], require_finite(mdp).optimal_q.shape
-    if extra := [dim for dim in q.dims if dim not in ("seed", "episode", *_TABLE)]:
+    if extra := [dim for dim in q.dims if dim not in ("seed", "episode", *TABLE)]:
         raise ValueError(f"choose one value of {extra} with .sel(...) first")
-    if (found := tuple(q.sizes[dim] for dim in _TABLE)) != shape:
+    if (found := tuple(q.sizes[dim] for dim in TABLE)) != shape:
         raise ValueError(
             f"the snapshots have shape {found} and the model {shape}: pass the swept one"
         )
@@ -251,7 +250,7 @@ def plot_snapshots(
     state = whole_number("state", mdp.initial.argmax() if state is None else state, 0, shape[1] - 1)
     runs, note = _sound(result.isel(step=step, state=state))
     optimal = mdp.optimal_q[step, state]
-    figure, ax = axes_or_new(ax)
+    figure, (ax,) = row_of_axes(ax)
     ranked = np.argsort(-optimal, kind="stable")
     # With many actions, a few from the best to the worst stand for all.
     for rank in np.unique(np.linspace(0, len(ranked) - 1, 4).round().astype(int)):
@@ -261,6 +260,6 @@ def plot_snapshots(
         colour = _over_seeds(ax, excess, f"{name}: Q − Q*", marker=".")
         _over_seeds(ax, one["bonus_snapshots"], "its bonus", color=colour, linestyle=":")
     ax.axhline(0, **_LIMIT)
-    ax.set_yscale("symlog", linthresh=0.01 * mdp.horizon)
+    ax.set_yscale("symlog", linthresh=0.01 * mdp.horizon * float(mdp.task.reward_unit))
     _finish(ax, note, xlabel="episode", xscale="log", ylabel=f"at step {step}, state {state}")
     return figure

@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import xarray as xr
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from lsvi_jax.agents.lsvi import Fit
 from lsvi_jax.blocks.dense import DenseRegression
@@ -16,11 +16,10 @@ from lsvi_jax.blocks.one_hot import OneHotRegression
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.blocks.regression import Regression
-from lsvi_jax.checks import whole_number, whole_numbers
+from lsvi_jax.checks import Seeds
 from lsvi_jax.kernels.policy import backward
 from lsvi_jax.models.finite import LinearMDP
 from lsvi_jax.models.parts import Parts
-from lsvi_jax.models.values import require_finite
 from lsvi_jax.primitives.indexing import add_each, take
 from lsvi_jax.primitives.precision import as_jax, unshared
 from lsvi_jax.primitives.products import expected
@@ -30,6 +29,7 @@ from lsvi_jax.sweeps.sweep import sweep
 from lsvi_jax.task import Task
 from lsvi_jax.theory.closure import spans_of
 
+TABLE = ("step", "state", "action")
 TERMS = (
     "next_step_error",
     "bonus",
@@ -41,7 +41,7 @@ TERMS = (
 )
 
 
-def _dot(subscripts: str, *operands: Any) -> Array:
+def _dot(subscripts: str, *operands: Array) -> Array:
     return jnp.einsum(subscripts, *operands, precision="highest")
 
 
@@ -82,11 +82,11 @@ class Truth:
 class Data(NamedTuple):
     """The data behind a plan: the agent's own sums, and visits counted apart from them."""
 
-    statistics: Any
+    statistics: PyTree  # a finite model's `Regression`
     visits: Float[Array, "steps actions states"]  # one step if pooled
 
 
-class _Fit(NamedTuple):
+class _Errors(NamedTuple):
     """One step's regression: prediction = backup + estimation + bias + misspecification."""
 
     prediction: Array
@@ -98,19 +98,19 @@ class _Fit(NamedTuple):
     bias_norm: Array
 
 
-def _one_hot_fit(data: Data, ridge: Array, h: Array, values: Array, backup: Array) -> _Fit:
+def _one_hot_fit(data: Data, ridge: Array, h: Array, values: Array, backup: Array) -> _Errors:
     sums: OneHotRegression = data.statistics
     targets = take(sums.reward_sums, h) + expected(sums.counts, sums.successors, h, values)
     inverse = 1 / (ridge + take(sums.visits, h).astype(jnp.float64))
     noise, pull = targets - take(data.visits, h) * backup, -ridge * backup
     norms = (jnp.sqrt(jnp.sum(x**2 * inverse)) for x in (noise, pull))
     tables = inverse * targets, jnp.sqrt(inverse), inverse * noise, inverse * pull
-    return _Fit(*tables, jnp.zeros_like(backup), *norms)
+    return _Errors(*tables, jnp.zeros_like(backup), *norms)
 
 
 def _dense_fit(
     truth: Truth, data: Data, ridge: Array, h: Array, values: Array, backup: Array
-) -> _Fit:
+) -> _Errors:
     sums: DenseRegression = data.statistics
     assert truth.features is not None
     assert truth.projection is not None
@@ -123,7 +123,7 @@ def _dense_fit(
     whitened, whitened_phi = _dot("ij,nj->ni", root, vectors), _dot("ij,asj->asi", root, phi)
     prediction, estimation, bias, carried = _dot("ni,asi->nas", whitened, whitened_phi)
     width, norms = jnp.linalg.norm(whitened_phi, axis=2), jnp.linalg.norm(whitened, axis=1)
-    return _Fit(prediction, width, estimation, bias, carried - misfit, norms[1], norms[2])
+    return _Errors(prediction, width, estimation, bias, carried - misfit, norms[1], norms[2])
 
 
 def dissect(task: Task, truth: Truth, data: Data, plan: Plan) -> dict[str, Array]:
@@ -136,7 +136,7 @@ def dissect(task: Task, truth: Truth, data: Data, plan: Plan) -> dict[str, Array
     ridge, policy = data.statistics.ridge, plan.policy
     q_table, maxima = (x.astype(jnp.float64) for x in plan.tables[:2])
 
-    def step(later: Any, h: Array) -> tuple[Any, dict[str, Array]]:
+    def step(later: tuple[Array, ...], h: Array) -> tuple[tuple[Array, ...], dict[str, Array]]:
         values, followed, bonuses = later  # V̄, V^π and the bonuses that π expects to collect
         reward, q = take(truth.rewards, h), take(q_table, h)
         planned = jax.tree.map(lambda x: take(x, h).astype(jnp.float64), plan.extra)
@@ -175,14 +175,10 @@ def dissect(task: Task, truth: Truth, data: Data, plan: Plan) -> dict[str, Array
             parts = {k: jnp.where(allowed, x, 0) if x.ndim else x for k, x in parts.items()}
         return (take(maxima, h), policy.average(h, policy_q), ahead), parts
 
-    zeros: Any = (jnp.zeros_like(truth.initial),) * 3
-    return backward(step, zeros, len(q_table))[1]
+    return backward(step, (jnp.zeros_like(truth.initial),) * 3, len(q_table))[1]
 
 
 # The analysis as an observer of a sweep: it probes the plan of each recorded episode.
-
-
-_TABLE = ("step", "state", "action")
 
 
 class Memory(NamedTuple):
@@ -198,7 +194,7 @@ class Anatomist(Observer):
     # (the truth, the data behind the plan, the episode, the potential) -> what to record
     probe: Callable[[Truth, Data, Episode, Array], Records] = static()
 
-    def init(self, task: Task, agent: Any, state: Any) -> Memory:
+    def init(self, task: Task, agent: PyTree, state: PyTree) -> Memory:
         if not isinstance(state, Regression) or not hasattr(agent, "restart_every"):
             raise TypeError("the terms of the analysis are those of a least-squares lj.Agent")
         if agent.discount is not None or agent.restart_every is not None:
@@ -231,29 +227,19 @@ def watch(
     mdp: LinearMDP,
     agent: Algorithm,
     observer: Observer,
-    seeds: Any,
-    episodes: Any,
-    *,
-    every: bool,
+    seeds: Seeds,
+    at: np.ndarray,
     progress: bool,
 ) -> xr.Dataset:
-    """Record `every` one of a number of `episodes`, or else those listed. They count from 1.
-
-    The observer's scalars end up over (seed, episode); its [H,S,A] tables add their own axes.
-    """
-    if every:
-        last, most = whole_number("episodes", episodes), 10**7
-        if last > most:
-            raise ValueError(f"every episode is recorded, so episodes must be at most {most:,}")
-        chosen = np.arange(1, last + 1)
-    else:
-        chosen = np.sort(whole_numbers("episodes", episodes, 1, 2**31 - 1))
-    settings = {"episodes": chosen[-1], "seeds": seeds, "record_at": chosen, "progress": progress}
-    found = sweep(require_finite(mdp), agent, observe=observer, **settings)
+    """Return regret and the observer's records `at` some episodes. Its tables are [H,S,A]."""
+    found = sweep(
+        mdp, agent, episodes=at[-1], seeds=seeds, record_at=at, observe=observer, progress=progress
+    )
     variables = {
-        name: (("seed", "episode", *_TABLE)[: x.ndim], x.values)
+        name: (("seed", "episode", *TABLE)[: x.ndim], x.values)
         for name, x in found.items()
-        if name not in ("cumulative_reward", "optimal_value", *["regret"] * (not every))
+        if name not in ("cumulative_reward", "optimal_value")
     }
-    attributes = {"model": repr(mdp), "agent": repr(agent), "dim": mdp.dim, "horizon": mdp.horizon}
+    used = agent.in_units(mdp.task).replace()
+    attributes = {"model": repr(mdp), "agent": repr(used), "dim": mdp.dim, "horizon": mdp.horizon}
     return xr.Dataset(variables, found.coords, attributes)

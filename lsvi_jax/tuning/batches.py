@@ -23,7 +23,7 @@ from lsvi_jax.results.config import vars_of
 from lsvi_jax.results.pieces import Piece, estimated_regret
 from lsvi_jax.sweeps.driver import Driver, Resources
 from lsvi_jax.sweeps.problems import Env, Problem, Problems, members_of, ready
-from lsvi_jax.sweeps.request import optimum
+from lsvi_jax.sweeps.request import Agents, optimum
 from lsvi_jax.sweeps.run import run_with
 from lsvi_jax.sweeps.sweep import sweep
 from lsvi_jax.sweeps.table import RunTable
@@ -112,7 +112,7 @@ class Evaluator(NamedTuple):
         return problems if listed else problems[0]
 
     def _sweep(
-        self, env: Env, agent: Any, held: Parameters, grid: Values, **more: Any
+        self, env: Env, agent: Agents, held: Parameters, grid: Values, **more: Any
     ) -> xr.Dataset:
         """Sweep with the parameters `held` at one value each, which gives them no dimension."""
         axes = {**grid, **{name: [value] for name, value in held.items()}}
@@ -185,10 +185,8 @@ def traced_values(
     def one(fields: Values, parameters: Values, instance: Numbers, stream: Numbers) -> Array:
         own = jax.tree.map(jnp.asarray, agent)
         vars(own).update(fields)  # not through `replace`: a user's own checks expect numbers
-        key, alike = (
-            jax.random.wrap_key_data(jnp.asarray(stream), impl="threefry2x32"),
-            defaultdict(dict),
-        )
+        key = jax.random.wrap_key_data(jnp.asarray(stream), impl="threefry2x32")
+        alike = defaultdict(dict)
         members = sharing_code(members_of(make(**parameters)))
         members = [x if is_traced(x) else with_keys(ready(x)) for x in members]
         for i, member in enumerate(members):
@@ -208,7 +206,7 @@ def traced_values(
     return jax.vmap(one)(*runs)
 
 
-def _as_array(x: Any) -> Any:
+def _as_array(x: Any) -> Numbers:
     return x if hasattr(x, "dtype") else np.asarray(x)
 
 

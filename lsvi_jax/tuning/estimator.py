@@ -79,9 +79,7 @@ class Spread(NamedTuple):
     """How one field or parameter is perturbed."""
 
     width: float | Array  # σ
-    additive: (
-        bool | np.bool_ | Array
-    )  # whether noise is added to the value, and not to its logarithm
+    additive: bool | np.bool_ | Array  # whether noise is added to the value, not to its logarithm
     limits: tuple[float, float]  # perturbed values are clipped to these
     modes: Modes | None = None
 

@@ -49,7 +49,7 @@ class _Inputs(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Job:
+class _RegretJob:
     """What no transformation reaches."""
 
     env: Env
@@ -102,7 +102,7 @@ def expected_regret(
         measure: the variable whose expectation is estimated, in the place of regret.
     """
     resources = Resources(max_memory, layout=layout)
-    job = _Job(env, episodes, runs, additive, measure, progress, resources)
+    job = _RegretJob(env, episodes, runs, additive, measure, progress, resources)
     return _value(*_checked(job, agent, key, smoothing, parameters))
 
 
@@ -131,17 +131,17 @@ def estimate_regret(
         progress, max_memory, layout, measure: as in `expected_regret`.
     """
     resources = Resources(max_memory, layout=layout)
-    job = _Job(env, episodes, runs, additive, measure, progress, resources)
+    job = _RegretJob(env, episodes, runs, additive, measure, progress, resources)
     return _estimate(*_checked(job, agent, key, smoothing, parameters))
 
 
 def _checked(
-    job: _Job,
+    job: _RegretJob,
     agent: Algorithm,
     key: PRNGKeyArray,
     smoothing: Smoothing,
     parameters: Mapping[str, ArrayLike] | None,
-) -> tuple[_Job, _Inputs]:
+) -> tuple[_RegretJob, _Inputs]:
     env, episodes = job.env, whole_number("episodes", job.episodes)
     runs = estimator.paired_runs("runs", job.runs)
     parameters = space.checked_parameters(parameters, env, agent)
@@ -162,7 +162,7 @@ def _checked(
     given = agent.replace(), {k: jnp.asarray(x) if is_traced(x) else x for k, x in varied.items()}
     agent = map_reals(lambda x: jnp.asarray(x, float), given[0])
     varied, widths = jax.tree.map(lambda x: jnp.asarray(x, float), (given[1], widths))
-    job = _Job(env, episodes, runs, additive, job.measure, job.progress, job.resources, fixed)
+    job = _RegretJob(env, episodes, runs, additive, job.measure, job.progress, job.resources, fixed)
     return job, _Inputs(agent, varied, widths, one_key(key), traced)
 
 
@@ -214,7 +214,7 @@ def _drawn(runs: int, instances: int, shapes: _Shapes, key: PRNGKeyArray) -> _Dr
 
 
 def _sample(
-    job: _Job, inputs: _Inputs, draws: _Draws, play: Callable[[Algorithm, Runs], Numbers]
+    job: _RegretJob, inputs: _Inputs, draws: _Draws, play: Callable[[Algorithm, Runs], Numbers]
 ) -> RegretEstimate:
     """Estimate in float64, on NumPy arrays or on tracers."""
     xp, (noise, instances, streams) = estimator.arrays_for(inputs, draws), draws
@@ -248,7 +248,7 @@ def _sample(
     return RegretEstimate(*estimator.mean_and_error(levels), gradient, errors)
 
 
-def _traced(job: _Job, inputs: _Inputs) -> RegretEstimate:
+def _traced(job: _RegretJob, inputs: _Inputs) -> RegretEstimate:
     dtype, x64 = jnp.result_type(float), jax.enable_x64.value
 
     def sample(inputs: _Inputs) -> RegretEstimate:
@@ -270,7 +270,7 @@ def _traced(job: _Job, inputs: _Inputs) -> RegretEstimate:
     return in_float64(sample)(inputs)
 
 
-def _driven(job: _Job, inputs: _Inputs) -> RegretEstimate:
+def _driven(job: _RegretJob, inputs: _Inputs) -> RegretEstimate:
     host = jax.tree.map(np.asarray, inputs._replace(key=None, env=None))
     instances = instances_of(inputs.env or job.env, {**job.fixed, **host.parameters})
     _admit(problems := [x.problem for x in instances], host.agent, job.measure)
@@ -285,7 +285,7 @@ def _driven(job: _Job, inputs: _Inputs) -> RegretEstimate:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 @unchanging_code()
-def _estimate(job: _Job, inputs: _Inputs) -> RegretEstimate:
+def _estimate(job: _RegretJob, inputs: _Inputs) -> RegretEstimate:
     if is_traced(inputs):
         return _traced(job, inputs)
     with eval_context():
@@ -293,7 +293,7 @@ def _estimate(job: _Job, inputs: _Inputs) -> RegretEstimate:
 
 
 @_estimate.defjvp
-def _no_derivative(job: _Job, primals: object, tangents: object) -> NoReturn:
+def _no_derivative(job: _RegretJob, primals: object, tangents: object) -> NoReturn:
     raise TypeError(
         "only the first derivative of expected_regret exists: not its second, and none of "
         "estimate_regret, whose result already holds the gradient"
@@ -301,12 +301,14 @@ def _no_derivative(job: _Job, primals: object, tangents: object) -> NoReturn:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _value(job: _Job, inputs: _Inputs) -> Array:
+def _value(job: _RegretJob, inputs: _Inputs) -> Array:
     return _estimate(job, inputs).value
 
 
 @functools.partial(_value.defjvp, symbolic_zeros=True)
-def _value_jvp(job: _Job, primals: tuple[_Inputs], tangents: tuple[_Inputs]) -> tuple[Array, Array]:
+def _value_jvp(
+    job: _RegretJob, primals: tuple[_Inputs], tangents: tuple[_Inputs]
+) -> tuple[Array, Array]:
     given = {**vars(tangents[0].agent), **tangents[0].parameters}
     moving = {k: given[k] for k in primals[0].point if not isinstance(given[k], SymbolicZero)}
     if not all(isinstance(x, SymbolicZero) for x in jax.tree.leaves(tangents[0].env)):

@@ -1,9 +1,10 @@
 """What can be smoothed and tuned, in which coordinates, and between which bounds."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lsvi_jax.agents.lsvi import Agent
 from lsvi_jax.blocks.protocol import Algorithm, Range, TracedField, continuous_fields, traced_fields
@@ -29,7 +30,9 @@ def hyperparameters(agent: Algorithm) -> Values:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def checked_parameters(parameters: Mapping[str, Any] | None, env: Env, agent: Algorithm) -> Values:
+def checked_parameters(
+    parameters: Mapping[str, ArrayLike] | None, env: Env, agent: Algorithm
+) -> Values:
     """Return the problem's parameters as float64 arrays, or as the tracers that they are."""
     check_agent(agent, ())
     if not isinstance(parameters := {} if parameters is None else parameters, Mapping):
@@ -41,7 +44,9 @@ def checked_parameters(parameters: Mapping[str, Any] | None, env: Env, agent: Al
         )
     for name in parameters.keys() & vars_of(agent).keys():
         raise ValueError(f"both env and the agent take {name!r}. Rename env's")
-    return {k: x if is_traced(x) else real_array(k, x) for k, x in parameters.items()}
+    return {
+        k: cast(Numbers, x) if is_traced(x) else real_array(k, x) for k, x in parameters.items()
+    }
 
 
 def range_of(agent: Algorithm, name: str) -> Range:

@@ -27,12 +27,7 @@ from lsvi_jax.sweeps.problems import Env, Problems, fields_of, members_of, with_
 from lsvi_jax.sweeps.request import make_request, require_accuracy
 from lsvi_jax.tuning.batches import Evaluator, Runs
 from lsvi_jax.tuning.estimator import MAX_RUNS, Values, paired_runs, perturbed, slopes_of
-from lsvi_jax.tuning.instances import (
-    Instances,
-    as_typed,
-    judging_seeds,
-    tuning_seeds,
-)
+from lsvi_jax.tuning.instances import Instances, as_typed, judging_seeds, tuning_seeds
 from lsvi_jax.tuning.journal import Journal, flat, stored_config
 from lsvi_jax.tuning.result import A, Iteration, Objective, Tuning, concluded, history_of
 from lsvi_jax.tuning.space import (
@@ -273,9 +268,7 @@ class _Tuner(Generic[A]):
             return [describe_model(x.make(**values)) for x in self.instances.known[: bool(values)]]
 
         episodes = self.evaluator.episodes
-        request = make_request(
-            self.instances.problems, self.agent, episodes, 1, None, [episodes], ()
-        )
+        request = make_request(self.instances.problems, self.agent, episodes, 1, None, [episodes])
         code_at = None if same_code else request.code_at
         self.journal = Journal(out, request.traced, self.settings, code_at, models_at)
 
