@@ -151,24 +151,12 @@ class Counter(lj.Interaction):
 
 
 @pytest.mark.parametrize("x64", [False, True])
-@pytest.mark.parametrize(
-    "made",
-    [
-        lambda x: (DENSE, AGENT.replace(bonus_scale=x)),
-        lambda x: (DENSE.with_rewards(x * DENSE.rewards), AGENT),
-        lambda x: (Counter(pay=x), AGENT),
-    ],
-    ids=["an agent's field", "rewards", "an interaction's field"],
-)
-def test_a_derivative_is_refused_and_never_silently_zero(made, x64):
-    def regret(x):
-        return run(*made(x), jax.random.key(0))["regret"][-1]
+def test_an_interaction_s_field_has_a_slope_beside_a_record_of_whole_numbers(x64):
+    def regret(pay):
+        return run(Counter(pay=pay), AGENT, jax.random.key(0))["regret"][-1]
 
     with jax.enable_x64(x64):
-        for function in (regret, jax.jit(regret)):
-            with pytest.raises(TypeError, match="expected_regret"):
-                jax.grad(function)(1.0)
-        jax.eval_shape(jax.grad(lambda x: x * regret(jax.lax.stop_gradient(x))), 1.0)
+        assert jax.grad(regret)(1.0) == EPISODES
 
 
 def test_a_whole_number_is_exact_or_refused():

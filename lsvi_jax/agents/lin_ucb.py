@@ -24,7 +24,7 @@ class LinUCB(Agent):
         weight_bound: a bound on ‖θ‖; by default the largest mean reward.
         delta: the chance allowed for the confidence set ever to miss θ.
         ridge: Σ starts at ridge·I.
-        cap, tight_cap, pooled: as in `Agent`.
+        cap, tight_cap, pooled, temperature: as in `Agent`.
         replan_every, replan_growth, replan_determinant: when to plan, as in `Agent`.
         discount, restart_every: ways to forget old data, as in `Agent`. Rewards are not discounted.
     """

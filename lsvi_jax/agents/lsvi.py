@@ -36,6 +36,7 @@ from lsvi_jax.task import Task, Trajectory
 
 Noise = Callable[[PRNGKeyArray], Array]  # draws from N(0, Σ⁻¹)
 _SLACK = 1e-9  # lets growth by exactly a factor count, however the logarithms round
+_COLDEST = 1e-18  # a slope divides by the square of a temperature, in float32
 _HOOKS = "_bonus_scales", "_draw_weights", "_random_share"
 
 
@@ -54,6 +55,7 @@ def value_iteration(
     caps: Float[Array, " steps"],
     bonus_scales: Float[Array, " steps"] | None,
     perturbed: Callable[[Array, Array], Array] | None,
+    temperature: Scalar | None,
 ) -> Plan:
     """With a bonus and no perturbation, this is Algorithm 1 of Jin et al. (2020)."""
 
@@ -71,8 +73,12 @@ def value_iteration(
             value += phi.width() * fit.bonus_scale
         return jnp.minimum(fit.cap, value)
 
-    # V_h = max_a Q_h, from h = H − 1 down to 0.
-    return backward_pass(task, data, fit, Elementwise(q))
+    def softmax(h: Array, q: Array) -> Array:
+        return jax.nn.softmax(q / jnp.maximum(jnp.asarray(temperature, q.dtype), _COLDEST))
+
+    # V_h = max_a Q_h or, with a temperature, Σ_a π·Q_h, from h = H − 1 down to 0.
+    policy = None if temperature is None else softmax
+    return backward_pass(task, data, fit, Elementwise(q), policy=policy)
 
 
 @callable_by_hand
@@ -86,6 +92,8 @@ class Agent(Algorithm):
         cap: the upper limit of Q; by default H times the largest mean reward.
         tight_cap: shrink the cap with the steps that remain, to cap·(H − h)/H.
         pooled: fit every step on the data of all steps. Needs a stationary problem.
+        temperature: act by π = softmax(Q / temperature), and back up V = Σ_a π·Q. It is in units
+            of reward. By default the policy is greedy, and then a run has no derivative.
         replan_every: plan only before every n-th episode.
         replan_growth: plan only when the episodes played reach a power of this factor.
         replan_determinant: plan again only when some det Σ_h has grown by this factor.
@@ -102,6 +110,7 @@ class Agent(Algorithm):
     replan_determinant: Scalar | None = traced(default=None, valid=ABOVE_ONE, kw_only=True)
     discount: Scalar | None = traced(default=None, valid=FRACTION, kw_only=True)
     restart_every: int | None = static(default=None, kw_only=True)
+    temperature: Scalar | None = traced(default=None, valid=POSITIVE, kw_only=True)
 
     keep: ClassVar[tuple[str, ...]] = ()  # as for `Regression.empty`
 
@@ -145,8 +154,8 @@ class Agent(Algorithm):
             noise = functools.partial(data.draw, h)
             return self._draw_weights(weights, noise, jax.random.fold_in(key, h))
 
-        perturbs = overrides(self, "_draw_weights", Agent)
-        plan = value_iteration(task, data, caps, scales, perturbed if perturbs else None)
+        draws = perturbed if overrides(self, "_draw_weights", Agent) else None
+        plan = value_iteration(task, data, caps, scales, draws, self.temperature)
         return plan.replace(epsilon=self._random_share()).settled(task)
 
     def update(
@@ -251,7 +260,7 @@ class LSVIUCB(Agent):
         step_scales: a further multiplier of the bonus for each step, [H].
         bonus_growth: the factor by which the bonus's multiplier changes with every tenfold of the
             episode number: episode k = 1, 2, … has bonus_scale · bonus_growth^log10(k).
-        cap, tight_cap, pooled: as in `Agent`.
+        cap, tight_cap, pooled, temperature: as in `Agent`.
         replan_every, replan_growth, replan_determinant: when to plan, as in `Agent`.
         discount, restart_every: ways to forget old data, as in `Agent`. Rewards are not discounted.
     """

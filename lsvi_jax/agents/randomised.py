@@ -17,7 +17,7 @@ class EpsilonGreedy(Agent):
     Args:
         epsilon: the chance of a uniformly random action. At 1 this is the uniform policy.
         ridge: Σ starts at ridge·I.
-        cap, tight_cap, pooled: as in `Agent`.
+        cap, tight_cap, pooled, temperature: as in `Agent`.
         replan_every, replan_growth, replan_determinant: when to plan, as in `Agent`.
         discount, restart_every: ways to forget old data, as in `Agent`. Rewards are not discounted.
     """
@@ -35,7 +35,7 @@ class RLSVI(Agent):
     Args:
         noise_scale: σ, by default 0.1 units of reward. Weights are drawn from N(w, σ²·Σ⁻¹).
         ridge: Σ starts at ridge·I.
-        cap, tight_cap, pooled: as in `Agent`.
+        cap, tight_cap, pooled, temperature: as in `Agent`.
         replan_every, replan_growth, replan_determinant: when to plan, as in `Agent`.
         discount, restart_every: ways to forget old data, as in `Agent`. Rewards are not discounted.
     """
@@ -57,7 +57,7 @@ class LSVIPHE(Agent):
         noise_scale: σ, by default 0.1 units of reward. Weights are drawn from N(w, σ²·Σ⁻¹).
         ridge: Σ starts at ridge·I.
         samples: Q is the maximum over this many draws.
-        cap, tight_cap, pooled: as in `Agent`.
+        cap, tight_cap, pooled, temperature: as in `Agent`.
         replan_every, replan_growth, replan_determinant: when to plan, as in `Agent`.
         discount, restart_every: ways to forget old data, as in `Agent`. Rewards are not discounted.
     """

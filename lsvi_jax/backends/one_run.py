@@ -89,10 +89,11 @@ def table_variances(root: Array, columns: Array) -> Array:
 
 def _goes_forward(world: LoopTables, policy: Policy) -> bool:
     """Going forward takes a turn for each action that ties, which pays only in a large table."""
-    features = world.task.features
+    if not isinstance(world.dynamics, FactoredDynamics):
+        return False
+    features = world.dynamics.hidden or world.task.features
     return (
-        isinstance(world.dynamics, FactoredDynamics)
-        and isinstance(policy, GreedyPolicy)
+        isinstance(policy, GreedyPolicy)
         and policy.epsilon is None
         and features is not None
         and 3 < world.task.actions <= WORD
@@ -108,8 +109,9 @@ def episode_regret(world: LoopTables, policy: Policy, *, tiled: bool = False) ->
     """
     if not _goes_forward(world, policy) or (tiled and world.task.actions * world.task.dim < 256):
         return as_written(loop.episode_regret)(world, policy)
-    dynamics, features, task = world.dynamics, world.task.features, world.task
+    dynamics, task = world.dynamics, world.task
     assert isinstance(dynamics, FactoredDynamics)
+    features = dynamics.hidden or task.features
     assert isinstance(policy, GreedyPolicy)
     assert features is not None
 
@@ -130,7 +132,7 @@ def episode_regret(world: LoopTables, policy: Policy, *, tiled: bool = False) ->
         return lax.while_loop(lambda c: c[0].any(), one_action, (best, jnp.zeros_like(rows[0])))[1]
 
     mean_of = jax.custom_batching.sequential_vmap(mean_feature) if tiled else mean_feature
-    rows = features.rounded_rows.reshape(-1, task.dim)
+    rows = features.rounded_rows.reshape(-1, features.rows.shape[-1])
 
     def step(h: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         occupancy, loss = carry

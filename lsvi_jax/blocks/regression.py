@@ -32,6 +32,7 @@ class Points(NamedTuple):
     predict: Callable[[Array], Array]  # weights -> φ·weights
     variance: Callable[[], Array]  # ‖φ‖² in the Σ⁻¹ norm
 
+    @replaceable
     def width(self) -> Array:
         """Return ‖φ‖ in the Σ⁻¹ norm."""
         return jnp.sqrt(self.variance())

@@ -64,7 +64,7 @@ def ridge_regression(
     return RidgeFit(unwhiten(dot(targets, basis[: len(features)]), root), root)
 
 
-def _safe_sqrt(x: Array) -> Array:
+def safe_sqrt(x: Array) -> Array:
     """Return √max(x, 0), with a zero derivative at zero. A NaN stays a NaN."""
     return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
 
@@ -84,7 +84,7 @@ def elliptical_bonus(
     features, root, scale = unshared((features, root, scale))
     features, root = jnp.asarray(features), jnp.asarray(root)
     chex.assert_shape(root, (features.shape[-1],) * 2)
-    width = _safe_sqrt(variances(root, jnp.moveaxis(features, -1, 0)))
+    width = safe_sqrt(variances(root, jnp.moveaxis(features, -1, 0)))
     return jnp.asarray(scale, width.dtype) * width
 
 
@@ -288,7 +288,7 @@ class Ridge:
     def width(self, x: Float[ArrayLike, "*points dim"]) -> Float[Array, "*points"]:
         """Return ‖x‖ in the Σ⁻¹ norm for each x."""
         return self._at_points(
-            x, lambda one, columns: _safe_sqrt(table_variances(one.root, columns))
+            x, lambda one, columns: safe_sqrt(table_variances(one.root, columns))
         )
 
     @_accurately

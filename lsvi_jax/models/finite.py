@@ -201,7 +201,7 @@ class LinearMDP:
     def transition_factors(self) -> np.ndarray:
         """Ψ, [H,d,S]."""
         parts = self._parts
-        if parts.factors is not None:
+        if parts.factors is not None and parts.hidden is None:
             return self._over_steps(parts.factors)
         self._require_one_hot("transition_factors")
         size = cast(AnyArray, parts.probabilities)[..., 0].size * self.states
@@ -212,7 +212,7 @@ class LinearMDP:
     def reward_weights(self) -> np.ndarray:
         """θ, [H,d]."""
         parts = self._parts
-        if parts.weights is not None:
+        if parts.weights is not None and parts.hidden is None:
             return self._over_steps(parts.weights)
         self._require_one_hot("reward_weights")
         return self._over_steps(parts.rewards.reshape(*parts.stack, -1, self.dim))
@@ -224,8 +224,8 @@ class LinearMDP:
     def _require_one_hot(self, name: str) -> None:
         if self._parts.features is not None:
             raise AttributeError(
-                f"this model has no {name}: it is made of tables, which need not be linear in "
-                "the features it was given"
+                f"this model has no {name}: its moves and rewards need not be linear in the "
+                "features that it was given"
             )
 
     def with_rewards(self, rewards: ArrayLike) -> "LinearMDP":
@@ -239,7 +239,7 @@ class LinearMDP:
         table = steps.lead("rewards", table, {"S": self.states, "A": self.actions})
         steps.horizon()
         new = {"rewards": table, "weights": None, "normalised": np.array(False)}
-        if self._tables is None and (is_traced(self) or not is_traced(table)):
+        if not self._arrays.is_settled and (is_traced(self) or not is_traced(table)):
             mdp = _holding(self._arrays.replace(**new))
             _ = is_traced(mdp) or mdp._checked
             return mdp
@@ -257,6 +257,28 @@ class LinearMDP:
         tables = LoopTables.unsolved(parts, finite_task([parts], old.task.features), old.dynamics)
         tables = dataclasses.replace(tables, passing=is_traced(parts))
         return _holding(parts, tables.solved(parts, parts.optimal_q()))
+
+    def with_features(self, features: ArrayLike) -> "LinearMDP":
+        """Return the same process, which agents see through other features, [S,A,d] or [H,S,A,d].
+
+        They may be traced, and have any d. Moves, rewards and regret stay those of this model.
+        """
+        require_single(self, "with_features")
+        steps, table = Steps(self.horizon), read_array("features", features)
+        width = max(1, table.shape[-1]) if table.ndim else 1
+        table = steps.lead("features", table, {"S": self.states, "A": self.actions, "d": width})
+        steps.horizon()
+        old = self._arrays if is_traced(self) and self._tables is None else self._checked
+        mdp = _holding(
+            old.replace(
+                features=table,
+                hidden=None if old.factors is None else old.phi,
+                one_hot=False,
+                is_settled=old.is_settled and is_traced((old, table)),
+            )
+        )
+        _ = is_traced(mdp) or mdp._checked
+        return mdp
 
     def _for_a_stream(self) -> "LinearMDP":
         if self._tables is not None or self._arrays.unending:

@@ -125,7 +125,7 @@ def solve(
     """Return a value and its policy: the given one or, to `improve` on it, the best."""
     (S, A), rewards = parts.rewards.shape[1:], as_numpy(parts.rewards)[0]
     if parts.probabilities is None:
-        rows, psi = as_numpy(parts.features).reshape(S * A, -1), as_numpy(parts.factors)[0]
+        rows, psi = as_numpy(parts.phi).reshape(S * A, -1), as_numpy(parts.factors)[0]
     else:
         chances, psi = parts.probabilities.reshape(S * A, -1), None
         pair, slot = np.nonzero(chances)

@@ -48,25 +48,29 @@ class FactoredDynamics:
     factors: Float[Array, "steps states dim"]
     by_feature: Float[Array, "steps dim states"]  # the same, transposed and in float32
     cdfs: list[Array]  # Ψ summed over the states so far, as a `search_tree`
+    hidden: FeatureTable | None  # φ, if the agent is shown other features
 
     @classmethod
     def of(cls, parts: Parts) -> Self:
         psi, rounded = parts.factors, parts.factors.astype(np.float32)
+        hidden = None if parts.hidden is None else FeatureTable.of(parts.hidden)
         # Rows too short to fill a float32 vector are quicker in float64.
-        return cls((rounded if parts.dim >= 16 else psi).mT, rounded, search_tree(psi.cumsum(-1)))
+        factors = rounded if psi.shape[-2] >= 16 else psi
+        return cls(factors.mT, rounded, search_tree(psi.cumsum(-1)), hidden)
 
     def expect(self, features: FeatureTable | None, h: Array, values: Array) -> Array:
-        return features.table(project(project(values, self.factors, h), features.columns, h))
+        phi = self.hidden or features
+        return phi.table(project(project(values, self.factors, h), phi.columns, h))
 
     def pusher(self, features: FeatureTable | None) -> Callable[[Array, Array], Array]:
         """Return the transpose of `expect`: from chances of pairs [A,S] to those of next states."""
-        rows = lax.collapse(features.rounded_rows, 1, 3)
+        rows = lax.collapse((self.hidden or features).rounded_rows, 1, 3)
         return lambda h, pairs: project(project(pairs.ravel(), rows, h), self.by_feature, h)
 
     def sample(
         self, features: FeatureTable | None, h: Array, s: Array, a: Array, u: Array
     ) -> Array:
-        return draw_mixed(self.cdfs, h, take(features.rows, h, a, s), u)
+        return draw_mixed(self.cdfs, h, take((self.hidden or features).rows, h, a, s), u)
 
 
 @pytree
@@ -188,7 +192,9 @@ class LoopTables:
         # The counter is past those of the uniform draws, so the streams do not overlap.
         key = jax.random.fold_in(key, np.uint32(2**32 - 1))
         if self.noise is None:  # an invalid model's NaN stays
-            return jnp.where(uniforms(key, len(means))[0] < means, 1, 0 * abs(means))
+            return jnp.where(
+                uniforms(key, len(means))[0] < means, 1, 0 * abs(lax.stop_gradient(means))
+            )
         return means + self.noise * normals(key, means.shape).astype(means.dtype)
 
 
@@ -231,7 +237,6 @@ def finite_task(models: Sequence[Parts], features: FeatureTable | None = None) -
     first, xp = models[0], models[0].xp
     if features is None and not first.one_hot:
         features = FeatureTable.of(first.features)
-    models = models if xp is np else lax.stop_gradient(models)
     rewards = xp.concatenate(list(map(_reachable_rewards, models)), axis=-1)
     anywhere = xp.concatenate([x.rewards.reshape(*x.stack, -1) for x in models], axis=-1)
     noise = functools.reduce(xp.maximum, (0 if x.noise is None else x.noise for x in models))

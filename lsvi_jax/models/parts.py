@@ -59,6 +59,8 @@ class Parts:
     noise: AnyArray | None = None  # the standard deviation of Gaussian noise on the rewards
     normalised: bool | AnyArray = False  # whether the unit of reward is 1, whatever the rewards are
     bernoulli: bool = static(default=False)
+    # After `with_features`, the φ that `factors` and `weights` multiply, which no agent sees.
+    hidden: Float[AnyArray, "steps states actions rank"] | None = None
     unending: bool = static(default=False)  # whether play goes on past H steps, to any state
     is_settled: bool = static(default=False)
     one_hot: bool = static(default=False)  # known once settled
@@ -95,10 +97,15 @@ class Parts:
         return self.states * self.actions if self.features is None else self.features.shape[-1]
 
     @property
+    def phi(self) -> AnyArray | None:
+        """The features of the true process."""
+        return self.features if self.hidden is None else self.hidden
+
+    @property
     def factored(self) -> tuple[AnyArray, AnyArray] | None:
         """φ and Ψ, if their product is how the model moves."""
-        if self.probabilities is None and self.features is not None and self.factors is not None:
-            return self.features, self.factors
+        if self.probabilities is None and self.phi is not None and self.factors is not None:
+            return self.phi, self.factors
 
     @property
     def steady(self) -> bool:
@@ -125,7 +132,7 @@ class Parts:
     def expect(self, h: Step, values: Values) -> Pairs:
         """Return P_h·V as [S,A]."""
         if self.probabilities is None:
-            pairs = matvec(self._rows(self.features, h), matvec(self.at(self.factors, h), values))
+            pairs = matvec(self._rows(self.phi, h), matvec(self.at(self.factors, h), values))
         elif self.successors is None:
             pairs = matvec(self._rows(self.probabilities, h), values)
         else:
@@ -142,7 +149,7 @@ class Parts:
         """Return Σ pairs(s,a)·P_h(·|s,a) as [S]: the transpose of `expect`."""
         pairs = pairs.reshape(*pairs.shape[:-2], -1)
         if self.probabilities is None:
-            mean_feature = matvec(self._rows(self.features, h).mT, pairs)
+            mean_feature = matvec(self._rows(self.phi, h).mT, pairs)
             return matvec(self.at(self.factors, h).mT, mean_feature)
         if self.successors is None:
             return matvec(self._rows(self.probabilities, h).mT, pairs)
@@ -169,7 +176,7 @@ class Parts:
         pairs = pairs.astype(self.initial.dtype)
         if self.probabilities is not None:
             return self.push(h, pairs) > 0
-        mixture = matvec(self._rows(self.features, h).mT, pairs.reshape(*pairs.shape[:-2], -1))
+        mixture = matvec(self._rows(self.phi, h).mT, pairs.reshape(*pairs.shape[:-2], -1))
         psi, rounding = self.at(self.factors, h).mT, 1e-13 if pairs.dtype == np.float64 else 1e-5
         # Where signed terms cancel, rounding is all that is left.
         return matvec(psi, mixture) > rounding * matvec(abs(psi), abs(mixture))
@@ -202,7 +209,7 @@ class Parts:
             return self
         xp, concrete = self.xp, self.xp is np
         once = functools.partial(squeeze_steps, axis=len(self.stack))
-        names = "features", "factors", "weights", "available"
+        names = "features", "hidden", "factors", "weights", "available"
         parts = self.replace(**{name: once(getattr(self, name)) for name in names})
         if concrete and parts.available is not None and parts.available.all():
             parts = parts.replace(available=None)
@@ -210,7 +217,9 @@ class Parts:
             parts = parts.replace(noise=None)
         order = one_hot_order(parts.features) if concrete else None
         if parts.factored and order is not None:
-            parts = parts.replace(probabilities=parts.factored[1][..., order, :])
+            phi, psi = parts.factored
+            table = psi[..., order, :] if parts.hidden is None else phi @ psi[..., None, :, :]
+            parts = parts.replace(probabilities=table)
         if parts.probabilities is not None and parts.successors is None:
             parts = parts._with_rows_listed()
         if concrete and parts.successors is not None:
@@ -218,10 +227,10 @@ class Parts:
             if parts.successors.shape[-1] == parts.states and (parts.successors == in_order).all():
                 parts = parts.replace(successors=None)
         rewards = parts.rewards
-        if (theta := parts.weights) is not None and parts._one_step(parts.features):
-            rewards = einsum("...sad,...hd->...hsa", parts.at(parts.features, 0), theta)
-        elif theta is not None and parts.features is not None:
-            rewards = einsum("...hsad,...hd->...hsa", parts.features, theta)
+        if (theta := parts.weights) is not None and parts._one_step(parts.phi):
+            rewards = einsum("...sad,...hd->...hsa", parts.at(parts.phi, 0), theta)
+        elif theta is not None and parts.phi is not None:
+            rewards = einsum("...hsad,...hd->...hsa", parts.phi, theta)
         if parts.available is not None:
             rewards = xp.where(parts.available, rewards, 0.0)
         one_hot = parts.features is None or order is not None
@@ -281,6 +290,8 @@ class Parts:
             "rewards": digest(self.rewards if self.weights is None else self.weights),
             "initial": digest(self.initial),
         }
+        if self.hidden is not None:
+            identity["hidden features"] = digest(self.hidden)
         if self.available is not None:
             identity["available"] = digest(self.available.astype(np.uint8))
         return identity | ({"instances": math.prod(self.stack)} if self.stack else {})
@@ -410,14 +421,14 @@ def _check_finite(parts: Parts, name: str) -> Invalid:
 
 def check_transitions(parts: Parts) -> Invalid:
     """Check all but the rewards."""
-    names = "features", "factors", "probabilities", "initial", "noise"
+    names = "features", "hidden", "factors", "probabilities", "initial", "noise"
     faults = [_check_finite(parts, name) for name in names]
     faults += [check_available(parts.available), check_initial(parts.initial)]
     if (rows := parts.probabilities) is not None:
         faults.append(check_rows(rows.sum(axis=-1), rows.min(axis=-1), parts.available, TERMINAL))
     elif parts.factored:
         phi, psi = parts.factored
-        sums = matvec(phi.reshape(*phi.shape[:-3], -1, parts.dim), einsum("...s->...", psi))
+        sums = matvec(phi.reshape(*phi.shape[:-3], -1, phi.shape[-1]), einsum("...s->...", psi))
         sums = sums.reshape(*sums.shape[:-1], parts.states, parts.actions)
         signed = (phi.min() < 0) | (psi.min() < 0)
         faults.append(check_rows(sums, _lowest(parts, sums.shape, signed), parts.available))
@@ -427,14 +438,15 @@ def check_transitions(parts: Parts) -> Invalid:
 def _lowest(parts: Parts, shape: tuple[int, ...], signed: Invalid) -> Pairs:
     """Return each row's least entry in φ·Ψ, [steps,S,A], or 0 where it cannot be negative."""
     xp, (steps, states, actions) = parts.xp, shape[-3:]
+    dim = cast(AnyArray, parts.factors).shape[-2]
     # A huge signed model is checked at evenly spaced states only: the cost is quadratic.
-    checked = np.arange(0, states, -(-steps * states**2 * actions * parts.dim // _SIGN_CHECK_WORK))
+    checked = np.arange(0, states, -(-steps * states**2 * actions * dim // _SIGN_CHECK_WORK))
     size = min(len(checked), -(-128 // actions))
     blocks = np.resize(checked, (-(-len(checked) // size), size))
 
     def least(_: AnyArray, turn: Step) -> tuple[AnyArray, AnyArray]:
         h, block = turn // len(blocks), xp.asarray(blocks)[turn % len(blocks)]
-        phi = parts.at(parts.features, h)[..., block, :, :].reshape(*parts.stack, -1, parts.dim)
+        phi = parts.at(parts.phi, h)[..., block, :, :].reshape(*parts.stack, -1, dim)
         psi = parts.at(parts.factors, h)
         return _, (phi @ psi if xp is np else dot(phi, psi)).min(axis=-1)
 

@@ -95,7 +95,7 @@ def _rounding(parts: Parts) -> Any:
     """Return how much of φ·Ψ may be rounding: more if they are float32, or rows miss a sum of 1."""
     if parts.probabilities is not None:
         return _FINE
-    xp, phi, psi = parts.xp, parts.at(parts.features, 0), parts.at(parts.factors, 0)
+    xp, phi, psi = parts.xp, parts.at(parts.phi, 0), parts.at(parts.factors, 0)
     sums, size = (
         einsum("...sad,...d->...sa", f(phi), f(psi).sum(axis=-1)) for f in (xp.asarray, abs)
     )
@@ -163,7 +163,7 @@ def _table(parts: Parts, rounding: Any = None) -> Any:
     """Return P as [S,A,S], with rows that sum to 1."""
     xp = parts.xp
     if parts.probabilities is None:
-        phi, psi = parts.at(parts.features, 0), parts.at(parts.factors, 0)
+        phi, psi = parts.at(parts.phi, 0), parts.at(parts.factors, 0)
         table, size = (einsum("...sad,...dt->...sat", f(phi), f(psi)) for f in (xp.asarray, abs))
         # Where signed terms cancel, what rounding leaves must not become a way out of a trap.
         rounding = _rounding(parts)[..., None, None, None] if rounding is None else rounding

@@ -96,7 +96,7 @@ def _unending(mdp: LinearMDP, parts: Parts, discount: Any, table: Any = None) ->
     if parts.xp is np and np.isnan(value).any():
         remedy = "a smaller discount" if discount is not None else "optimal_value with discount="
         cause = "it mixes too slowly, or depends on chances that are too small for float64"
-        if parts.probabilities is None and min(parts.features.min(), parts.factors.min()) < 0:
+        if parts.probabilities is None and min(parts.phi.min(), parts.factors.min()) < 0:
             cause += ", or that the rounding of its signed factors could hide"
             remedy += ", factors that were computed in float64, or from_tables with features="
         raise ValueError(f"this model's value cannot be found accurately: {cause}. Use {remedy}")

@@ -91,6 +91,7 @@ def add_each(table: Array, values: Array, *index: Array | None) -> Array:
     return _by_step(table, index).add(values, unique_indices=distinct, **_IN_RANGE)
 
 
+@replaceable
 def when(condition: ArrayLike, change: Callable[[T], T], value: T) -> T:
     """Return `change(value)` if `condition` holds, else `value`.
 

@@ -165,6 +165,7 @@ class FeatureTable:
         remainders = (columns - kept).astype(np.float32)
         return cls(rows, rows.astype(np.float32), rounded, remainders, block)
 
+    @replaceable
     def exact_columns(self) -> Float[Array, "steps dim pairs"]:
         """Return the columns in float64, right to 48 bits. A float64 copy would crowd the cache."""
         return self.columns.astype(np.float64) + self.remainders.astype(np.float64)

@@ -8,13 +8,14 @@ tiles, as a sweep's would on one core.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.sharding import AbstractMesh
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
@@ -25,9 +26,11 @@ from lsvi_jax.models.prepare import is_model, prepared
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.models.stepping import without_causes
 from lsvi_jax.primitives import meshes
+from lsvi_jax.primitives.digest import Memo
 from lsvi_jax.primitives.precision import float64_scope, in_float64, is_traced, packed, unpacked
 from lsvi_jax.primitives.pytrees import is_key, signature, without_keys
 from lsvi_jax.results.pieces import estimated_regret
+from lsvi_jax.runs import derivative
 from lsvi_jax.runs.footprint import Footprint, footprint
 from lsvi_jax.runs.interaction import PADDING, Episode, Function, Observer, Records, Run, models_in
 from lsvi_jax.runs.loop import in_units, is_episodic
@@ -38,6 +41,7 @@ from lsvi_jax.sweeps.request import observer_of, require_accuracy
 from lsvi_jax.sweeps.tiling import EAGER, Job, Machine, choose_tiling
 
 _REMEDY = "Record less, with record_at, or use lj.sweep, which can be given more memory"
+_SLOPES_ON_A_CPU = 2**28  # bytes for a tile's backward pass; more would gain no speed
 
 
 def run(
@@ -52,6 +56,9 @@ def run(
     """Play one run. It works under any nesting of `jit`, `vmap` and `shard_map`.
 
     Those may map over env, agent and key. If the keys are sharded, each device plays its own.
+
+    On finite models, `jax.grad` gives the derivative at this key: the states and actions drawn stay
+    fixed, while the regressions, backups and exact regrets move. The policy must not be greedy.
 
     Args:
         env: a model or an `Interaction`.
@@ -69,7 +76,7 @@ def run(
     found = run_with(Resources(), env, agent, key, episodes, record_at, observe)
     if (fine := _in_range(agent)) is True:
         return found
-    return map_reals(lambda x: jnp.where(fine, x, jnp.nan), found)
+    return map_reals(lambda x: x * jnp.where(fine, 1, jnp.nan), found)  # so a slope is NaN too
 
 
 def _in_range(agent: Algorithm) -> Any:
@@ -124,21 +131,13 @@ def run_with(
     marks = None if record_at is None else tuple(record_at.tolist())
     identity = size.program, signature(leaves), episodes, marks, resources, x64
     call = _Call(identity, structure, shapes, size, marks, resources, x64)
-    return dict(zip(call.results, _played(call, given), strict=True))
+    return dict(zip(call.results, _played(call, jax.tree.leaves(given)), strict=True))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _played(call: "_Call", given: Run) -> list[Array]:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _played(call: "_Call", leaves: list[Array]) -> list[Array]:
     """Traced numbers are packed only behind this rule: bits have the derivative 0."""
-    return _primitive()(*jax.tree.leaves(packed(given)), call=call, axes=0)
-
-
-@_played.defjvp
-def _no_derivative(*_: Any) -> Any:
-    raise TypeError(
-        "a run has no useful derivative, since its actions are discrete. Differentiate "
-        "lj.expected_regret, or put jax.lax.stop_gradient on the arguments of lj.run"
-    )
+    return _primitive()(*jax.tree.leaves(packed(leaves)), call=call, axes=0)
 
 
 def one_key(key: Any) -> PRNGKeyArray:
@@ -185,6 +184,10 @@ class _Call:
         return len(self.record_at) if self.record_at else self.size.loop.episodes
 
     @property
+    def recorded(self) -> np.ndarray:
+        return np.array(self.record_at or np.arange(1, self.records + 1), np.int32)
+
+    @property
     def estimates_regret(self) -> bool:
         model = self.shapes.env.env if is_episodic(self.shapes.env) else None
         return isinstance(model, Simulator) and model.optimal_value is not None
@@ -203,16 +206,27 @@ def _batch_shape(arrays: Any, axes: int) -> tuple[int, ...]:
     return np.broadcast_shapes((1,) * axes, *(x.shape[:axes] for x in jax.tree.leaves(arrays)))
 
 
+def _places(shape: tuple[int, ...], batch: tuple[int, ...]) -> np.ndarray:
+    """Return the row that each run reads of an array with these leading axes."""
+    return np.broadcast_to(np.arange(math.prod(shape)).reshape(shape), batch).ravel()
+
+
+def _rows(batch: tuple[int, ...], x: Array, runs: Array) -> Array:
+    lead = x.shape[: len(batch)]
+    rows = x.reshape(math.prod(lead), *x.shape[len(batch) :])
+    if len(rows) == 1:
+        return jnp.broadcast_to(rows[0], (*runs.shape, *rows.shape[1:]))
+    return rows[jnp.asarray(_places(lead, batch))[runs]]
+
+
 def _over_tiles(*leaves: Array, call: _Call, axes: int, platform: str) -> list[Array]:
     """Play every run. Each array has `axes` leading axes, of length 1 where it does not vary."""
-    given, batch = call.structure.unflatten(leaves), _batch_shape(leaves, axes)
+    batch = _batch_shape(leaves, axes)
     if not (count := math.prod(batch)):
         return [jnp.zeros(batch + x.shape, x.dtype) for x in call.results.values()]
-
-    def places(shape: tuple[int, ...]) -> np.ndarray:
-        """Return the row that each run reads of an array with these leading axes."""
-        return np.broadcast_to(np.arange(math.prod(shape)).reshape(shape), batch).ravel()
-
+    if isinstance(call, _Slopes):
+        return _slopes_over_tiles(leaves, call, batch, platform)
+    given, read = call.structure.unflatten(leaves), functools.partial(_rows, batch)
     # A tile has one observer, so where observers differ its runs must share their problem too.
     problems, observers = (
         _batch_shape(x, axes) for x in ((given.env, given.observer), given.observer)
@@ -233,21 +247,15 @@ def _over_tiles(*leaves: Array, call: _Call, axes: int, platform: str) -> list[A
     machine = Machine.single(platform)
     budget = call.resources.max_memory or machine.memory
     tiling = choose_tiling(job, machine, call.resources.layout, budget, 0)
-    recorded = np.array(call.record_at or np.arange(1, call.records + 1), np.int32)
+    recorded = call.recorded
     tile, stops = 1 if tiling.layout == "serial" else tiling.tile, min(tiling.stops, len(recorded))
-    order = np.argsort(places(problems), kind="stable").reshape(
+    order = np.argsort(_places(problems, batch), kind="stable").reshape(
         -1, each if tiling.shared else count
     )
     tiles = np.pad(order, ((0, 0), (0, -order.shape[1] % tile)), "edge").reshape(-1, tile)
     edges = np.pad(recorded, (0, -len(recorded) % stops), "edge").reshape(-1, stops)
     edges = np.column_stack([np.append(np.int32(0), edges[:-1, -1]), edges])
     turns = np.minimum(stops, len(recorded) - stops * np.arange(len(edges))).astype(np.int32)
-
-    def read(x: Array, runs: Array) -> Array:
-        rows = x.reshape(math.prod(x.shape[:axes]), *x.shape[axes:])
-        if len(rows) == 1:
-            return jnp.broadcast_to(rows[0], (*runs.shape, *rows.shape[1:]))
-        return rows[jnp.asarray(places(x.shape[:axes]))[runs]]
 
     def play_tile(advance: Function, runs: Array) -> Records:
         which: Any = runs[0] if tiling.shared else runs, runs, runs, runs[0]
@@ -304,6 +312,124 @@ def _within(name: str, x: Array, dtype: np.dtype) -> Array:
     return narrow + lax.cond(wrapped, refusal, lambda: zero)
 
 
+# The derivative
+
+
+@dataclasses.dataclass(frozen=True)
+class _Slopes(_Call):
+    """A call's backward pass. Its arrays are the call's, and then the weights of some records."""
+
+    moving: tuple[tuple[int, jax.ShapeDtypeStruct], ...]  # the arrays to differentiate in
+    weighted: tuple[str, ...]
+
+    @property
+    def results(self) -> dict[str, jax.ShapeDtypeStruct]:
+        return {str(i): x for i, x in self.moving}
+
+    def inputs(self, arrays: Sequence[Array]) -> Run:
+        return unpacked(self.structure.unflatten(arrays[: self.structure.num_leaves]))
+
+    def total(self, point: list[Array], arrays: Sequence[Array]) -> Array:
+        leaves, structure = jax.tree.flatten(self.inputs(arrays))
+        moved = dict(enumerate(leaves)) | dict(zip(dict(self.moving), point, strict=True))
+        weights = dict(zip(self.weighted, arrays[len(leaves) :], strict=True))
+        inside = _inside(structure.unflatten(moved.values()))
+        return derivative.weighted_sum(self.size.loop, inside, self.recorded, weights)
+
+
+_unreached: Memo[list[str]] = Memo(256)
+_Saved = tuple[list[Array], dict[int, None]]  # a call's arrays, and the places of those that move
+
+
+def _forward(call: _Call, leaves: list[CustomVJPPrimal]) -> tuple[list[Array], _Saved]:
+    if call.shapes.simulated:
+        raise TypeError(
+            "a run on a simulator has no derivative, since its regret is not exact. Differentiate "
+            "lj.expected_regret, or put jax.lax.stop_gradient on the arguments of lj.run"
+        )
+    values = [jnp.asarray(x.value) for x in leaves]  # an eager grad hands over Python's numbers
+    moving = (i for i, x in enumerate(leaves) if x.perturbed)
+    return _played(call, values), (values, dict.fromkeys(moving))
+
+
+def _backward(call: _Call, saved: _Saved, weights: list[Array]) -> tuple[list[Array | None]]:
+    leaves, named = saved[0], zip(call.results, weights, strict=True)
+    used = {k: x for k, x in named if not isinstance(x, SymbolicZero) and x.dtype.kind == "f"}
+    moving = tuple((i, _shape(leaves[i])) for i in saved[1] if leaves[i].dtype.kind == "f")
+    found = {}
+    if used and moving:
+        slopes = _Slopes(**vars(call), moving=moving, weighted=tuple(used))
+        _require_slopes(slopes, leaves, used)
+        found = dict(zip(dict(moving), _pulled(slopes, [*leaves, *used.values()]), strict=True))
+    return ([found.get(i) for i in range(len(leaves))],)
+
+
+_played.defvjp(_forward, _backward, symbolic_zeros=True)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _pulled(call: _Slopes, arrays: list[Array]) -> list[Array]:
+    count = call.structure.num_leaves
+    return _primitive()(
+        *jax.tree.leaves(packed(arrays[:count])), *arrays[count:], call=call, axes=0
+    )
+
+
+@_pulled.defjvp
+def _(*_: object) -> NoReturn:
+    raise TypeError("lj.run has no second derivative. Take differences of its gradient")
+
+
+def _require_slopes(call: _Slopes, leaves: list[Array], weights: Records) -> None:
+    """Refuse an argument whose slope would be 0 whatever its value. Regret is judged alone."""
+    if "regret" in weights and not jax.tree.leaves(call.shapes.observer):
+        call, weights = (
+            dataclasses.replace(call, weighted=("regret",)),
+            {"regret": weights["regret"]},
+        )
+    arrays = [*jax.tree.leaves(jax.eval_shape(packed, leaves)), *map(_shape, weights.values())]
+
+    def unreached() -> list[str]:
+        with internals.on_one_device(), float64_scope(), call.size.tracing("slopes"):
+            moves = derivative.moves_with(call.total, list(call.results.values()), arrays)
+        paths = [path for path, _ in jax.tree.leaves_with_path(call.structure.unflatten(leaves))]
+        names = [_field(paths[i]) for i, _ in call.moving]
+        return sorted({*names} - {name for name, yes in zip(names, moves, strict=True) if yes})
+
+    if still := _unreached.get(call, unreached):
+        raise TypeError(
+            f"at one key, {' and '.join(weights)} cannot move with {', '.join(still)}, so that "
+            "slope would be 0. If the policy is greedy, give the agent a temperature=, or your "
+            "own a soft policy. What depends only on the draws, as the rewards received and the "
+            "times of plans do, needs lj.expected_regret. Or hold it still with "
+            "jax.lax.stop_gradient"
+        )
+
+
+def _field(path: jax.tree_util.KeyPath) -> str:
+    """Name the agent's field or the model's array. A network's arrays have one name."""
+    names = [x.name for x in path if isinstance(x, jax.tree_util.GetAttrKey) and x.name[0] != "_"]
+    return ".".join(names[:3] if names[0] == "env" else names[:2]).replace("env.env", "env")
+
+
+def _slopes_over_tiles(
+    arrays: Sequence[Array], call: _Slopes, batch: tuple[int, ...], platform: str
+) -> list[Array]:
+    def one(run: Array) -> list[Array]:
+        own = [_rows(batch, x, run) for x in arrays]
+        leaves = jax.tree.leaves(call.inputs(own))
+        point = [leaves[i].astype(x.dtype) for i, x in call.moving]  # no weak type
+        return derivative.slopes(call.total, point, own)
+
+    count, budget = math.prod(batch), Machine.single(platform).memory
+    budget = min(budget, _SLOPES_ON_A_CPU) if platform == "cpu" else budget
+    turns = min(count, math.ceil(count * derivative.bytes_held(call.size) / budget))
+    tiles = np.pad(np.arange(count, dtype=np.int32), (0, -count % turns), "edge").reshape(turns, -1)
+    with float64_scope(), call.size.tracing("slopes"):
+        found = lax.map(jax.vmap(one), jnp.asarray(tiles))
+        return [lax.collapse(x, 0, 2)[:count].reshape(batch + x.shape[2:]) for x in found]
+
+
 # The primitive's rules
 
 
@@ -328,7 +454,7 @@ def _batched(leaves: Any, dims: Any, *, call: _Call, axes: int) -> tuple[Any, li
 
 def _split(*leaves: Array, call: _Call, axes: int, mesh: AbstractMesh) -> list[Array]:
     share = functools.partial(_primitive(), call=call, axes=axes)
-    keys = _batch_shape(call.structure.unflatten(leaves).stream, axes)
+    keys = _batch_shape(call.structure.unflatten(leaves[: call.structure.num_leaves]).stream, axes)
     return meshes.split(share, leaves, _batch_shape(leaves, axes), keys, mesh)
 
 

@@ -71,7 +71,7 @@ def _transition_columns(mdp: LinearMDP, h: int) -> Iterator[np.ndarray]:
     width = max(1, _BLOCK // pairs)
     blocks = [slice(at, at + width) for at in range(0, mdp.states, width)]
     if model.probabilities is None:
-        phi, psi = as_numpy(model.at(model.features, h)), as_numpy(model.at(model.factors, h))
+        phi, psi = as_numpy(model.at(model.phi, h)), as_numpy(model.at(model.factors, h))
         yield from (phi @ psi[:, block] for block in blocks)
         return
     from scipy.sparse import csc_array
@@ -122,7 +122,7 @@ def backup_weights(mdp: LinearMDP, step: int, values: ArrayLike) -> np.ndarray:
         values: V of the next step, [S].
     """
     backup = require_finite(mdp).backup(step, values)
-    if mdp._parts.weights is not None:
+    if mdp._parts.weights is not None and mdp._parts.hidden is None:
         factors, weights = mdp.transition_factors[int(step)], mdp.reward_weights[int(step)]
         return weights + factors @ real_array("values", values).ravel()
     weights, residual = span_at(mdp, mdp._features, int(step)).fit(backup)
@@ -157,7 +157,7 @@ def policy_factors(mdp: LinearMDP, policy: ArrayLike) -> xr.Dataset:
         features = features.reshape(mdp.horizon, mdp.states, mdp.dim)
     else:
         features = np.einsum("...sa,...sad->...sd", table, mdp.features)
-    if mdp._parts.factors is not None or mdp._features is None:
+    if (mdp._parts.factors is not None and mdp._parts.hidden is None) or mdp._features is None:
         factors = mdp.transition_factors
     else:
         factors, errors = _fit_transitions(mdp, spans_of(mdp, mdp.features))
@@ -218,7 +218,7 @@ def linearity(
     if values is not None:
         errors["backup_error"] = [span[h].error(mdp.backup(h, values)) for h in steps]
     weights, distance = np.array([span[h].fit(mdp.rewards[h])[0] for h in steps]), np.zeros(1)
-    if own and mdp._parts.factors is not None:
+    if own and mdp._parts.factors is not None and mdp._parts.hidden is None:
         factors = mdp._parts.factors  # the model is defined by them
         weights = weights if mdp._parts.weights is None else mdp._parts.weights
     elif spans[0].rows is None:
