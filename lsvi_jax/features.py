@@ -30,24 +30,30 @@ class FeatureMap:
     vector: Callable[[PyTree], Float[Array, " size"]]
     actions: int
     name: str
+    one_hot: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "actions", whole_number("actions", self.actions, high=_MAX_SIZE))
 
     def __call__(self, state: PyTree, h: ArrayLike | None = None) -> Float[Array, "actions dim"]:
-        return _per_action(np.eye(self.actions, dtype=bool)[:, :, None], self.vector(state))
+        spread = _one_hot if self.one_hot else _per_action
+        return spread(np.eye(self.actions, dtype=bool)[:, :, None], self.vector(state))
 
     def __repr__(self) -> str:
         return f"<{self.name} features for {self.actions} actions>"
 
 
-def _spread(own: Array, vector: Array) -> Float[Array, "actions dim"]:
-    return jnp.where(own, vector[None, None], 0).reshape(len(own), -1)
+def _spreading(name: str) -> Callable[..., Float[Array, "actions dim"]]:
+    def spread(own: Array, vector: Array) -> Array:
+        return jnp.where(own, vector[None, None], 0).reshape(len(own), -1)
+
+    spread.__name__ = name
+    return jax.jit(spread)
 
 
-# Traced code shows the call under this name, which no user's function can have by accident.
-_spread.__name__ = PER_ACTION = "lsvi_jax.per_action"
-_per_action = jax.jit(_spread)
+# Traced code shows the call under one of these names, which no user's function has by accident.
+PER_ACTION, ONE_HOT = "lsvi_jax.per_action", "lsvi_jax.one_hot"
+_per_action, _one_hot = _spreading(PER_ACTION), _spreading(ONE_HOT)
 
 
 def _positive(name: str, value: Scalar) -> Scalar:
@@ -99,7 +105,7 @@ def one_hot(states: int, actions: int) -> FeatureMap:
         here = jnp.asarray(state, jnp.float32) == np.arange(states, dtype=np.float32)
         return jnp.where(here.any(), here.astype(jnp.float32), jnp.nan)
 
-    return FeatureMap(vector, actions, "one-hot")
+    return FeatureMap(vector, actions, "one-hot", one_hot=True)
 
 
 def radial_basis(

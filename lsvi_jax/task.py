@@ -52,6 +52,7 @@ class Task:
     observation: jax.ShapeDtypeStruct | None = static(default=None)  # a simulator's, if it has one
     # A simulator's only: the length of ψ, if its features are known to be φ(s,a) = e_a ⊗ ψ(s).
     action_dim: int | None = static(default=None)
+    one_hot: bool = static(default=False)  # and whether that ψ is known to be a unit vector
 
     @property
     def tabular(self) -> bool:

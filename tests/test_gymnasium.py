@@ -10,7 +10,7 @@ from gymnasium import wrappers
 from gymnasium.envs.toy_text import CliffWalkingEnv, FrozenLakeEnv, TaxiEnv
 
 import lsvi_jax as lj
-from lsvi_jax.envs.gym import NotATableError
+from lsvi_jax.envs.gym import NotATableError, faithful_model
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -92,7 +92,7 @@ def test_code_that_changes_nothing_is_accepted(kind):
 def test_an_environment_with_steps_of_its_own_is_followed_to_its_far_end():
     assert lj.optimal_value(lj.from_gymnasium(Corridor(1), horizon=20)) == 1
     with pytest.raises(NotATableError, match="action 1 in state 19 paid 2"):
-        lj.from_gymnasium(Corridor(2), horizon=20)
+        faithful_model(Corridor(2), 20)
 
 
 def shaped(env):
@@ -132,11 +132,15 @@ REFUSED = {
     "sticky actions": lambda: wrappers.StickyAction(lake(slippery=True), 0.05),
     "other observations": lambda: wrappers.FlattenObservation(lake()),
     "code that fails": lambda: wrappers.TransformReward(lake(), lambda r: 1 / float(r)),
-    "no table": lambda: "CartPole-v1",
+    "no table": lambda: gymnasium.make("CartPole-v1"),
 }
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_what_departs_from_the_table_is_refused(name):
+def test_what_departs_from_the_table_is_not_read_as_one(name):
     with pytest.raises(NotATableError, match="cannot be read as a table"):
-        lj.from_gymnasium(REFUSED[name](), horizon=20)
+        faithful_model(REFUSED[name](), 20)
+
+
+def test_what_departs_from_the_table_is_played():
+    assert isinstance(lj.from_gymnasium(shaped(lake()), horizon=20), lj.Simulator)

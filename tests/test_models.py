@@ -123,7 +123,7 @@ BAD = {
     "step 0, state 0, action 0 sum to 2": lambda: lj.LinearMDP(2 * PARTS[0], *PARTS[1:]),
     "transition_factors must have shape": lambda: lj.LinearMDP(PARTS[0], PARTS[1].mT, PARTS[2]),
     "above the limit": lambda: lj.envs.river_swim(10**6, 10**6),
-    "not a toy-text table": lambda: lj.from_gymnasium("CartPole-v1", horizon=5),
+    "need features=": lambda: lj.from_gymnasium("CartPole-v1", horizon=5),
     "cannot make 'Nowhere-v0'": lambda: lj.from_gymnasium("Nowhere-v0", horizon=5),
     "is no distribution": lambda: lj.policy_value(RIVER, np.ones((6, 2))),
 }

@@ -223,6 +223,10 @@ class DecoderUCB(Algorithm):
         if trajectory.observations is None or trajectory.next_observations is None:
             raise ValueError("DecoderUCB needs the observations and next_observations of a step")
         steps = plan.extra.explored + jnp.arange(2, dtype=jnp.int32)
+        if trajectory.states is not None and trajectory.next_states is not None:
+            # After a time limit no step was played, although the state reached has features.
+            cut = trajectory.next_states[:-1].any((1, 2)) & ~trajectory.states[1:].any((1, 2))
+            steps = jnp.where(steps <= jnp.append(cut, True).argmax(), steps, task.horizon)
         actions, counts = trajectory.actions[steps], state.samples.counts
         slots = counts[steps, actions] % self.slots
 

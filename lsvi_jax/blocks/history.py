@@ -95,10 +95,14 @@ class HistoryRegression(FeatureRegression, form="history"):
         _, pages, page, _ = self.taken.shape
         return jnp.zeros((pages, page + 1), jnp.float32)
 
+    def _filled(self, h: Array) -> Array:
+        """Return how many of the moves that lead to step h are stored."""
+        return self.episodes * self._moves
+
     def _over_pages(self, h: Array, body: Callable[[Array, T], T], start: T) -> T:
         """Loop over the filled pages of the moves that lead to step h."""
         _, pages, page, _ = self.taken.shape
-        used = lax.div(most_of_any_run(self.episodes) * self._moves + (page - 1), jnp.int32(page))
+        used = lax.div(most_of_any_run(self._filled(h)) + (page - 1), jnp.int32(page))
         used = jnp.where((h > 0) & (h < self.horizon), jnp.minimum(used, pages), 0)
         return lax.fori_loop(jnp.int32(0), used, body, start)
 
@@ -110,15 +114,17 @@ class HistoryRegression(FeatureRegression, form="history"):
             values = take(next_values, p, slice(-1)).astype(jnp.float64)
             if self.weights is not None:
                 values *= take(self.weights, h + 1, p)
-            if self.played is None:
-                return sofar + vecmat(values, self.taken, h + 1, p)
-            return grouped_sums(
-                sofar, values, take(self.taken, h + 1, p), take(self.played, h + 1, p)
-            )
+            return self._with_page(sofar, values, h + 1, p)
 
         row = h if self._moves == 1 else h == self.horizon - 1
         ended = (next_values[0, -1] * take(self.endings, row)).reshape(-1, self.taken.shape[3])
         return self._with_rewards(h, self._over_pages(h + 1, accumulate, ended).ravel(), rewards)
+
+    def _with_page(self, sums: Array, values: Array, h: Array, p: Array) -> Array:
+        """Add Σ value·φ over one page of the moves that lead to step h."""
+        if self.played is None:
+            return sums + vecmat(values, self.taken, h, p)
+        return grouped_sums(sums, values, take(self.taken, h, p), take(self.played, h, p))
 
     def _page(self, h: Array, p: Array) -> Points:
         _, _, page, block = self.taken.shape
@@ -135,7 +141,7 @@ class HistoryRegression(FeatureRegression, form="history"):
         return Points(predict, variance)
 
     def along(self, task: Task, trajectory: Trajectory) -> Points:
-        return self._along(_of_actions(trajectory.states, trajectory.actions).astype(jnp.float64))
+        return self._along(self._rows_played(trajectory).astype(jnp.float64))
 
     def values(
         self,
@@ -163,20 +169,13 @@ class HistoryRegression(FeatureRegression, form="history"):
     def _add(
         self, task: Task, seen: Trajectory, weights: Array | None
     ) -> tuple[Self, Array | None]:
-        phi, block = _of_actions(seen.states, seen.actions), self.taken.shape[3]
+        phi, block = self._rows_played(seen), self.taken.shape[3]
         (rows, whole), psi, which = _as_rows(jnp.asarray(seen.next_states), block), phi, None
         if self.played is not None:
-            if (listener := on_per_action_data.get()) is not None:
-                listener(seen)
             which = jnp.asarray(seen.actions, jnp.int32)
             psi = _of_actions(phi.reshape(len(phi), -1, block), which)
             whole &= (phi == spread(psi, which, phi.shape[1])).all()
-            if not is_traced(whole) and not whole:
-                raise ValueError(
-                    "these features are not e_a ⊗ ψ(s) with a finite ψ, as the simulator's are. "
-                    "For others, make the regression from "
-                    "dataclasses.replace(task, action_dim=None)"
-                )
+            self._require_form(seen, whole, "e_a ⊗ ψ(s) with a finite ψ")
             psi = jnp.where(whole, psi, jnp.nan)
         room = (self.episodes + 1) * self._moves <= math.prod(self.taken.shape[1:3])
         rewards = jnp.where(room, seen.rewards, jnp.nan)  # nothing can be raised under jit
@@ -189,10 +188,8 @@ class HistoryRegression(FeatureRegression, form="history"):
         if self.weights is not None:
             moves["weights"] = jnp.ones(len(psi)) if weights is None else weights
             new = dataclasses.replace(new, weights=self._decayed(self.weights))
-        if self.forbidden is not None:
-            if seen.next_available is None:
-                raise ValueError("this simulator has a mask, so a Trajectory needs next_available=")
-            moves["forbidden"] = ~seen.next_available & goes_on[:, None]
+        if (forbidden := self._forbidden(seen, goes_on)) is not None:
+            moves["forbidden"] = forbidden
         if self._moves > 1:
 
             def one(h: Array, data: Self) -> Self:
@@ -206,6 +203,27 @@ class HistoryRegression(FeatureRegression, form="history"):
             fresh = jax.vmap(_row_variances)(jnp.float64(moves["reached"]), new.root_blocks())
             new = new._shrunk(gains, which)._stored({"variances": fresh}, self.episodes)
         return new, leverages
+
+    @staticmethod
+    def _rows_played(seen: Trajectory) -> Float[Array, "steps dim"]:
+        return _of_actions(seen.states, seen.actions)
+
+    @staticmethod
+    def _require_form(seen: Trajectory, holds: Array, form: str) -> None:
+        if (listener := on_per_action_data.get()) is not None:
+            listener(seen)
+        if not is_traced(holds) and not holds:
+            raise ValueError(
+                f"these features are not {form}, as the simulator's are. For others, make the "
+                "regression from dataclasses.replace(task, action_dim=None)"
+            )
+
+    def _forbidden(self, seen: Trajectory, goes_on: Array) -> Bool[Array, "steps actions"] | None:
+        if self.forbidden is None:
+            return None
+        if seen.next_available is None:
+            raise ValueError("this simulator has a mask, so a Trajectory needs next_available=")
+        return ~seen.next_available & goes_on[:, None]
 
     def _with_endings(self, phi: Array, goes_on: Array, weights: Array | None) -> Self:
         phi = phi.astype(jnp.float64) if weights is None else weights[:, None] * phi
@@ -256,6 +274,8 @@ def one_state(
     def variance() -> Array:
         if block == dim:
             return _row_variances(features.T, roots, h)
+        if block == 1:  # Σ is diagonal
+            return jnp.sum((features * take(roots, h).T) ** 2, axis=1)
         rows, whole = _as_rows(features, block)
         other = most_of_any_run(~whole)
         return lax.cond(other, of_any_features, lambda: _row_variances(rows, roots, h))

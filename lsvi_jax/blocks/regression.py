@@ -1,11 +1,11 @@
 """The building block that remembers episodes: a ridge regression for each step.
 
-It has three forms, for one-hot features, other finite models and simulators, which answer the same
-questions at sets of pairs, the `Points`. Sums and anything that can cancel are float64. Tables made
-afresh for a plan are float32.
+It has a form for finite models and one for simulators, and another of each for one-hot features.
+All answer the same questions at sets of pairs, the `Points`. Sums and anything that can cancel are
+float64. Tables made afresh for a plan are float32.
 
-`fit` is `solve` of `sums`. The sums are each form's own: one_hot.py, dense.py and history.py. With
-counts, solving is a division. The other two call kernels/ridge.py.
+`fit` is `solve` of `sums`. The sums are each form's own: dense.py, one_hot.py, history.py and
+counted.py. In one_hot.py solving is a division. The others call kernels/ridge.py.
 """
 
 import dataclasses
@@ -23,7 +23,7 @@ from lsvi_jax.primitives.replaceable import replaceable
 from lsvi_jax.task import Task, Trajectory
 
 KEEP = ("widths", "gram", "log_det")
-_FORMS: dict[str, type["Regression"]] = {}  # the three subclasses enter themselves
+_FORMS: dict[str, type["Regression"]] = {}  # the subclasses enter themselves
 
 
 class Points(NamedTuple):
@@ -147,6 +147,8 @@ class Regression:
             "gram" in wanted,
         )
         form = "history" if task.states is None else "one_hot" if task.tabular else "dense"
+        if task.one_hot and task.dim == task.actions * (task.action_dim or 0):  # unless replaced
+            form = "counted"
         return _FORMS[form]._empty(task, shared, Options(steps, episodes, wanted, plan_every))
 
     def __init_subclass__(cls, form: str | None = None) -> None:

@@ -6,7 +6,7 @@ import inspect
 from lsvi_jax.cli.names import bundled
 
 _OTHERS = {
-    "gym:ID": "A Gymnasium toy-text table, such as gym:FrozenLake-v1; needs --horizon.",
+    "gym:ID": "A Gymnasium environment, such as gym:Blackjack-v1; needs --horizon.",
     "FILE.npz": "The arguments of LinearMDP or from_tables, saved under their names.",
     "module:name": "A model or an Interaction of yours, a list of them, or a function for those.",
 }

@@ -75,6 +75,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         _say("interrupted" + ". It carries on when the same command is run again" * resumes)
         return 130
     except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
+        if any(note.startswith("The environment") for note in getattr(error, "__notes__", ())):
+            raise  # the user's own code, whose traceback they need
         _say(f"error: {error or type(error).__name__}")
         return 1
     finally:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from lsvi_jax import envs
+from lsvi_jax import envs, features
 from lsvi_jax.agents.decoder_ucb import DecoderUCB
 from lsvi_jax.agents.lin_ucb import LinUCB
 from lsvi_jax.agents.lmc_lsvi import LMCLSVI
@@ -25,9 +25,10 @@ from lsvi_jax.agents.ucbvi import UCBVI
 from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import whole_number
 from lsvi_jax.envs.files import from_npz
-from lsvi_jax.envs.gym import from_gymnasium, make_gymnasium
+from lsvi_jax.envs.gym import actions_of, from_gymnasium, make_gymnasium
 from lsvi_jax.interactions import Continuing
 from lsvi_jax.models.parametric import names_taken
+from lsvi_jax.models.prepare import Model
 from lsvi_jax.runs.interaction import Interaction
 from lsvi_jax.sweeps.problems import fields_of, is_family, members_of
 
@@ -44,6 +45,8 @@ AGENTS: dict[str, type[Algorithm]] = {
     "decoder-ucb": DecoderUCB,
     "lscvi-ucb": LSCVIUCB,
 }
+_OF_FROM_GYMNASIUM = "horizon", "features", "repeat", "max_reward", "optimal_value"
+_BOX_MAPS = {"radial-basis": features.radial_basis, "random-fourier": features.random_fourier}
 _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
 
 
@@ -142,10 +145,28 @@ def _with_fields(interaction: Interaction, fields: dict[str, Any]) -> Interactio
     return interaction.replace(**_with_switches(type(interaction), fields) | arrays)
 
 
-def _gymnasium(name: str, horizon: int, **options: Any) -> Any:
+def _gymnasium(name: str, /, **options: Any) -> Model:
+    """`features` names a map of a box, and feature_NAME sets that map's argument NAME."""
+    own = {k: options.pop(k) for k in _OF_FROM_GYMNASIUM if k in options}
+    of_map = {k[8:]: options.pop(k) for k in list(options) if k.startswith("feature_")}
     if any(isinstance(value, str) for value in options.values()):
         options = _with_switches(type(make_gymnasium(name).unwrapped), options)
-    return from_gymnasium(make_gymnasium(name, **options) if options else name, horizon=horizon)
+    with contextlib.closing(make_gymnasium(name, **options)) as env:
+        if "features" in own or of_map:
+            own["features"] = _box_features(env, own.get("features"), of_map)
+        return from_gymnasium(env if options else name, **own)
+
+
+def _box_features(env: Any, name: object, given: dict[str, Any]) -> features.FeatureMap:
+    if (make := _BOX_MAPS.get(str(name).replace("_", "-"))) is None:
+        raise ValueError(f"features must be {' or '.join(_BOX_MAPS)}, not {name!r}")
+    box = {k: getattr(env.observation_space, k, np.inf) for k in ("low", "high")} | given
+    if not np.isfinite(np.append(box["low"], box["high"]).astype(float)).all():
+        raise ValueError(
+            f"the observations, {env.observation_space}, are no bounded box. Give their usual "
+            "range as feature_low and feature_high"
+        )
+    return make(actions=len(actions_of(env)), **box)
 
 
 def agent_name(text: str) -> str:

@@ -1,19 +1,35 @@
-"""Finite models from Gymnasium's toy-text environments."""
+"""Gymnasium's environments: a finite model if a table describes one, and else a simulator."""
 
 import contextlib
+import functools
+import io
 import itertools
 import math
+import pickle
+import warnings
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, PyTree
 
-from lsvi_jax.checks import real_array, whole_number
+from lsvi_jax.checks import real_array, real_number, whole_number
+from lsvi_jax.features import one_hot
 from lsvi_jax.models.finite import LinearMDP, from_parts
+from lsvi_jax.models.host import Host
 from lsvi_jax.models.parts import Parts, check_available, check_rows, checked_sizes
 from lsvi_jax.models.prepare import named_by_call
 from lsvi_jax.models.reading import in_slots
+from lsvi_jax.models.sample import require_actions
+from lsvi_jax.models.simulator import Simulator
+from lsvi_jax.models.stepping import OfState
+
+if TYPE_CHECKING:
+    from gymnasium import Env, Space
+    from gymnasium.envs.registration import EnvSpec
 
 # Gymnasium's wrappers that change no state, action or reward. `horizon` replaces a time limit.
 _HARMLESS = {
@@ -41,7 +57,7 @@ class Outcome(NamedTuple):
 Table = dict[tuple[int, int], list[Outcome]]  # for each state and action
 
 
-def make_gymnasium(name: str, **options: Any) -> Any:
+def make_gymnasium(name: "str | EnvSpec", /, **options: Any) -> Any:
     try:
         import gymnasium
     except ModuleNotFoundError as error:
@@ -58,20 +74,166 @@ def make_gymnasium(name: str, **options: Any) -> Any:
 
 
 @named_by_call
-def from_gymnasium(env_or_id: Any, *, horizon: int) -> LinearMDP:
-    """Read the table `P` and the start distribution of a toy-text environment.
+def from_gymnasium(
+    env: "str | Env | Callable[[], Env]",
+    *,
+    horizon: int,
+    features: OfState | None = None,
+    repeat: int = 1,
+    max_reward: float = 1.0,
+    optimal_value: float | None = None,
+) -> LinearMDP | Simulator:
+    """Return a simulator that plays a Gymnasium environment, wrappers and all, or else its table.
 
-    A terminated step leads to an added last state that pays nothing. An action pays its mean
-    reward, and is forbidden in a state that does not list it. Reward wrappers are applied to the
-    table. An environment with code of your own is played, and refused if it does not follow that.
+    Without `features` and `repeat`, a toy-text environment that follows its table `P` becomes a
+    finite model, whose regret is exact. There a terminated step leads to an added last state that
+    pays nothing, reward wrappers are applied, and `horizon` replaces a time limit.
 
     Args:
-        env_or_id: a Gymnasium environment, or its id, such as "FrozenLake-v1".
-        horizon: the steps of an episode. It replaces a time limit.
+        env: an id such as "CartPole-v1", a function that makes an environment, or an environment,
+            of which each run gets a copy.
+        horizon: the most decisions in an episode.
+        features: `features(observation, h) -> [A,d]` in JAX, such as a map from
+            `lsvi_jax.features`. The observation keeps its tuples and dicts, with numbers in 32 bits
+            and None for text. Discrete observations have one-hot features by default.
+        repeat: the environment's steps for which each action is held; their rewards add up.
+        max_reward: for a simulator, the largest mean reward of one of the environment's steps.
+        optimal_value: for a simulator, V*, if known.
     """
-    horizon = whole_number("horizon", horizon)
-    env = make_gymnasium(env_or_id) if isinstance(env_or_id, str) else env_or_id
-    return faithful_model(env, horizon)
+    horizon, repeat = whole_number("horizon", horizon), whole_number("repeat", repeat)
+    bound = repeat * real_number("max_reward", max_reward)
+    with contextlib.ExitStack() as stack:
+        make = functools.partial(make_gymnasium, env) if isinstance(env, str) else env
+        one: Any = make() if callable(make) else make
+        if callable(make) and hasattr(one, "close"):
+            stack.callback(one.close)
+        if features is None and repeat == 1:
+            with contextlib.suppress(NotATableError):
+                return faithful_model(one, horizon)
+        actions = actions_of(one)
+        features = _one_hot(one.observation_space, len(actions)) if features is None else features
+        if isinstance(env, str):  # another process may not have registered the id
+            make = functools.partial(make_gymnasium, one.spec)
+        host = Host(
+            make if callable(make) else _Copier(one), _made_of(one), actions, horizon, repeat
+        )
+    if not host.repeatable:
+        warnings.warn(
+            f"{one} played fixed episodes differently the second time, so it ignores the seed of "
+            "reset or remembers earlier episodes. Its runs may not be reproducible, and a stored "
+            "sweep may refuse to resume. Draw from self.np_random after super().reset(seed=seed)",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    seen, masked = host.blank.observation, host.blank.available is not None
+    require_actions(features, seen, len(actions))
+    return Simulator(
+        host.reset,
+        host.step,
+        lambda state, h: features(state.last.observation, h),
+        horizon=horizon,
+        available=(lambda state, h: state.last.available) if masked else None,
+        observe=(lambda state, h: state.last.observation) if hasattr(seen, "shape") else None,
+        max_reward=bound,
+        optimal_value=optimal_value,
+        _host=host,
+    )
+
+
+def actions_of(env: "Env") -> range:
+    if (space := getattr(env, "action_space", None)) is None:
+        raise TypeError(
+            "env must be a Gymnasium environment with an action_space, its id or a function that "
+            f"makes one, not {env!r:.60}"
+        )
+    from gymnasium.spaces import Box, Discrete
+
+    if not isinstance(space, Discrete):
+        wrapper = "DiscretizeAction(env, bins)" if isinstance(space, Box) else "TransformAction"
+        raise ValueError(
+            f"{env} has the action space {space}, but the agents need a Discrete one. Wrap it in "
+            f"gymnasium.wrappers.{wrapper}"
+        )
+    return range(space.start, space.start + space.n)
+
+
+def _one_hot(space: "Space", actions: int) -> OfState:
+    from gymnasium import spaces
+
+    def ranges(part: "Space") -> list[tuple[int, int]]:
+        if isinstance(part, spaces.Discrete):
+            return [(int(part.start), int(part.n))]
+        if isinstance(part, spaces.MultiDiscrete):
+            return list(zip(part.start.ravel().tolist(), part.nvec.ravel().tolist(), strict=True))
+        if isinstance(part, spaces.Tuple | spaces.Dict):
+            return [x for inner in jax.tree.leaves(part.spaces) for x in ranges(inner)]
+        raise ValueError(
+            f"the observations are not discrete but {space}, so they need features=, such as "
+            "lj.features.radial_basis(low, high, actions)"
+        )
+
+    starts, sizes = zip(*ranges(space), strict=True)
+    try:
+        unit = one_hot(math.prod(sizes), actions)
+    except ValueError as error:
+        raise ValueError(
+            f"{space} is too large for one-hot features ({error}). Pass features="
+        ) from None
+
+    def features(observation: PyTree, h: Array) -> Array:
+        digits = jnp.concatenate([jnp.ravel(x) for x in jax.tree.leaves(observation)])
+        digits = digits.astype(jnp.int32) - np.array(starts, np.int32)
+        inside = ((digits >= 0) & (digits < np.array(sizes))).all()
+        return unit(jnp.where(inside, jnp.ravel_multi_index(tuple(digits), sizes, "clip"), -1))
+
+    return features
+
+
+def _made_of(env: "Env") -> str:
+    """Name the class, and those of its arguments that are plain values."""
+    given = getattr(env.unwrapped.spec, "kwargs", {})
+    plain = (f"{k}={x!r}" for k, x in sorted(given.items()) if _is_plain(x) and k != "render_mode")
+    return ", ".join([type(env.unwrapped).__name__, *plain])
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return type(value) in (bool, int, float, str)
+
+
+class _Copier:
+    """Makes copies of an environment as it is now.
+
+    Under `copy.deepcopy`, a wrapper's function that reads the environment would read the original.
+    """
+
+    def __init__(self, env: "Env") -> None:
+        import cloudpickle
+
+        self._classes: list[type] = []  # these stay out: loading a class overwrites its methods
+        saver = type("Saver", (cloudpickle.Pickler,), {"persistent_id": self._kept})
+        remedy = "Pass a function that makes it"
+        try:
+            saver(buffer := io.BytesIO()).dump(env)
+            self._bytes = buffer.getvalue()
+            copy = self()
+        except Exception as error:  # a user's object can raise anything
+            raise ValueError(f"{env} cannot be copied ({error}). {remedy}") from error
+        with contextlib.closing(copy):  # an `EzPickle` is made anew from its arguments
+            for name, x in vars(env.unwrapped).items():
+                if _is_plain(x) and repr(getattr(copy.unwrapped, name, None)) != repr(x):
+                    raise ValueError(f"a copy of {env} would lose its {name}. {remedy}")
+
+    def _kept(self, value: object) -> int | None:
+        if not isinstance(value, type):
+            return None
+        self._classes.append(value)
+        return len(self._classes) - 1
+
+    def __call__(self) -> "Env":
+        loader = type("Loader", (pickle.Unpickler,), {"persistent_load": self._classes.__getitem__})
+        return loader(io.BytesIO(self._bytes)).load()
 
 
 def faithful_model(env: Any, horizon: int) -> LinearMDP:
@@ -80,7 +242,7 @@ def faithful_model(env: Any, horizon: int) -> LinearMDP:
     if not (hasattr(bare, "P") and hasattr(bare, "initial_state_distrib")):
         fault = "it lacks `P` or `initial_state_distrib`, so it is not a toy-text table"
     elif getattr(bare, "fickle_passenger", False):
-        fault = "Taxi's fickle passenger is not in its table, so pass fickle_passenger=False"
+        fault = "Taxi's fickle passenger is not in its table"
     else:
         with _borrowed(env, bare) as layers:
             table = _read_table(bare.P)
@@ -99,10 +261,7 @@ def faithful_model(env: Any, horizon: int) -> LinearMDP:
                 fault = f"playing it raised {type(error).__name__}: {error}"
         if fault is None:
             return model
-    raise NotATableError(
-        f"{env} cannot be read as a table: {fault}. Build its true tables with from_tables, or "
-        "write it as a Simulator"
-    )
+    raise NotATableError(f"{env} cannot be read as a table: {fault}")
 
 
 @contextlib.contextmanager

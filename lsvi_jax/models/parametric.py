@@ -73,7 +73,8 @@ def made_at(make: Make, points: Sequence[Point]) -> list[PyTree]:
 
 
 def _sharing(make: Make, points: Sequence[Point], models: list[PyTree]) -> list[PyTree]:
-    if not all(isinstance(model, Simulator) for model in models):
+    # A Python environment needs its parameters as numbers.
+    if not all(isinstance(model, Simulator) and model._host is None for model in models):
         return models
     recipes: dict[Hashable, Recipe | None] = {}
 

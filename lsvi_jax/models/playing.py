@@ -11,6 +11,7 @@ from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.checks import whole_number
 from lsvi_jax.kernels.policy import TablePolicy
 from lsvi_jax.models.finite import LinearMDP, require_single
+from lsvi_jax.models.host import hosting
 from lsvi_jax.models.loop import LoopTables, uniforms
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.models.stepping import NO_ACTION, OVERPAID, OVERPAYS
@@ -57,7 +58,11 @@ def _play(env: LinearMDP | Simulator, policy: Any, key: PRNGKeyArray, start: Any
         policy = settled_plan(model.task, policy)
     else:
         policy = TablePolicy(policy_table(env, policy).mT)  # pyright: ignore[reportArgumentType]
-    seen = _call(_episode, _compiled_episode, model, policy, key, start, valid)
+    arguments = model, policy, key, start, valid
+    host = env._host if isinstance(env, Simulator) and not is_traced(arguments) else None
+    with hosting([host]):
+        seen = _call(_episode, _compiled_episode, *arguments)
+        seen = seen if host is None else jax.block_until_ready(seen)
     if not is_traced(seen) and (seen.rewards == OVERPAID).any():
         raise ValueError(OVERPAYS)
     return seen

@@ -42,7 +42,7 @@ class Code:
 
     form: str  # a digest of all but the constants' values
     constants: dict[str, str]  # the digest of each
-    settings: dict[str, Any]  # the horizon, and None for each function that the Simulator lacks
+    settings: dict[str, Any]  # the horizon, the host, and None for each function that it lacks
     recipe: "Recipe"
     values: Parameters = dataclasses.field(default_factory=dict)  # of some of the constants
 
@@ -111,7 +111,7 @@ def _traced(recipe: Recipe) -> _Trace:
         """After a step, a Python number in the state has taken on its dtype."""
         made = recipe.functions(parameters)
         lacking = {name: None for name in FUNCTIONS if getattr(made, name) is None}
-        settings.update(lacking, horizon=made.horizon)
+        settings.update(lacking, horizon=made.horizon, _host=made._host)
         state = made.reset(key)
         moved = made.step(key, state, index, index)[0]
         return jax.tree.map(functools.partial(jnp.where, True), state, moved)

@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from lsvi_jax.backends.internals import equations, make_jaxpr, on_one_device
-from lsvi_jax.features import PER_ACTION
+from lsvi_jax.features import ONE_HOT, PER_ACTION
 from lsvi_jax.models.parts import AnyArray
 from lsvi_jax.models.recipes import Parameters, Recipe, key_and_index, opened
 from lsvi_jax.models.stepping import Functions, OfState, episode
@@ -38,6 +38,7 @@ class Signature(NamedTuple):
     observation: jax.ShapeDtypeStruct | None
     stationary: bool
     action_dim: int | None
+    one_hot: bool
 
 
 def _trace(call: str, function: Callable[..., PyTree], *arguments: PyTree) -> tuple[object, PyTree]:
@@ -124,8 +125,9 @@ def check_functions(simulator: Functions) -> Signature:
         if any(equations(observing)):  # handing over a part of the state adds no numbers
             digests["observe"] = digest.digest_constants(observing)
     actions, dim = phi.shape
-    action_dim = dim // actions if digest.returns_result_of(PER_ACTION, seeing) else None
-    return Signature(actions, dim, digests, observation, stationary, action_dim)
+    one_hot = digest.returns_result_of(ONE_HOT, seeing)
+    action_dim = dim // actions if one_hot or digest.returns_result_of(PER_ACTION, seeing) else None
+    return Signature(actions, dim, digests, observation, stationary, action_dim, one_hot)
 
 
 def require_actions(features: OfState, observation: PyTree, actions: int) -> None:

@@ -15,6 +15,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 from lsvi_jax.backends.internals import eval_context, is_tracer
 from lsvi_jax.checks import real_number, whole_number
 from lsvi_jax.kernels.units import reward_units
+from lsvi_jax.models.host import Origin, hosting
 from lsvi_jax.models.loop import Actor, reward_scales
 from lsvi_jax.models.parts import AnyArray, digest
 from lsvi_jax.models.recipes import FUNCTIONS, Parameters, Recipe, opened
@@ -65,6 +66,8 @@ class Simulator(Functions):
                 raise TypeError(f"{name} must be a function, not {getattr(self, name)!r:.60}")
         settle = functools.partial(object.__setattr__, self)
         settle("horizon", whole_number("horizon", self.horizon))
+        if self._host is not None and self._host.horizon != self.horizon:
+            raise ValueError("for another horizon, call from_gymnasium again")
         settle("max_reward", real_number("max_reward", self.max_reward))
         if self.optimal_value is not None and not is_traced(self.optimal_value):
             settle("optimal_value", real_number("optimal_value", self.optimal_value))
@@ -94,7 +97,8 @@ class Simulator(Functions):
             return
         old, recipe = vars(self._recipe).get("code"), dataclasses.replace(self._recipe)
         try:
-            unchanged = recipe.code is old
+            # No trace shows an edit to a Python environment, so each sweep samples it again.
+            unchanged = recipe.code is old and not (call and self._host)
         except ClosedOverTracerError:
             raise
         except Exception:
@@ -135,7 +139,7 @@ class Simulator(Functions):
         model = object.__new__(cls)
         fields, settings = vars(model), recipe.code.settings
         fields.update(zip(_LEAVES, children, strict=True), _recipe=recipe, _is_prepared=True)
-        fields.update(horizon=settings["horizon"], _x64=recipe.x64)
+        fields.update(horizon=settings["horizon"], _host=settings["_host"], _x64=recipe.x64)
         if (made := getattr(recipe.make, "__self__", None)) is not None and not recipe.like:
             fields.update({name: getattr(made, name) for name in FUNCTIONS})
             return model
@@ -168,7 +172,13 @@ class Simulator(Functions):
         return function(self)
 
     def play(
-        self, act: Actor, key: PRNGKeyArray, start: PyTree = None, *, capped: bool = False
+        self,
+        act: Actor,
+        key: PRNGKeyArray,
+        start: PyTree = None,
+        *,
+        capped: bool = False,
+        origin: Origin | None = None,
     ) -> tuple[Trajectory, tuple[PyTree, PyTree]]:
         """Play one episode. Return what the agent saw, and the true states and next states.
 
@@ -180,13 +190,19 @@ class Simulator(Functions):
             start: the first state, in place of a drawn one.
             capped: whether the agent relies on `max_reward`. If the episode shows that to be too
                 small, its rewards are `OVERPAID`.
+            origin: which run and episode this is, for an environment in Python.
         """
+        if self._host is not None and start is not None:
+            raise ValueError("a Gymnasium environment begins where its reset does: leave out start")
         made = self._recipe.code.recipe.functions(self._parameters) if self._is_prepared else self
-        seen, states, over = episode(made, act, key, start, stationary=self.task.stationary)
+        stationary = self.task.stationary
+        seen, states, over = episode(made, act, key, start, stationary=stationary, origin=origin)
         if capped:
             cap = self.horizon * jnp.maximum(self.task.reward_bound, self.max_reward)
             wrong = overpays(made, cap, seen, states[0], over, key)
             seen = seen._replace(rewards=jnp.where(wrong, OVERPAID, seen.rewards))
+        if self._host is not None:
+            states = states[0].last.observation, states[1].last.observation
         return seen, states
 
     @functools.cached_property
@@ -195,7 +211,8 @@ class Simulator(Functions):
             return self._first._traced
         with eval_context(), float64_scope(), jax.enable_x64(self._x64), edition(this_call.get()):
             traced = check_functions(self)
-        size = self.horizon * traced.dim * ((traced.action_dim or traced.dim) + traced.actions)
+        block = 1 if traced.one_hot else traced.action_dim or traced.dim
+        size = self.horizon * traced.dim * (block + traced.actions)
         if size > MAX_STEP_NUMBERS:
             raise ValueError(
                 f"horizon × dim × (an action's features + actions) is {size:,}, above the limit of "
@@ -210,7 +227,9 @@ class Simulator(Functions):
     def _sampled(self) -> Findings:
         if self._stack:
             return self._first._sampled
-        found = findings(self._sampler().episodes(), self.optimal_value)
+        with hosting([self._host]):
+            sample = self._sampler().episodes()
+        found = findings(sample, self.optimal_value)
         vars(vars(self).get("_original", self))["_sampled"] = found
         return found
 
@@ -268,6 +287,7 @@ class Simulator(Functions):
             return self._first._identity | stack
         settings = jax.tree.map(float, settings)
         code = {"actions": self.actions, "dim": self.dim, **self._traced.digests}
+        code |= {} if self._host is None else {"environment": self._host.description}
         return {"horizon": self.horizon, **settings, **code, "behaviour": self._sampled.behaviour}
 
     def __repr__(self) -> str:

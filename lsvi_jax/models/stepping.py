@@ -1,6 +1,7 @@
 """A simulator's functions, and how an episode is played with them."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -10,6 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, PyTree
 
+from lsvi_jax.models.host import IDLE, Host, Origin
 from lsvi_jax.models.loop import Actor, uniforms
 from lsvi_jax.primitives.indexing import take
 from lsvi_jax.primitives.precision import namespace
@@ -25,7 +27,7 @@ OVERPAYS = (
     "the simulator pays more than its max_reward, which is 1 unless given, so an agent's values "
     "would be clipped. Give the Simulator the largest mean reward of a step as max_reward="
 )
-_REDRAWS, _LEEWAY = 1024, 1.02
+_REDRAWS, _REPLAYS, _LEEWAY = 1024, 64, 1.02
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,20 +41,27 @@ class Functions:
     horizon: int
     available: OfState | None = None
     observe: OfState | None = None
+    _host: Host | None = dataclasses.field(default=None, repr=False)  # if they call Python
     _x64: bool = dataclasses.field(
         init=False, repr=False, default_factory=lambda: jax.enable_x64.value
     )
 
 
 def episode(
-    simulator: Functions, act: Actor, key: PRNGKeyArray, start: PyTree = None, *, stationary: bool
+    simulator: Functions,
+    act: Actor,
+    key: PRNGKeyArray,
+    start: PyTree = None,
+    *,
+    stationary: bool,
+    origin: Origin | None = None,
 ) -> tuple[Trajectory, tuple[PyTree, PyTree], Bool[Array, " steps"]]:
     """Return what the agent saw, the true states and next states, and the steps after the end.
 
     After the end, features and rewards are zero, which a regression ignores. An action that does
     not exist or is forbidden gets the reward NaN, which fails the run.
     """
-    horizon = simulator.horizon
+    horizon, host = simulator.horizon, simulator._host
     keys = jax.random.split(key, horizon + 2)
     u = uniforms(keys[horizon], horizon)[0]
 
@@ -71,10 +80,12 @@ def episode(
                 reward = jnp.where(view.available.any(), reward, NO_ACTION)
             reward = jnp.where(was_over, 0, reward)
             over = was_over | jnp.asarray(done, bool)
+            cut = host is not None and moved.last.truncated
             if not stationary:  # or else the last move teaches the other steps too
                 over = over | (h == horizon - 1)
             elif simulator.available is not None:  # the last state of all needs no action
-                over = over | ((h == horizon - 1) & ~jnp.any(simulator.available(moved, h)))
+                last = h == horizon - 1 if host is None else (h == horizon - 1) | cut
+                over = over | (last & ~jnp.any(simulator.available(moved, h)))
             # Never ask for the features of step H, which does not exist.
             after = _view(simulator, moved, jnp.minimum(h + 1, horizon - 1), over)
         seen = Trajectory(
@@ -83,10 +94,13 @@ def episode(
             observations=view.observation,
             next_observations=after.observation,
         )
+        if host is not None:  # a time limit ends the episode, but the state reached keeps its value
+            over, after = over | cut, after._replace(features=jnp.where(cut, 0, after.features))
         return (moved, after, over), (seen, (state, moved), was_over)
 
     with jax.enable_x64(simulator._x64):
-        state, over = jax.tree.map(jnp.asarray, simulator.reset(keys[horizon + 1])), jnp.bool(0)
+        reset = simulator.reset if host is None else functools.partial(host.reset, origin=origin)
+        state, over = jax.tree.map(jnp.asarray, reset(keys[horizon + 1])), jnp.bool(0)
         state = state if start is None else _like(state, start)
         first = state, _view(simulator, state, jnp.int32(0), over), over
     return lax.scan(step, first, (jnp.arange(horizon, dtype=jnp.int32), keys[:horizon], u))[1]
@@ -98,21 +112,32 @@ def overpays(
     """Say whether the mean rewards of an episode's moves add up to more than `cap`.
 
     What they paid may be luck, so they are drawn again for as long as their mean stays above it.
+    A Python environment cannot go back to a state, so it plays the same actions from other seeds.
     """
     steps, cap = jnp.arange(len(over), dtype=jnp.int32), (_LEEWAY * cap).astype(seen.rewards.dtype)
 
+    def redrawn(key: Array) -> Array:
+        moves = jax.random.split(key, len(steps)), states, seen.actions, steps
+        with jax.enable_x64(simulator._x64):
+            paid = lax.map(lambda move: jnp.asarray(simulator.step(*move)[1], float), moves)
+        return jnp.where(over, 0, paid)
+
+    def replayed(key: Array, needed: Array) -> Array:
+        origin = jnp.where(needed, 0, np.array([IDLE, 0, 0], np.uint32))
+        options = {"stationary": True, "origin": origin}
+        return episode(simulator, lambda h, *_: take(seen.actions, h), key, **options)[0].rewards
+
     def again(carry: tuple[Array, ...]) -> tuple[Array, ...]:
         count, total, squares = carry
-        keys = jax.random.split(jax.random.fold_in(key, ~count), len(steps))
-        with jax.enable_x64(simulator._x64):
-            moves = keys, states, seen.actions, steps
-            paid = lax.map(lambda move: jnp.asarray(simulator.step(*move)[1], float), moves)
-        excess = jnp.where(over, 0, paid).sum(dtype=cap.dtype) - cap
+        other = jax.random.fold_in(key, ~count)
+        paid = redrawn(other) if simulator._host is None else replayed(other, total > 0)
+        excess = paid.sum(dtype=cap.dtype) - cap
         return count + 1, total + excess, squares + excess**2
 
     excess = seen.rewards.sum() - cap
     first = jnp.uint32(0), jnp.where(excess > 0, jnp.finfo(cap.dtype).tiny, 0 * cap), 0 * cap
-    _, total, squares = lax.while_loop(lambda c: (c[0] < _REDRAWS) & (c[1] > 0), again, first)
+    most = _REDRAWS if simulator._host is None else _REPLAYS
+    _, total, squares = lax.while_loop(lambda c: (c[0] < most) & (c[1] > 0), again, first)
     return total > 6 * jnp.sqrt(squares)
 
 

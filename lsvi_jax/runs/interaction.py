@@ -17,13 +17,14 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, 
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import Algorithm, make_pytree
 from lsvi_jax.checks import whole_number
+from lsvi_jax.models.host import IDLE, Host
 from lsvi_jax.models.prepare import Model, is_model
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.primitives.pytrees import pytree, static
 from lsvi_jax.task import Task, Trajectory
 
 Records = dict[str, Array]
-PADDING = np.uint32(2**32 - 1)  # the instance number of the runs that fill up a tile
+PADDING = IDLE  # the instance number of the runs that fill up a tile
 
 
 class Episode(NamedTuple):
@@ -175,6 +176,10 @@ class Interaction:
 
 def models_in(tree: PyTree) -> list[Model]:
     return [x for x in jax.tree.leaves(tree, is_leaf=is_model) if is_model(x)]
+
+
+def hosts_in(tree: PyTree) -> list[Host]:
+    return [x._host for x in models_in(tree) if isinstance(x, Simulator) and x._host is not None]
 
 
 class Run(NamedTuple):

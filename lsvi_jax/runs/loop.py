@@ -116,7 +116,8 @@ def play(run: Run, state: RunState, episode: Array) -> tuple[RunState, Episode]:
     act, regret = _behaviour(run, kept, episode, key)
     if simulated := model.task.states is None:
         capped = getattr(run.agent, "cap", None) is None
-        trajectory, true_states = model.play(act, key, capped=capped)
+        origin = jnp.append(run.stream, episode.astype(jnp.uint32) + 1)
+        trajectory, true_states = model.play(act, key, capped=capped, origin=origin)
     else:
         trajectory, true_states = model.during(episode, lambda m: m.play(act, key, state.position))
     learnt = run.agent.update(model.task, state.agent, trajectory, kept.plan)

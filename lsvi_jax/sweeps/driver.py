@@ -3,6 +3,7 @@
 It cuts the table into chunks of runs and blocks of episodes, and keeps the workers busy with them.
 """
 
+import contextlib
 import dataclasses
 import itertools
 import warnings
@@ -14,9 +15,11 @@ from tqdm import tqdm
 
 from lsvi_jax.backends.layouts import LAYOUTS
 from lsvi_jax.checks import whole_number
+from lsvi_jax.models.host import hosting
 from lsvi_jax.models.stepping import NO_ACTION, OVERPAID, OVERPAYS, without_causes
 from lsvi_jax.progress import say_compiling
 from lsvi_jax.results.pieces import Piece
+from lsvi_jax.runs.interaction import hosts_in
 from lsvi_jax.sweeps.engine import Group
 from lsvi_jax.sweeps.identity import library_versions
 from lsvi_jax.sweeps.table import RunTable
@@ -145,24 +148,24 @@ class Driver:
             accept(piece)
             bar.update(played)
 
-        with cluster_failures(self._client, saved=self._saved):
-            try:
-                needed = [x for x in self.groups if agents is None or x.agent in agents]
-                compiling = workers.compile(needed, self.budget)
-                while True:
-                    say_compiling(bar, bool(compiling))
-                    slots = min(workers.slots(group.tiling) for group in self.groups)
-                    while len(busy) < slots and (chunk := next(waiting, None)):
-                        submit(*chunk)
-                    if not busy:
-                        return
-                    finished = workers.wait([*busy, *compiling])
-                    compiling = [future for future in compiling if not future.done()]
-                    for future in busy.keys() & finished:
-                        collect(future)
-            finally:
-                say_compiling(bar, False)
-                workers.close(busy)
+        with cluster_failures(self._client, saved=self._saved), contextlib.ExitStack() as stack:
+            stack.callback(workers.close, busy)
+            stack.callback(say_compiling, bar, False)
+            # It is left first, so that closing does not wait for Python environments.
+            stack.enter_context(hosting(hosts_in(self._table.problems.members)))
+            needed = [x for x in self.groups if agents is None or x.agent in agents]
+            compiling = workers.compile(needed, self.budget)
+            while True:
+                say_compiling(bar, bool(compiling))
+                slots = min(workers.slots(group.tiling) for group in self.groups)
+                while len(busy) < slots and (chunk := next(waiting, None)):
+                    submit(*chunk)
+                if not busy:
+                    return
+                finished = workers.wait([*busy, *compiling])
+                compiling = [future for future in compiling if not future.done()]
+                for future in busy.keys() & finished:
+                    collect(future)
 
 
 def _explained(piece: Piece) -> Piece:

@@ -12,11 +12,12 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from lsvi_jax.backends import executables, layouts
+from lsvi_jax.models.host import hosting
 from lsvi_jax.primitives.indexing import when
 from lsvi_jax.primitives.precision import float64_scope
 from lsvi_jax.results.pieces import Piece, join
 from lsvi_jax.runs.footprint import Footprint
-from lsvi_jax.runs.interaction import PADDING, Function, Records, Run, vmapped
+from lsvi_jax.runs.interaction import PADDING, Function, Records, Run, hosts_in, vmapped
 from lsvi_jax.runs.loop import Loop, Named
 from lsvi_jax.sweeps.resuming import resumed_state
 from lsvi_jax.sweeps.table import RunTable
@@ -200,7 +201,7 @@ class Engine:
         self._devices = (devices or local_devices(tiling.platform))[: tiling.devices]
         self.program = TileProgram(self._run, self.size, tiling, self._devices)
         self._fitting, self._spare, self._saved = threading.Lock(), spare or Spare(), saved
-        self._group = group
+        self._group, self.hosts = group, hosts_in(self._run.env)
 
     def compile(self) -> TileProgram:
         """Return the program, with smaller tiles if it needs more memory than it may take."""
@@ -222,7 +223,7 @@ class Engine:
         if len(piece.runs) > tiling.width:
             piece, starts = piece.on_host(), range(0, len(piece.runs), tiling.width)
             tiles = [piece.rows(slice(at, at + tiling.width)) for at in starts]
-        with float64_scope(), jax.disable_jit(tiling.layout == EAGER):
+        with float64_scope(), jax.disable_jit(tiling.layout == EAGER), hosting(self.hosts):
             return join([self._advance_tile(tile, until) for tile in tiles])
 
     def _advance_tile(self, piece: Piece, until: int) -> Piece:

@@ -132,10 +132,13 @@ def _in_units_of_one(node: Any) -> Any:
     if isinstance(node, Task):
         one = np.ones_like(node.rarity)
         return dataclasses.replace(node, reward_unit=one, reward_bound=node.max_reward, rarity=one)
-    if isinstance(node, Simulator):  # nor was it held to its max_reward
-        node = copy.copy(node)
+    if isinstance(node, Simulator):  # nor was it held to its max_reward, or were its moves counted
+        node, task = (
+            copy.copy(node),
+            dataclasses.replace(_in_units_of_one(node.task), one_hot=False),
+        )
         unlimited = np.full_like(node.max_reward, np.inf)
-        vars(node).update(task=_in_units_of_one(node.task), max_reward=unlimited)
+        vars(node).update(task=task, max_reward=unlimited)
     return node
 
 

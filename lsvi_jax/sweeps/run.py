@@ -22,6 +22,7 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray
 from lsvi_jax.backends import internals, layouts
 from lsvi_jax.blocks.protocol import Algorithm, map_reals, traced_fields
 from lsvi_jax.checks import whole_number, whole_numbers
+from lsvi_jax.models.host import hosting
 from lsvi_jax.models.prepare import is_model, prepared
 from lsvi_jax.models.simulator import Simulator
 from lsvi_jax.models.stepping import without_causes
@@ -32,7 +33,16 @@ from lsvi_jax.primitives.pytrees import is_key, signature, without_keys
 from lsvi_jax.results.pieces import estimated_regret
 from lsvi_jax.runs import derivative
 from lsvi_jax.runs.footprint import Footprint, footprint
-from lsvi_jax.runs.interaction import PADDING, Episode, Function, Observer, Records, Run, models_in
+from lsvi_jax.runs.interaction import (
+    PADDING,
+    Episode,
+    Function,
+    Observer,
+    Records,
+    Run,
+    hosts_in,
+    models_in,
+)
 from lsvi_jax.runs.loop import in_units, is_episodic
 from lsvi_jax.sweeps.driver import Resources
 from lsvi_jax.sweeps.engine import first_state
@@ -463,10 +473,12 @@ def _compiled(*leaves: Array, call: _Call, axes: int) -> list[Array]:
     return _primitive()(*leaves, call=call, axes=axes)
 
 
-def _eager(*leaves: Array, **parameters: Any) -> list[Array]:
-    if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
-        return _over_tiles(*map(jnp.asarray, leaves), platform="cpu", **parameters)
-    return _compiled(*leaves, **parameters)
+def _eager(*leaves: Array, call: _Call, axes: int) -> list[Array]:
+    with hosting(hosts := hosts_in(call.shapes.env)):
+        if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
+            return _over_tiles(*map(jnp.asarray, leaves), call=call, axes=axes, platform="cpu")
+        results = _compiled(*leaves, call=call, axes=axes)
+        return jax.block_until_ready(results) if hosts else results
 
 
 @meshes.on_any_mesh

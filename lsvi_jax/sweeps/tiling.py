@@ -19,7 +19,7 @@ import psutil
 from lsvi_jax.backends.hardware import cache_bytes, vector_lanes
 from lsvi_jax.primitives.pytrees import nbytes
 from lsvi_jax.runs.footprint import Footprint
-from lsvi_jax.runs.interaction import Run, models_in
+from lsvi_jax.runs.interaction import Run, hosts_in, models_in
 
 _SMALL_CARD = 2**32  # bytes that nearly every GPU has
 
@@ -109,7 +109,7 @@ def _active_page_cache() -> int:
 
 
 EAGER = "eager"  # under jax.disable_jit, whatever was asked for
-_CPU_TILE = 16
+_CPU_TILE, _HOSTED_TILE = 16, 32
 _USUAL_WIDE_TILE, _WIDEST_TILE = 1024, 16384
 # One vector of runs should fit the second-level cache. A tile of several may spill into the third,
 # since longer loops gain more than that loses.
@@ -117,7 +117,7 @@ _MOST_LANES, _VECTOR_IN_CACHES, _TILE_IN_CACHES = 32, 0.8, 4
 _TABULAR_VECTOR_IN_CACHES = 2  # a table's short rows leave a serial run's vectors half empty
 # Padding a job to the usual tile may cost this much, since a program of its own would cost more.
 _COMPILE_SECONDS = 1.0
-_UNNOTICED_SECONDS, _CALL_SECONDS = 0.1, 0.003
+_UNNOTICED_SECONDS, _CALL_SECONDS, _LONG_EPISODE_SECONDS = 0.1, 0.003, 4.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -175,6 +175,8 @@ def _cpu_layout(job: Job, workers: int | None) -> str:
 
     It is judged on the whole sweep, so that a resumed one rounds exactly as it began.
     """
+    if hosts_in(job.run.env):  # one call to Python then steps many runs
+        return "tiled"
     # Runs side by side would all sit through each one's plans.
     if job.run.simulated or job.run.agent._rare_long_plans:
         return "serial"
@@ -198,6 +200,8 @@ def _cpu_layout(job: Job, workers: int | None) -> str:
 
 def _run_seconds(job: Job, layout: str) -> float:
     """Guess the time of one episode of one run from the bytes that it reads."""
+    if hosts_in(job.run.env):  # Python may be slow, so the first block is one episode
+        return _LONG_EPISODE_SECONDS
     tasks = [model.task for model in models_in(job.run.env)]
     features = sum(nbytes(task.features) * task.horizon * 3 // 5 for task in tasks)
     read, steps = job.size.state + job.size.plan + features, sum(task.horizon for task in tasks)
@@ -272,6 +276,9 @@ def choose_tiling(
         )
     devices = 1 if layout == EAGER else min(machine.devices, budget // (need + fixed))
     threads = 1 if layout == EAGER else min(machine.threads, budget // (devices * (need + fixed)))
+    hosts = hosts_in(job.run.env)
+    # Python environments that share a generator, or remember episodes, must take turns.
+    threads = threads if all(host.repeatable for host in hosts) else 1
     memory = budget // (threads * devices)
     room = (memory - fixed) // need
     # A GPU's second thread only keeps it busy while the first copies records to the host.
@@ -280,6 +287,8 @@ def choose_tiling(
     tile = min(room, _usual_tile(job, layout, machine.backend))
     if layout == "serial":  # its padding is skipped
         tile = min(tile, max(1, 2**25 // working), -(-count // devices) if devices > 1 else tile)
+    elif hosts:  # threads take turns in Python, so smaller tiles would only make more calls
+        tile = balanced(-(-whole // (machine.workers * devices)), min(room, _HOSTED_TILE))
     elif _is_brief(job, layout, machine.backend):
         pass
     elif layout == "lanes":

@@ -75,6 +75,8 @@ def _remote(held: _Held, group: Group, piece: Piece, until: int) -> tuple[Piece,
     # Code that came whole is the right code, although a constant may have rounded differently here.
     if held.comparable and not held.whole and engine.size.digest != group.digest:
         raise StaleCodeError
+    if not held.whole and any(host.is_stale for host in engine.hosts):
+        raise StaleCodeError
     piece, seconds = held.pool.submit(_timed, engine, piece, until).result()
     return piece.on_host(), seconds
 
