@@ -104,7 +104,8 @@ def counts(report, repeats):
         "counted": (counted, 5000),
     }
     calls = {
-        k: functools.partial(rewards, x, lj.LSVIUCB(), [100, n], 2) for k, (x, n) in runs.items()
+        k: functools.partial(rewards, x, lj.LSVIUCB(), sorted({100, n}), 2)
+        for k, (x, n) in runs.items()
     }
     seconds, totals = harness.interleaved(calls, min(repeats, 2))
     rates = {name: 2 * n / seconds[name] for name, (_, n) in runs.items()}

@@ -143,4 +143,4 @@ def test_what_departs_from_the_table_is_not_read_as_one(name):
 
 
 def test_what_departs_from_the_table_is_played():
-    assert isinstance(lj.from_gymnasium(shaped(lake()), horizon=20), lj.Simulator)
+    assert isinstance(lj.from_gymnasium(env_or_id=shaped(lake()), horizon=20), lj.Simulator)

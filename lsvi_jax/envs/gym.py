@@ -21,7 +21,7 @@ from lsvi_jax.features import one_hot
 from lsvi_jax.models.finite import LinearMDP, from_parts
 from lsvi_jax.models.host import Host
 from lsvi_jax.models.parts import Parts, check_available, check_rows, checked_sizes
-from lsvi_jax.models.prepare import named_by_call
+from lsvi_jax.models.prepare import P, T, named_by_call
 from lsvi_jax.models.reading import in_slots
 from lsvi_jax.models.sample import require_actions
 from lsvi_jax.models.simulator import Simulator
@@ -73,6 +73,19 @@ def make_gymnasium(name: "str | EnvSpec", /, **options: Any) -> Any:
         ) from error
 
 
+def _also_as_env_or_id(function: Callable[P, T]) -> Callable[P, T]:
+    """Accept the name that earlier releases documented for the first argument."""
+
+    @functools.wraps(function)
+    def call(*arguments: P.args, **options: P.kwargs) -> T:
+        if "env_or_id" in options:
+            options["env"] = options.pop("env_or_id")
+        return function(*arguments, **options)
+
+    return call
+
+
+@_also_as_env_or_id
 @named_by_call
 def from_gymnasium(
     env: "str | Env | Callable[[], Env]",
