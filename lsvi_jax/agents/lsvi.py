@@ -305,5 +305,5 @@ class LSVIUCB(Agent):
             model: the problem.
             options: any other fields.
         """
-        cap = model.horizon * model.task.reward_bound
-        return cls(**{"cap": cap} | options).in_units(model.task).replace()
+        options.setdefault("cap", model.horizon * model.task.reward_bound)
+        return cls(**options).in_units(model.task).replace()

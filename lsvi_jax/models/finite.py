@@ -26,7 +26,7 @@ from lsvi_jax.models.parts import (
     require_entries,
 )
 from lsvi_jax.models.reading import Noise, Steps, Table, read_array
-from lsvi_jax.primitives.precision import is_traced, unshared
+from lsvi_jax.primitives.precision import as_numpy, is_traced, unshared
 from lsvi_jax.primitives.pytrees import in_blocks
 from lsvi_jax.task import Task, Trajectory
 
@@ -219,7 +219,8 @@ class LinearMDP:
 
     def _over_steps(self, array: AnyArray) -> np.ndarray:
         stack, xp = self._arrays.stack, jnp if is_traced(self) else np
-        return xp.broadcast_to(array, (*stack, self.horizon, *array.shape[len(stack) + 1 :]))
+        shape = *stack, self.horizon, *array.shape[len(stack) + 1 :]
+        return as_numpy(xp.broadcast_to(array, shape))
 
     def _require_one_hot(self, name: str) -> None:
         if self._parts.features is not None:

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ from lsvi_jax.kernels.sampling import (
 from lsvi_jax.kernels.units import RELATIVE, is_near_one, reward_size, reward_units
 from lsvi_jax.models.parts import AnyArray, Parts, largest
 from lsvi_jax.primitives.indexing import take, take_each
-from lsvi_jax.primitives.precision import namespace
+from lsvi_jax.primitives.precision import as_jax, namespace
 from lsvi_jax.primitives.products import FeatureTable, expected, inner, project
 from lsvi_jax.primitives.pytrees import pytree, static
 from lsvi_jax.primitives.replaceable import replaceable
@@ -52,25 +52,28 @@ class FactoredDynamics:
 
     @classmethod
     def of(cls, parts: Parts) -> Self:
-        psi, rounded = parts.factors, parts.factors.astype(np.float32)
+        rounded = (psi := as_jax(parts.factors)).astype(np.float32)
         hidden = None if parts.hidden is None else FeatureTable.of(parts.hidden)
         # Rows too short to fill a float32 vector are quicker in float64.
         factors = rounded if psi.shape[-2] >= 16 else psi
         return cls(factors.mT, rounded, search_tree(psi.cumsum(-1)), hidden)
 
+    def _phi(self, features: FeatureTable | None) -> FeatureTable:
+        return self.hidden or cast(FeatureTable, features)
+
     def expect(self, features: FeatureTable | None, h: Array, values: Array) -> Array:
-        phi = self.hidden or features
+        phi = self._phi(features)
         return phi.table(project(project(values, self.factors, h), phi.columns, h))
 
     def pusher(self, features: FeatureTable | None) -> Callable[[Array, Array], Array]:
         """Return the transpose of `expect`: from chances of pairs [A,S] to those of next states."""
-        rows = lax.collapse((self.hidden or features).rounded_rows, 1, 3)
+        rows = lax.collapse(self._phi(features).rounded_rows, 1, 3)
         return lambda h, pairs: project(project(pairs.ravel(), rows, h), self.by_feature, h)
 
     def sample(
         self, features: FeatureTable | None, h: Array, s: Array, a: Array, u: Array
     ) -> Array:
-        return draw_mixed(self.cdfs, h, take((self.hidden or features).rows, h, a, s), u)
+        return draw_mixed(self.cdfs, h, take(self._phi(features).rows, h, a, s), u)
 
 
 @pytree
@@ -83,10 +86,11 @@ class TabularDynamics:
 
     @classmethod
     def of(cls, parts: Parts) -> Self:
+        chances = as_jax(parts.probabilities)
         return cls(
-            None if parts.successors is None else parts.successors.swapaxes(-1, -3),
-            parts.probabilities.swapaxes(-1, -3).astype(np.float32),
-            parts.probabilities.swapaxes(-2, -3).cumsum(axis=-1),
+            None if parts.successors is None else as_jax(parts.successors).swapaxes(-1, -3),
+            chances.swapaxes(-1, -3).astype(np.float32),
+            chances.swapaxes(-2, -3).cumsum(axis=-1),
         )
 
     def expect(self, features: FeatureTable | None, h: Array, values: Array) -> Array:
@@ -131,16 +135,16 @@ class LoopTables:
     @classmethod
     def unsolved(cls, parts: Parts, task: Task, dynamics: Dynamics | None = None) -> Self:
         """Return the tables with zeros for `gaps` and `optimum`, which take the longest."""
-        xp, initial = parts.xp, parts.initial
+        xp, initial = parts.xp, as_jax(parts.initial)
         kind = FactoredDynamics if parts.probabilities is None else TabularDynamics
         return cls(
             task,
             dynamics or kind.of(parts),
-            parts.rewards.mT,
+            as_jax(parts.rewards).mT,
             xp.zeros((*parts.stack, parts.horizon, parts.actions, parts.states), np.float32),
             xp.zeros(parts.stack, initial.dtype),
             *(initial.astype(np.float32), initial.cumsum(axis=-1)),
-            noise=parts.noise,
+            noise=None if parts.noise is None else as_jax(parts.noise),
             bernoulli=parts.bernoulli,
         )
 
@@ -245,7 +249,7 @@ def finite_task(models: Sequence[Parts], features: FeatureTable | None = None) -
     units = reward_units(anywhere if first.unending else rewards, noise, normalised)
     return Task(
         features,
-        None if first.available is None else first.available.mT.copy(),
+        None if first.available is None else as_jax(first.available).mT.copy(),
         **reward_scales(rewards, first.horizon, units),
         **{name: getattr(first, name) for name in ("horizon", "actions", "dim", "states")},
         stationary=all(parts.stationary for parts in models),
@@ -265,8 +269,8 @@ def _reachable_rewards(parts: Parts) -> AnyArray:
 
 def _branching(models: Sequence[Parts]) -> int | None:
     """Return the most next states that one action can have, or None to count moves to all."""
-    lists, states = [parts.successors for parts in models], models[0].states
-    if any(one is None for one in lists):
+    lists, states = [x.successors for x in models if x.successors is not None], models[0].states
+    if len(lists) < len(models):
         return None
     if len(lists) == 1 or models[0].xp is jnp:
         count = sum(one.shape[-1] for one in lists)

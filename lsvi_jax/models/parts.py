@@ -18,10 +18,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
-from numpy.typing import DTypeLike
 
 from lsvi_jax.checks import whole_number
-from lsvi_jax.primitives.precision import is_traced, namespace, unshared
+from lsvi_jax.primitives.precision import as_numpy, is_traced, namespace, unshared
 from lsvi_jax.primitives.products import dot, most_of_any_run
 from lsvi_jax.primitives.pytrees import pytree, static
 
@@ -72,7 +71,7 @@ class Parts:
         """Return the parts in NumPy, with float64."""
         return jax.tree.map(lambda x: np.asarray(x, _dtype(x, np.float64)), self)
 
-    def on_device(self, dtype: DTypeLike = float) -> Self:
+    def on_device(self, dtype: type | np.dtype = float) -> Self:
         return jax.tree.map(lambda x: jnp.asarray(x, _dtype(x, dtype)), unshared(self))
 
     @property
@@ -249,7 +248,7 @@ class Parts:
         slots = max(1, int((table > 0).sum(axis=-1).max()))
         # With more slots, a dense product beats gathering.
         if slots <= max(8, self.states // 4) and not (table > 0).all():
-            steps = np.moveaxis(table, -4, 0)
+            steps = np.moveaxis(as_numpy(table), -4, 0)
             firsts = [np.argsort(t <= 0, kind="stable")[..., :slots].astype("i4") for t in steps]
             order = np.stack(firsts, axis=-4)
             table = np.take_along_axis(table, order, axis=-1)
@@ -281,7 +280,9 @@ class Parts:
         noise = 0.0
         if self.noise is not None:
             noise = digest(self.noise) if self.stack else self.noise.item()
-        identity = {name: getattr(self, name) for name in ("states", "actions", "dim", "horizon")}
+        identity: dict[str, object] = {
+            name: getattr(self, name) for name in ("states", "actions", "dim", "horizon")
+        }
         identity |= {
             "reward_noise": "bernoulli" if self.bernoulli else noise,
             "features": "one-hot" if self.features is None else digest(self.features),
@@ -498,7 +499,7 @@ class derived(Generic[T]):
         return value
 
 
-def _dtype(x: object, floats: DTypeLike) -> DTypeLike:
+def _dtype(x: object, floats: type | np.dtype) -> type | np.dtype:
     kind = np.dtype(getattr(x, "dtype", float)).kind
     return {"i": np.int32, "b": bool}.get(kind, floats)
 
@@ -542,7 +543,7 @@ def matvec(matrix: AnyArray, vector: AnyArray) -> AnyArray:
 def largest(q: Pairs) -> Values:
     """Return the maximum over the actions. NumPy is slow to reduce a short last axis."""
     if namespace(q) is np and q.shape[-1] <= 8:
-        return functools.reduce(np.maximum, np.moveaxis(q, -1, 0))
+        return functools.reduce(np.maximum, np.moveaxis(as_numpy(q), -1, 0))
     return q.max(axis=-1)
 
 

@@ -266,7 +266,7 @@ def _differentiable(parts: Parts, leak: Any, policy: Any) -> Solution:
     if policy is not None:
         policy = wide(policy) / wide(policy).sum(axis=-1, keepdims=True)
     search = _on_table if is_small(parts, FEW_STATES) else _on_host
-    found = search(parts.on_device(jnp.float64), wide(leak), policy)
+    found = search(parts.on_device(np.float64), wide(leak), policy)
     return jax.tree.map(lambda x: x.astype(dtype), found)
 
 
@@ -303,7 +303,7 @@ def _(primals: Any, tangents: Any) -> tuple[Solution, Solution]:
 @jax.jit
 @in_float64
 def _exact_limit(parts: Parts, policy: Any) -> Any:
-    parts = parts.on_device(jnp.float64)
+    parts = parts.on_device(np.float64)
     return _limit(parts, _chain(_table(parts), jnp.float64(policy))).astype(policy.dtype)
 
 

@@ -16,15 +16,25 @@ from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.models import unending
 from lsvi_jax.models.finite import LinearMDP, require_single
 from lsvi_jax.models.loop import LoopTables
-from lsvi_jax.models.parts import ROW_TOLERANCE, Parts, largest, on_step, scan, squeeze_steps
+from lsvi_jax.models.parts import (
+    ROW_TOLERANCE,
+    AnyArray,
+    Parts,
+    largest,
+    on_step,
+    scan,
+    squeeze_steps,
+)
 from lsvi_jax.models.reading import read_array
 from lsvi_jax.models.switching import Switching
 from lsvi_jax.primitives.digest import edition_of
 from lsvi_jax.primitives.meshes import on_any_mesh
-from lsvi_jax.primitives.precision import is_traced, unshared
+from lsvi_jax.primitives.precision import as_numpy, is_traced, unshared
+from lsvi_jax.primitives.pytrees import Scalar
 from lsvi_jax.task import Task
 
 Policy = Plan | ArrayLike  # an agent's plan, or action probabilities [H,S,A] or [S,A]
+Value = float | AnyArray  # an array for a stack or a batch, and when it is traced
 
 _BLOCK = 2**22  # numbers held at once for a batch of policies
 LEAST_LEAK = 2**-34  # of 1 − discount, by which a value's rounding is divided
@@ -41,12 +51,12 @@ def require_finite(mdp: object) -> LinearMDP:
     return mdp
 
 
-def _number(value: Any) -> Any:
+def _number(value: AnyArray) -> Value:
     return value if is_traced(value) or np.ndim(value) else float(value)
 
 
 @on_any_mesh
-def optimal_value(mdp: LinearMDP, *, discount: Any = None) -> Any:
+def optimal_value(mdp: LinearMDP, *, discount: Scalar | None = None) -> Value:
     """Return V* under the start distribution: a float or, for a stack of models, an array.
 
     Args:
@@ -65,7 +75,7 @@ def optimal_value(mdp: LinearMDP, *, discount: Any = None) -> Any:
 
 
 @on_any_mesh
-def optimal_gain(mdp: LinearMDP) -> Any:
+def optimal_gain(mdp: LinearMDP) -> Value:
     """Return the best mean reward per step in the long run, under the start distribution.
 
     The horizon is ignored. The model may be periodic, and its gain may depend on the start.
@@ -76,7 +86,7 @@ def optimal_gain(mdp: LinearMDP) -> Any:
     return _unending(mdp, require_finite(mdp)._checked, None)
 
 
-def _unending(mdp: LinearMDP, parts: Parts, discount: Any, table: Any = None) -> Any:
+def _unending(mdp: LinearMDP, parts: Parts, discount: Scalar | None, table: Any = None) -> Value:
     if not (parts.steady and parts.rewards.shape[-3] == 1):
         raise ValueError(
             "a value without a horizon needs a model that is the same at every step"
@@ -96,7 +106,7 @@ def _unending(mdp: LinearMDP, parts: Parts, discount: Any, table: Any = None) ->
     if parts.xp is np and np.isnan(value).any():
         remedy = "a smaller discount" if discount is not None else "optimal_value with discount="
         cause = "it mixes too slowly, or depends on chances that are too small for float64"
-        if parts.probabilities is None and min(parts.phi.min(), parts.factors.min()) < 0:
+        if parts.factored and min(x.min() for x in parts.factored) < 0:
             cause += ", or that the rounding of its signed factors could hide"
             remedy += ", factors that were computed in float64, or from_tables with features="
         raise ValueError(f"this model's value cannot be found accurately: {cause}. Use {remedy}")
@@ -126,7 +136,7 @@ def _leak(discount: Any) -> Any:
 def uniform_policy(mdp: LinearMDP) -> np.ndarray:
     """Return the policy that is uniform over the available actions, [steps,S,A]."""
     allowed = mdp.available[:1] if mdp._parts.available is None else mdp._parts.available
-    return allowed / allowed.sum(axis=2, keepdims=True)
+    return as_numpy(allowed / allowed.sum(axis=2, keepdims=True))
 
 
 def settled_plan(task: Task, plan: Plan) -> Plan:
@@ -206,7 +216,7 @@ def _in_blocks(function: Any, parts: Parts, table: Any, width: int = 1) -> Any:
     return found.reshape(*batch, *found.shape[1:])
 
 
-def _start(parts: Parts, table: Any) -> Any:
+def _start(parts: Parts, table: AnyArray) -> AnyArray:
     """Return the start distribution, once for each policy."""
     return parts.xp.broadcast_to(parts.initial, (*(parts.stack or table.shape[:-3]), parts.states))
 
@@ -224,7 +234,7 @@ def _from_tables(method: Any, mdp: LinearMDP, plan: Any) -> Any:
 
 
 @on_any_mesh
-def policy_value(mdp: LinearMDP, policy: Policy, *, discount: Any = None) -> Any:
+def policy_value(mdp: LinearMDP, policy: Policy, *, discount: Scalar | None = None) -> Value:
     """Return V^π under the start distribution.
 
     Concrete arguments give a float or, for a batch, an array, computed in float64. Under jit, vmap
@@ -250,7 +260,7 @@ def policy_value(mdp: LinearMDP, policy: Policy, *, discount: Any = None) -> Any
     return _number(_in_blocks(_value, *read_policy(mdp, policy)))
 
 
-def _value(parts: Parts, table: Any) -> Any:
+def _value(parts: Parts, table: AnyArray) -> AnyArray:
     def step(values: Any, h: Any) -> tuple[Any, None]:
         return (on_step(table, h, -3) * parts.backup(h, values, forbidden=0)).sum(axis=-1), None
 
@@ -260,7 +270,7 @@ def _value(parts: Parts, table: Any) -> Any:
 
 
 @on_any_mesh
-def occupancy(mdp: LinearMDP, policy: Policy) -> Any:
+def occupancy(mdp: LinearMDP, policy: Policy) -> AnyArray:
     """Return the chance that a policy meets each state and action at each step, [H,S,A].
 
     Its product with any table of rewards or costs, summed, is the policy's value for that table.
@@ -274,7 +284,7 @@ def occupancy(mdp: LinearMDP, policy: Policy) -> Any:
     return _in_blocks(_visits, *read_policy(mdp, policy))
 
 
-def _visits(parts: Parts, table: Any) -> Any:
+def _visits(parts: Parts, table: AnyArray) -> AnyArray:
     def step(here: Any, h: Any) -> tuple[Any, Any]:
         pairs = here[..., None] * on_step(table, h, -3)
         return parts.push(h, pairs), pairs
