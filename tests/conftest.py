@@ -4,12 +4,32 @@ import os
 import jax.monitoring
 import pytest
 
+from lsvi_jax.backends import executables, xla
+from lsvi_jax.primitives.digest import Memo
+
 os.environ["MPLBACKEND"] = "Agg"
 gc.set_threshold(100_000)  # tracing makes many objects, and collecting them often takes a tenth
 _compiled = []
 jax.monitoring.register_event_duration_secs_listener(
     lambda event, *_, **__: event.endswith("backend_compile_duration") and _compiled.append(event)
 )
+
+
+_programs = {False: Memo(256), True: Memo(256)}
+_LEVEL = "xla_backend_optimization_level"
+_usual_level = xla.CPU_OPTIONS[_LEVEL]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Leave out LLVM's optimisations, which are half of a compilation and speed only long runs.
+
+    The layout and XLA's program stay the same. A test marked `optimised` gets users' machine code.
+    """
+    optimised = item.get_closest_marker("optimised") is not None
+    jax.config.update("jax_disable_most_optimizations", not optimised)
+    xla.CPU_OPTIONS[_LEVEL] = _usual_level if optimised else 0
+    executables.in_memory = _programs[optimised]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -23,9 +43,6 @@ def _private_cache(tmp_path_factory, worker_id):
 @pytest.fixture
 def uncached(monkeypatch):
     """Compile afresh, and keep nothing: for a test that changes how programs are made."""
-    from lsvi_jax.backends import executables
-    from lsvi_jax.primitives.digest import Memo
-
     monkeypatch.setenv("LSVI_JAX_CACHE_SIZE", "0")
     monkeypatch.setattr(executables, "in_memory", Memo(128))
 

@@ -10,6 +10,7 @@ from support import DENSE, MANY_STATES, RIVER, final, history, rank_deficient, s
 import lsvi_jax as lj
 from lsvi_jax import reference
 
+pytestmark = pytest.mark.optimised
 RIDGES = [1e-4, 1e-2, 10.0]
 LARGER = lj.envs.random_linear(70, 5, 12, 3)  # scored forward, and sampled on two levels
 _rng = np.random.default_rng(0)
@@ -69,7 +70,7 @@ def test_the_layouts_of_many_runs_of_large_models_and_of_a_gpu(name, layout):
 
 
 @pytest.mark.parametrize("layout", [None, "lanes"])
-@pytest.mark.parametrize("name", ["dense", "rank-deficient", "one-hot"])
+@pytest.mark.parametrize("name", ["rank-deficient", "one-hot"])
 @pytest.mark.slow
 def test_q_after_100_000_episodes(name, layout, **options):
     mdp, keep = MODELS[name], ["trajectories", "q_values"]

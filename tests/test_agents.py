@@ -58,6 +58,7 @@ def test_the_contract(agent, compilations):
 
 @pytest.mark.parametrize("name", sorted({*lj.envs.__all__} - {"mountain_car"}))  # see test_problems
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_the_defaults_learn_on_every_bundled_problem(name):
     env = getattr(lj.envs, name)()
     env = getattr(env, "models", [env])[0]  # of a switching one
@@ -76,6 +77,7 @@ def test_randomised_defaults_explore_deeply(name, mdp):
     assert late_regret(mdp, AGENTS[name]) < 0.25
 
 
+@pytest.mark.optimised
 def test_deep_sea_defeats_epsilon_greedy():
     assert late_regret(lj.envs.deep_sea(16), lj.EpsilonGreedy()) > 0.9
 

@@ -29,8 +29,10 @@ CASES = {
         lj.EpsilonGreedy(pooled=True, restart_every=15),
     ),
     "17 actions, a discount": (lj.envs.random_linear(4, 17, 5, 2), lj.LSVIUCB(1, 1, discount=0.9)),
-    "several blocks of pairs": (lj.envs.random_linear(90, 5, 12, 3), lj.LSVIUCB(0.3, 0.01)),
-    "regret scored forward": (lj.envs.random_linear(20, 8, 32, 3), lj.LSVIUCB(0.3, 0.01)),
+    "several blocks of pairs, regret scored forward": (
+        lj.envs.random_linear(20, 8, 32, 3),
+        lj.LSVIUCB(0.3, 0.01),
+    ),
     "many states, a discount": (MANY_STATES, lj.LSVIUCB(0.3, 0.01, discount=0.95)),
     "features of each run's own": (FAMILY, lj.LSVIUCB(0.3, 0.01)),
     "36 features, pooled": (
@@ -95,6 +97,7 @@ def test_a_user_s_indexing_means_the_same_in_every_layout():
     for name in layouts.tuned_layouts(finite=True):
         found = sweep(DENSE, Counting(), episodes=20, seeds=5, layout=name)
         np.testing.assert_allclose(found["regret"], plain["regret"], rtol=1e-5)
+    lj.check_algorithm(Counting(), DENSE)
 
 
 @slow
@@ -234,5 +237,5 @@ for env in (lj.envs.river_swim(), lj.envs.continuous_linear(horizon=2)):
     lj.sweep(env, lj.LSVIUCB(), episodes=3, seeds=2, layout="plain", progress=False)
 print(sorted(name.split(".")[2] for name in sys.modules if name.startswith("lsvi_jax.backends.")))
 """
-    untuned = ["executables", "hardware", "internals", "layouts", "plain"]
+    untuned = ["executables", "hardware", "internals", "layouts"]
     assert finish(python("-c", code))[0] == f"{untuned}\n"

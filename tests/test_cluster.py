@@ -19,7 +19,7 @@ from lsvi_jax.sweeps import driver, workers
 from lsvi_jax.sweeps.request import make_request
 from lsvi_jax.sweeps.sweep import Saver
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.optimised]
 LOOPBACK = {
     "host": "127.0.0.1",
     "protocol": "tcp://",

@@ -172,7 +172,7 @@ def compiles(length=3):
         return lower().compile(), True
 
     executables.in_memory.clear()
-    recipe = executables.Recipe((length,), (jax.devices()[0],), lower, compile, True)
+    recipe = executables.Compilation((length,), (jax.devices()[0],), lower, compile, True)
     (answer,) = executables.executable(recipe).call(np.ones_like(table))
     np.testing.assert_array_equal(answer, 2 + table)
     return bool(made)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import DENSE, as_simulator, final, sweep
+from support import DENSE, RIVER, as_simulator, final, sweep
 
 import lsvi_jax as lj
 from lsvi_jax.cli.names import AGENTS
@@ -19,7 +19,7 @@ SPECIAL = {
         lj.envs.rotated_lock(horizon=2, actions=2),
     ),
 }
-CASES = {name: SPECIAL.get(name) or (kind(), TABLE) for name, kind in AGENTS.items()}
+CASES = {name: SPECIAL.get(name) or (kind(), RIVER) for name, kind in AGENTS.items()}
 KEY = jax.random.key(0)
 
 

@@ -235,6 +235,7 @@ ORDERS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ORDERS)
+@pytest.mark.optimised
 def test_a_short_form_of_the_script(name, tmp_path, monkeypatch):
     def shorter(env, agent, *, episodes, seeds, record_at=None, **options):
         short = episodes // 10
@@ -278,6 +279,7 @@ def test_the_manual_quotes_the_constrained_example():
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_the_manual_s_command_and_study_show_regret_and_violation(example, cli):
     assert cli(block("sh", "lsvi-jax run").removeprefix("lsvi-jax"))[0] == 0
     alone = lj.load("budgets").isel(episode=-1).mean("seed")

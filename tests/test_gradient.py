@@ -82,6 +82,7 @@ def test_lanes_under_jit_and_vmap_give_the_driver_s_numbers():
     ],
     ids=["scale", "ridge", "schedule", "family"],
 )
+@pytest.mark.optimised
 def test_value_and_gradient_against_brute_force_sweeps(env, agent, field):
     found = lj.estimate_regret(env, agent, KEY, episodes=60, runs=8000, smoothing={field: 0.3})
     down, middle, up = (smoothed(env, agent, field, [0], shift) for shift in (-0.1, 0, 0.1))
@@ -95,6 +96,7 @@ def test_value_and_gradient_against_brute_force_sweeps(env, agent, field):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_per_step_gradients_against_brute_force_sweeps():
     agent, rng = AGENT.replace(step_scales=np.array([1.0, 2, 3])), np.random.default_rng(0)
     found = lj.estimate_regret(

@@ -86,6 +86,7 @@ def test_mountain_car_step_by_step_against_gymnasium(repeat):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_the_default_agent_drives_up_the_mountain():
     result = sweep(mountain_car(), lj.LSVIUCB(), episodes=300, seeds=3, record_at=[200])
     # Gymnasium counts a mean of −110 as solved, and random actions earn −200.

@@ -12,7 +12,7 @@ from support import RIVER, finish, python, sweep
 import lsvi_jax as lj
 from lsvi_jax.results.directory import Directory
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.optimised]
 EPISODES, SEEDS = 120_000, 7
 # The command line, saving after every block so that a test need not wait for it.
 MAIN = """

@@ -269,8 +269,7 @@ def test_mistakes_in_fields_and_on_simulators():
 
 
 @pytest.mark.slow
-def test_the_public_contract_passes_a_sound_class_and_catches_others():
-    lj.check_algorithm(PlainUCB(), DENSE)
+def test_the_public_contract_catches_an_unsound_class():
     calls = itertools.count()
 
     def impure(self, task, state, key):

@@ -126,6 +126,7 @@ def test_weights_discounts_and_several_targets(form, options):
 
 @pytest.mark.parametrize("form", ["dense", "one-hot"])
 @jax.enable_x64(True)
+@pytest.mark.optimised
 def test_a_million_steps_of_horizon_one_stay_accurate(form):
     full, steps = MODELS[form], 10**6
     mdp = lj.LinearMDP(full.features, full.transition_factors[0], full.reward_weights[0], horizon=1)

@@ -216,7 +216,7 @@ def test_a_finished_tuning_whose_optimizer_now_rounds_otherwise(tmp_path, upgrad
 def test_a_bundled_agent_edited_in_a_clone(tmp_path):
     sweep(DENSE, lj.LSVIUCB(), episodes=50, seeds=4, out=tmp_path / "out")
     clone = shutil.copytree(Path(lj.__file__).parent, tmp_path / "lsvi_jax")
-    with (clone / "agents" / "lsvi_ucb.py").open("a") as file:
+    with (clone / "agents" / "lsvi.py").open("a") as file:
         file.write("usual = LSVIUCB._bonus_scales\n")
         file.write("LSVIUCB._bonus_scales = lambda *arguments: 1.02 * usual(*arguments)\n")
     code = "import lsvi_jax as lj; lj.sweep(lj.envs.random_linear(5, 3, 4, 4), lj.LSVIUCB(), "

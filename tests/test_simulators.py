@@ -35,6 +35,7 @@ WRAPPED, CORRIDOR = as_simulator(DENSE, optimal_value=lj.optimal_value(DENSE)), 
     ],
 )
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_a_wrapped_finite_model_gives_the_reference_s_q(mdp, options, kind):
     settings = {"grid": {"ridge": [1e-4, 10]}, "keep": ["trajectories", "weights"], "layout": kind}
     result = sweep(as_simulator(mdp), lj.LSVIUCB(**options), episodes=600, seeds=2, **settings)
@@ -142,6 +143,7 @@ def test_a_rare_nan_fails_only_its_run():
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_the_image_lock_is_opened_by_optimism_and_not_by_dithering():
     agents = {"ucb": lj.LSVIUCB(), "greedy": lj.EpsilonGreedy()}
     result = sweep(lj.envs.image_lock(), agents, episodes=700, seeds=4, record_at=[600])
@@ -167,6 +169,7 @@ def test_the_continuous_model_is_linear_and_its_optimum_is_right():
     assert start.mean() == pytest.approx(env.optimal_value, abs=0.01)
 
 
+@pytest.mark.optimised
 def test_gymnax_s_cart_pole_beats_a_random_policy():
     pytest.importorskip("gymnax", reason="it needs JAX below 0.12; CI tests it on Python 3.11")
     box = np.array([2.4, 3, 0.21, 3])

@@ -214,6 +214,7 @@ def test_the_smallest_optimistic_bonus():
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_the_hard_chain_and_what_the_uniform_policy_shows():
     mdp = lj.envs.hard_chain(dim=4, horizon=5, episodes=80)
     np.testing.assert_allclose(np.sort(table_of(mdp)[0, 0, :, -1]), [0.1, 0.2, 0.2, 0.3])
