@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.checks import whole_number
@@ -24,7 +24,7 @@ from lsvi_jax.task import Trajectory
 
 
 def play(
-    env: LinearMDP | Simulator, policy: Policy, key: PRNGKeyArray, *, start: Any = None
+    env: LinearMDP | Simulator, policy: Policy, key: PRNGKeyArray, *, start: PyTree = None
 ) -> Trajectory:
     """Play one episode, and return what an agent sees of it.
 

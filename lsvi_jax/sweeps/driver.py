@@ -125,10 +125,8 @@ class Driver:
             # A block begins by copying the state, so a costly one runs longer to make up for it.
             block = int(max(1, workers.task_seconds / seconds, min(100, _LONGEST_BLOCK / seconds)))
             until = end(piece) if end(piece) - piece.done <= 2 * block else piece.done + block
-            busy[workers.submit(group, dataclasses.replace(piece, records={}), until)] = (
-                group,
-                piece,
-            )
+            future = workers.submit(group, dataclasses.replace(piece, records={}), until)
+            busy[future] = group, piece
 
         def collect(future: Any) -> None:
             group, old = busy.pop(future)

@@ -17,6 +17,7 @@ from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.checks import real_array
 from lsvi_jax.models.parametric import (
     Make,
+    by_instance,
     made_at,
     names_taken,
     require_callable_with,
@@ -38,7 +39,7 @@ Problem = Model | Interaction
 Env = Problem | Sequence[Problem] | Callable[..., Problem | Sequence[Problem]]
 
 
-def is_family(env: Any) -> bool:
+def is_family(env: object) -> bool:
     if is_model(env):
         return stack_size(env) is not None
     return isinstance(env, Iterable) and not isinstance(env, str | Interaction)
@@ -62,7 +63,7 @@ def members_of(env: Any) -> list[Any]:
     return members
 
 
-def as_interaction(problem: Any) -> Interaction:
+def as_interaction(problem: object) -> Interaction:
     """Return a problem as the loop takes it."""
     if not isinstance(problem, Problem):
         raise TypeError(
@@ -93,7 +94,7 @@ def shape_of(env: Interaction) -> dict[str, Any]:
     return kind | {k: getattr(env.env.task, k) for k in ("states", "actions", "dim", "horizon")}
 
 
-def check_agent(agent: Any, problems: Iterable[Any]) -> None:
+def check_agent(agent: object, problems: Iterable[Problem]) -> None:
     if not isinstance(agent, Algorithm):
         raise TypeError(
             f"agent must be an agent such as LSVIUCB(), or an instance of your own subclass of "
@@ -156,15 +157,9 @@ class Problems:
         sizes = {stack_size(env) if is_model(env) else None for env in made}
         if None not in sizes and len(sizes) == 1:
             return cls(list(map(as_interaction, made)), sizes.pop())
-        families = list(map(members_of, made))
-        if len({len(family) for family in families}) > 1:
-            raise ValueError(
-                "env must return equally many instances for all values of its parameters"
-            )
-        members = (one for row in zip(*families, strict=True) for one in row)
-        return cls(
-            sharing_code([x if isinstance(x, Interaction) else Episodes(x) for x in members])
-        )
+        members = (one for row in by_instance(map(members_of, made)) for one in row)
+        wrapped = [x if isinstance(x, Interaction) else Episodes(x) for x in members]
+        return cls(sharing_code(wrapped))
 
     def __len__(self) -> int:
         return len(self.members) * (self.rows or 1)
@@ -233,7 +228,7 @@ class Problems:
         return vars_of(self)  # a worker prepares its own
 
 
-def parameter_axis(name: str, given: Any) -> np.ndarray:
+def parameter_axis(name: str, given: object) -> np.ndarray:
     """Return a parameter's values. Unlike an agent's, whole numbers and text stay what they are."""
     values = given if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
     listed = values if isinstance(values, list) else [values]
@@ -248,7 +243,7 @@ def parameter_axis(name: str, given: Any) -> np.ndarray:
     return axis
 
 
-def fields_of(env: Any) -> list[str]:
+def fields_of(env: object) -> list[str]:
     """Return the fields that can be set on an interaction, or on a list of them."""
     first = env[0] if isinstance(env, Sequence) and len(env) else env
     fields = dataclasses.fields(first) if isinstance(first, Interaction) else ()
@@ -263,11 +258,9 @@ def as_function(env: Any) -> Make:
 def _replaced(env: Any, /, **fields: Any) -> Any:
     if not fields:
         return env
-    return (
-        env.replace(**fields)
-        if isinstance(env, Interaction)
-        else [x.replace(**fields) for x in env]
-    )
+    if isinstance(env, Interaction):
+        return env.replace(**fields)
+    return [x.replace(**fields) for x in env]
 
 
 def problem_axes(env: Any, grid: Mapping[str, Any], agents: Iterable[Any]) -> dict[str, np.ndarray]:

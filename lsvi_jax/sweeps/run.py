@@ -8,7 +8,7 @@ tiles, as a sweep's would on one core.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -35,9 +35,7 @@ from lsvi_jax.runs import derivative
 from lsvi_jax.runs.footprint import Footprint, footprint
 from lsvi_jax.runs.interaction import (
     PADDING,
-    Episode,
     Function,
-    Observer,
     Records,
     Run,
     hosts_in,
@@ -47,7 +45,7 @@ from lsvi_jax.runs.loop import in_units, is_episodic
 from lsvi_jax.sweeps.driver import Resources
 from lsvi_jax.sweeps.engine import first_state
 from lsvi_jax.sweeps.problems import Problem, as_interaction, check_agent, is_family, ready
-from lsvi_jax.sweeps.request import observer_of, require_accuracy
+from lsvi_jax.sweeps.request import Observe, observer_of, require_accuracy
 from lsvi_jax.sweeps.tiling import EAGER, Job, Machine, choose_tiling
 
 _REMEDY = "Record less, with record_at, or use lj.sweep, which can be given more memory"
@@ -60,8 +58,8 @@ def run(
     key: PRNGKeyArray,
     *,
     episodes: int,
-    record_at: ArrayLike | None = None,
-    observe: Observer | Callable[[Episode], Mapping[str, ArrayLike]] | None = None,
+    record_at: ArrayLike | Sequence[int] | None = None,
+    observe: Observe = None,
 ) -> dict[str, Array]:
     """Play one run. It works under any nesting of `jit`, `vmap` and `shard_map`.
 
@@ -103,12 +101,12 @@ def _in_range(agent: Algorithm) -> Any:
 
 def run_with(
     resources: Resources,
-    env: Any,
-    agent: Any,
-    key: Any,
-    episodes: Any,
-    record_at: Any = None,
-    observe: Any = None,
+    env: Problem,
+    agent: Algorithm,
+    key: PRNGKeyArray,
+    episodes: int,
+    record_at: ArrayLike | Sequence[int] | None = None,
+    observe: Observe = None,
 ) -> Records:
     for name, value in (("episodes", episodes), ("record_at", record_at)):
         if is_traced(value):

@@ -158,7 +158,7 @@ class Cluster:
         hosts = [worker["host"] for worker in workers]
         cores, neighbours = min(w["nthreads"] for w in workers), max(map(hosts.count, hosts))
         asked = client.submit(_describe_worker, cores, neighbours, device, pure=False)
-        machine, pause = self._finished([asked]).pop().result()
+        machine, pause = self.wait([asked]).pop().result()
         memory = machine.memory
         for limit in filter(None, (worker["memory_limit"] for worker in workers)):
             # A third is left for the states that are queued, or on their way back.
@@ -206,7 +206,7 @@ class Cluster:
             options = {"workers": where, "allow_other_workers": bool(where), "pure": False}
             return self.client.submit(_remote, self._held, group, piece, until, **options)
 
-    def _finished(self, futures: Collection[Any]) -> set[Any]:
+    def wait(self, futures: Collection[Any]) -> set[Any]:
         from distributed import wait
 
         while True:
@@ -223,9 +223,6 @@ class Cluster:
                     "Dask has paused every worker for lack of memory. Lower max_memory, or raise "
                     "the workers' memory_limit"
                 )
-
-    def wait(self, futures: Collection[Any]) -> Collection[Any]:
-        return self._finished(futures)
 
     def close(self, futures: Collection[Any]) -> None:
         if self.client.status == "running":
