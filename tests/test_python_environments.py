@@ -156,6 +156,15 @@ def test_an_edit_is_not_mixed_with_stored_runs(ladder, usual, monkeypatch, tmp_p
         lj.sweep(ladder, AGENT, **SIZES, out=tmp_path)
 
 
+def test_arguments_count_even_if_no_episode_shows_them():
+    def arguments(limit, **options):
+        env = gymnasium.make("Blackjack-v1", max_episode_steps=limit, **options)
+        return lj.from_gymnasium(env, horizon=H)._host.arguments
+
+    assert arguments(50) == arguments(50, render_mode="rgb_array", natural=False)
+    assert arguments(60) != arguments(50) != arguments(50, natural=True)
+
+
 def test_paying_more_than_max_reward_is_refused_but_luck_is_not(ladder, usual, monkeypatch):
     in_episode(monkeypatch, usual, 1, 5, lambda: 50.0)
     assert lj.sweep(ladder, AGENT, **SIZES)["cumulative_reward"][1, -1] > 50

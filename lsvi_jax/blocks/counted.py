@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 from lsvi_jax.blocks.history import HistoryRegression
 from lsvi_jax.blocks.regression import Options, Points, Regression
 from lsvi_jax.primitives.indexing import add, gather, put, take
+from lsvi_jax.primitives.products import grouped_sums
 from lsvi_jax.primitives.pytrees import pytree, static
 from lsvi_jax.task import Task, Trajectory
 
@@ -54,7 +55,9 @@ class CountedRegression(HistoryRegression, form="counted"):
         return take(self.distinct, h)
 
     def _with_page(self, sums: Array, values: Array, h: Array, p: Array) -> Array:
-        return sums.at[take(self.taken, h, p, None, 0), 0].add(values, mode="promise_in_bounds")
+        return grouped_sums(
+            sums, values, jnp.ones((len(values), 1)), take(self.taken, h, p, None, 0)
+        )
 
     def _page(self, h: Array, p: Array) -> Points:
         def at_pairs(vector: Array) -> Array:

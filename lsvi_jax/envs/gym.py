@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import io
 import itertools
 import math
@@ -182,7 +183,7 @@ def _one_hot(space: "Space", actions: int) -> OfState:
             return [x for inner in jax.tree.leaves(part.spaces) for x in ranges(inner)]
         raise ValueError(
             f"the observations are not discrete but {space}, so they need features=, such as "
-            "lj.features.radial_basis(low, high, actions)"
+            "lj.features.radial_basis(low, high, actions) or, in the shell, radial-basis"
         )
 
     starts, sizes = zip(*ranges(space), strict=True)
@@ -202,11 +203,22 @@ def _one_hot(space: "Space", actions: int) -> OfState:
     return features
 
 
-def _made_of(env: "Env") -> str:
-    """Name the class, and those of its arguments that are plain values."""
-    given = getattr(env.unwrapped.spec, "kwargs", {})
-    plain = (f"{k}={x!r}" for k, x in sorted(given.items()) if _is_plain(x) and k != "render_mode")
-    return ", ".join([type(env.unwrapped).__name__, *plain])
+def _made_of(env: "Env") -> dict[str, str]:
+    """Return the plain arguments that each layer has kept, unless they are its defaults."""
+    found, layers = {}, [env]
+    while layers[-1] is not env.unwrapped:
+        layers.append(vars(layers[-1])["env"])
+    for layer in layers:
+        kind, kept = type(layer).__name__, {k.lstrip("_"): x for k, x in vars(layer).items()}
+        if kind in _HARMLESS - {"TimeLimit"}:
+            continue
+        known = inspect.signature(type(layer).__init__).parameters
+        given = getattr(layer.spec, "kwargs", {}) if layer is env.unwrapped else {}
+        for name, x in ({k: kept[k] for k in known.keys() & kept.keys()} | given).items():
+            usual = name in known and repr(known[name].default) == repr(x)
+            if _is_plain(x) and not usual and name != "render_mode":
+                found[f"{kind}.{name}"] = repr(x)
+    return found
 
 
 def _is_plain(value: object) -> bool:

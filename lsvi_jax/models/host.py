@@ -51,9 +51,14 @@ class Host:
     """Makes, steps and closes the copies of one environment."""
 
     def __init__(
-        self, make: Callable[[], "Env"], description: str, actions: range, horizon: int, repeat: int
+        self,
+        make: Callable[[], "Env"],
+        arguments: dict[str, str],
+        actions: range,
+        horizon: int,
+        repeat: int,
     ) -> None:
-        self.make, self.description, self.actions = make, description, actions
+        self.make, self.arguments, self.actions = make, arguments, actions
         self.horizon, self.repeat = horizon, repeat
         first = self._probe(together=False)
         self._digest = _digest(first)

@@ -287,7 +287,7 @@ class Simulator(Functions):
             return self._first._identity | stack
         settings = jax.tree.map(float, settings)
         code = {"actions": self.actions, "dim": self.dim, **self._traced.digests}
-        code |= {} if self._host is None else {"environment": self._host.description}
+        code |= {} if self._host is None else {"environment": self._host.arguments}
         return {"horizon": self.horizon, **settings, **code, "behaviour": self._sampled.behaviour}
 
     def __repr__(self) -> str:
