@@ -10,7 +10,6 @@ from support import DENSE, final, random_history, sweep
 
 import lsvi_jax as lj
 from lsvi_jax import reference
-from lsvi_jax.agents import fields
 
 H, S, A = DENSE.rewards.shape
 LOG = lj.Trajectory(*(x[0] for x in random_history(DENSE, 1)))
@@ -49,7 +48,7 @@ def loss_of(order):
 
 
 def test_what_a_field_becomes():
-    agent = fields.checked(AGENT)
+    agent = jax.tree.map(np.asarray, AGENT)
     assert (type(agent.log), type(agent.pair)) == (lj.Trajectory, tuple)
     kinds = [x.dtype for x in (agent.log.states, agent.order, agent.swap, agent.scale)]
     assert kinds == [LOG.states.dtype, np.int8, bool, np.float64]

@@ -35,7 +35,7 @@ def test_a_key_keeps_its_numbers(played):
         functools.partial(lj.expected_regret, MDP, key=KEY, episodes=30, runs=8)
     )(AGENT)
     found = value, gradient.bonus_scale, gradient.ridge
-    assert found == pytest.approx((3.646310, 1.340618, 2.540188), rel=1e-5)
+    assert found == pytest.approx((3.582031, 0.3424386, 0.7145164), rel=1e-5)
     assert sum(played) == 8 * 30  # on the sweep's driver
 
 

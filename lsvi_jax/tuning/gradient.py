@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
@@ -12,7 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from lsvi_jax.backends.internals import eval_context
-from lsvi_jax.blocks.protocol import ANY, Algorithm, map_reals, traced_fields
+from lsvi_jax.blocks.protocol import ANY, Algorithm, map_reals
 from lsvi_jax.checks import whole_number
 from lsvi_jax.models.parametric import Make, require_callable_with
 from lsvi_jax.models.simulator import Simulator
@@ -31,7 +32,7 @@ from lsvi_jax.tuning.instances import as_typed, episodic_models, instances_of, u
 from lsvi_jax.tuning.space import DEFAULT_SMOOTHING, Smoothing
 
 _Draws = tuple[Values, Array, Array]  # each pair's ε, and each run's instance and random stream
-_Shapes = tuple[tuple[str, tuple[int, ...] | None], ...]  # None for a name that is not smoothed
+_Shapes = tuple[tuple[str, tuple[int, ...]], ...]  # of the perturbed fields, by name
 
 
 class _Inputs(NamedTuple):
@@ -189,24 +190,20 @@ def _admit(problems: list[Problem], agent: Algorithm, measure: str) -> None:
 
 
 def _draws(runs: int, instances: int, inputs: _Inputs) -> _Draws:
-    """Each traced field has a key, by its place among them. Needs float64 enabled."""
-    names, point = [*traced_fields(inputs.agent), *inputs.parameters], inputs.point
-    shapes = tuple((name, point[name].shape if name in inputs.widths else None) for name in names)
+    """Each field's key follows from its name, so a new field shifts none. Needs float64 enabled."""
+    shapes = tuple((name, inputs.point[name].shape) for name in inputs.widths)
     return _drawn(runs, instances, shapes, inputs.key)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _drawn(runs: int, instances: int, shapes: _Shapes, key: PRNGKeyArray) -> _Draws:
     # With nothing perturbed, a pair would be one run twice.
-    copies = 1 if all(shape is None for _, shape in shapes) else 2
+    copies = 2 if shapes else 1
     count = runs // copies
-    order_key, stream_key, *keys = jax.random.split(key, 2 + len(shapes))
+    order_key, stream_key, noise_key = jax.random.split(key, 3)
+    keys = {name: jax.random.fold_in(noise_key, zlib.crc32(name.encode())) for name, _ in shapes}
     # A float64 normal cannot be compiled by a caller who has float64 off.
-    noise = {
-        name: jax.random.normal(key, (count, *shape), jnp.float32)
-        for (name, shape), key in zip(shapes, keys, strict=True)
-        if shape is not None
-    }
+    noise = {name: jax.random.normal(keys[name], (count, *x), jnp.float32) for name, x in shapes}
     # Instances take turns in a random order, which is unbiased for any number of runs.
     order = jax.random.permutation(order_key, instances) if instances > 1 else jnp.zeros(1, int)
     streams = jax.random.bits(stream_key, (count, 2), jnp.uint32)
