@@ -69,6 +69,30 @@ def test_the_layouts_of_many_runs_of_large_models_and_of_a_gpu(name, layout):
     replay(MODELS[name], layout, episodes=25)
 
 
+@pytest.mark.parametrize(
+    ("shape", "layout"), [((3, 70, 8), "serial"), ((3, 70, 8), "tiled"), ((1, 40, 34), "serial")]
+)
+@pytest.mark.slow
+def test_regret_from_the_whole_rows_of_a_sparse_table(shape, layout):
+    rng, (steps, states, actions) = np.random.default_rng(0), shape
+    moves = rng.random((*shape, states))
+    moves *= moves >= np.sort(moves)[..., -8, None]
+    allowed = (rng.random((states, actions)) < 0.8) | (np.arange(actions) == actions - 1)
+    mdp = lj.from_tables(
+        np.broadcast_to(moves / moves.sum(axis=-1, keepdims=True), (3, states, actions, states)),
+        rng.random((states, actions)),
+        features=rng.dirichlet(np.ones(3), (states, actions)),
+        available=allowed,
+    )
+    assert len(mdp._prepared._tables.dynamics.rows) == steps
+    options = {"episodes": 12, "seeds": 2, "keep": ["snapshots"], "layout": layout}
+    run = sweep(mdp, lj.LSVIUCB(0.3, 0.01), **options).sel(seed=1)
+    policies = [reference.greedy_policy(q.astype(float)) for q in run["q_snapshots"].values[:-1]]
+    assert (policies[0] > 0).sum(axis=2).max() > 2  # ties
+    expected = [reference.regret(mdp, policy) for policy in policies]
+    np.testing.assert_allclose(np.diff(run["regret"]), expected, rtol=1e-4)
+
+
 @pytest.mark.parametrize("layout", [None, "lanes"])
 @pytest.mark.parametrize("name", ["rank-deficient", "one-hot"])
 @pytest.mark.slow

@@ -87,62 +87,77 @@ def table_variances(root: Array, columns: Array) -> Array:
     return lax.scan(add_rows, zeros, fusion_barrier(groups))[0]
 
 
-def _goes_forward(world: LoopTables, policy: Policy) -> bool:
-    """Going forward takes a turn for each action that ties, which pays only in a large table."""
-    if not isinstance(world.dynamics, FactoredDynamics):
-        return False
-    features = world.dynamics.hidden or world.task.features
-    return (
-        isinstance(policy, GreedyPolicy)
-        and policy.epsilon is None
-        and features is not None
-        and 3 < world.task.actions <= WORD
-        and features.rows.size // len(features.rows) >= 4096
-    )
+def _forward_rows(world: LoopTables, tiled: bool) -> Array | None:
+    """Return φ or P for each pair. Each tie takes a turn, so this pays only in a large table."""
+    dynamics, actions = world.dynamics, world.task.actions
+    if not isinstance(dynamics, FactoredDynamics):
+        return dynamics.rows if actions <= 4 * WORD else None
+    features = dynamics.hidden or world.task.features
+    assert features is not None
+    rows = features.rounded_rows
+    # Under vmap the runs read their rows in turn, which has to beat one matrix product.
+    large = rows[0].size >= 4096 and (not tiled or actions * rows.shape[-1] >= 256)
+    return rows if large and 3 < actions <= WORD else None
+
+
+def _mean_feature(rows: Array, h: Array, best: Array, share: Array) -> Array:
+    """Return Σ_s share[s]·Σ_{a in best[s]} rows[h, a, s], for all the states at once."""
+    # Unsigned indices need one test of their range and not two.
+    states, (steps, actions, _, dim) = jnp.arange(len(best), dtype=jnp.uint32), rows.shape
+
+    def one_action(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Take one of each state's best actions. Without ties, once is enough."""
+        left, sofar = carry
+        last = fusion_barrier(31 - lax.clz(left | 1))
+        pairs = last * len(states) + states
+        pairs += 0 if steps == 1 else h.astype(pairs.dtype) * actions * len(states)
+        chosen = gather(rows.reshape(-1, dim), fusion_barrier(pairs))
+        sofar += vecmat(jnp.where(left != 0, share, 0), chosen)
+        return left & ~(jnp.uint32(1) << last), sofar
+
+    return lax.while_loop(lambda c: c[0].any(), one_action, (best, jnp.zeros(dim, rows.dtype)))[1]
+
+
+def _mean_move(rows: Array, h: Array, best: Array, share: Array, first: int = 0) -> Array:
+    """Return the same a state at a time, which skips the long rows of those not reached."""
+    if best.ndim > 1:  # a mask, of which each word in turn stands for the actions from `first` on
+        bits = 2 ** np.arange(WORD, dtype=np.uint32)[:, None]
+        parts = {a: best[a : a + WORD] for a in range(0, len(best), WORD)}
+        words = {a: total(jnp.where(x, bits[: len(x)], 0)) for a, x in parts.items()}
+        return add_up([_mean_move(rows, h, word, share, a) for a, word in words.items()])
+    best = fusion_barrier(jnp.where(share != 0, best, 0))
+
+    def one_state(s: Array, sofar: Array) -> Array:
+        def one_action(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            last = 31 - lax.clz(carry[0])
+            row = take(rows, h, first + last.astype(jnp.int32), s)
+            return carry[0] ^ (jnp.uint32(1) << last), carry[1] + take(share, s) * row
+
+        return lax.while_loop(lambda c: c[0] != 0, one_action, (take(best, s), sofar))[1]
+
+    return lax.fori_loop(jnp.int32(0), jnp.int32(len(best)), one_state, jnp.zeros_like(share))
 
 
 def episode_regret(world: LoopTables, policy: Policy, *, tiled: bool = False) -> Array:
-    """Follow the distribution of states forward, which reads only the best actions' features.
-
-    If `tiled`, under vmap, the runs read theirs in turn. That beats a matrix product over all
-    actions where actions and features are many.
-    """
-    if not _goes_forward(world, policy) or (tiled and world.task.actions * world.task.dim < 256):
+    """Follow the distribution of states forward, which reads only the best actions' rows."""
+    rows, dynamics, task = _forward_rows(world, tiled), world.dynamics, world.task
+    if rows is None or not isinstance(policy, GreedyPolicy) or policy.epsilon is not None:
         return as_written(loop.episode_regret)(world, policy)
-    dynamics, task = world.dynamics, world.task
-    assert isinstance(dynamics, FactoredDynamics)
-    features = dynamics.hidden or task.features
-    assert isinstance(policy, GreedyPolicy)
-    assert features is not None
-
-    def mean_feature(rows: Array, h: Array, best: Array, share: Array) -> Array:
-        # Unsigned indices need one test of their range and not two.
-        states = jnp.arange(len(best), dtype=jnp.uint32)
-        size = task.actions * len(states)
-
-        def one_action(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            """Take one of each state's best actions. Without ties, once is enough."""
-            left, sofar = carry
-            actions = fusion_barrier(31 - lax.clz(left | 1))
-            pairs = actions * len(states) + states
-            pairs += 0 if len(rows) == size else h.astype(pairs.dtype) * size
-            sofar += vecmat(jnp.where(left != 0, share, 0), gather(rows, fusion_barrier(pairs)))
-            return left & ~(jnp.uint32(1) << actions), sofar
-
-        return lax.while_loop(lambda c: c[0].any(), one_action, (best, jnp.zeros_like(rows[0])))[1]
-
-    mean_of = jax.custom_batching.sequential_vmap(mean_feature) if tiled else mean_feature
-    rows = features.rounded_rows.reshape(-1, features.rows.shape[-1])
+    mean = _mean_feature if isinstance(dynamics, FactoredDynamics) else _mean_move
+    mean = jax.custom_batching.sequential_vmap(mean) if tiled else mean
 
     def step(h: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        occupancy, loss = carry
-        best = take(policy.best, h)
-        share = occupancy / lax.population_count(best).astype(jnp.int32).astype(occupancy.dtype)
-        gaps = [
-            jnp.where(best & np.uint32(1 << a) != 0, take(world.gaps, h, a), 0)
-            for a in range(task.actions)
-        ]
-        occupancy = products.project(mean_of(rows, h, best, share), dynamics.by_feature, h)
+        (occupancy, loss), best = carry, take(policy.best, h)
+        if task.actions > WORD:
+            ties, chosen = total(best.astype(jnp.int32)), rows_of(best)
+        else:
+            ties = lax.population_count(best).astype(jnp.int32)
+            chosen = [best & np.uint32(1 << a) != 0 for a in range(task.actions)]
+        share = occupancy / ties.astype(occupancy.dtype)
+        gaps = [jnp.where(x, take(world.gaps, h, a), 0) for a, x in enumerate(chosen)]
+        occupancy = mean(rows, h, best, share)
+        if isinstance(dynamics, FactoredDynamics):
+            occupancy = products.project(occupancy, dynamics.by_feature, h)
         return occupancy, loss + share * add_up(gaps)
 
     first = world.initial, jnp.zeros_like(world.initial)
