@@ -39,7 +39,7 @@ def timed(function, *arguments, **options):
     return time.perf_counter() - began, result
 
 
-def interleaved(calls, repeats):
+def interleaved(calls, repeats, clock=time.perf_counter):
     """Warm each call up, then time them in turn, so that a slow spell hits all alike.
 
     Return the median seconds of each, and its last result.
@@ -49,8 +49,8 @@ def interleaved(calls, repeats):
     for turn in range(repeats):
         # In a fixed order, one call would always find the cache as the same other one left it.
         for name in random.Random(turn).sample(list(calls), len(calls)):
-            seconds, results[name] = timed(calls[name])
-            times[name].append(seconds)
+            began, results[name] = clock(), calls[name]()
+            times[name].append(clock() - began)
     return {name: float(np.median(x)) for name, x in times.items()}, results
 
 

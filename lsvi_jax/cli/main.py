@@ -20,6 +20,7 @@ _COMMANDS = {
     "report": "compare stored sweeps, or show a study",
     "tune": "tune an agent by gradient",
     "check": "check the theory on a model",
+    "bench": "time a sweep beside batched NumPy",
     "envs": "list the problems",
 }
 
