@@ -3,7 +3,7 @@
 import numpy as np
 import xarray as xr
 
-from lsvi_jax.studies.plan import Entry, Key, choose
+from lsvi_jax.studies.entries import Entry, Key, choose
 from lsvi_jax.studies.study import Study
 
 EPISODES = np.arange(1, 101)

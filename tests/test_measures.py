@@ -12,7 +12,7 @@ from scipy import stats
 import lsvi_jax as lj
 from lsvi_jax.results import curves
 from lsvi_jax.results.tables import format_summary
-from lsvi_jax.studies.plan import choose
+from lsvi_jax.studies.entries import choose
 
 ROUNDS = np.arange(1, 101)
 LUCK = np.random.default_rng(0).uniform(1, 1.2, (8, 1))

@@ -16,7 +16,7 @@ from lsvi_jax.results import statistics
 from lsvi_jax.results import tables as markup
 from lsvi_jax.results.curves import curves
 from lsvi_jax.results.statistics import rank, solved_at
-from lsvi_jax.studies.plan import Entry, StudyJob, choose
+from lsvi_jax.studies.entries import Entry, StudyJob, choose
 
 NOISE = np.random.default_rng(0).normal(size=(4, 21))
 

@@ -18,17 +18,8 @@ from lsvi_jax.progress import progress_bar
 from lsvi_jax.results.config import Config, vars_of
 from lsvi_jax.results.curves import Maximize, Measures, resolve_measure, scalar_curves, side_by_side
 from lsvi_jax.runs.footprint import unchanging_code
-from lsvi_jax.studies.plan import (
-    Entry,
-    Stage,
-    StudyJob,
-    WithGrid,
-    at_choice,
-    blamed,
-    choose,
-    make_jobs,
-    relabelled,
-)
+from lsvi_jax.studies.entries import Entry, Stage, StudyJob, at_choice, choose, relabelled
+from lsvi_jax.studies.plan import WithGrid, blamed, make_jobs
 from lsvi_jax.studies.storage import StudyDirectory
 from lsvi_jax.studies.study import Study, Unit, checked_unit
 from lsvi_jax.sweeps.driver import Resources

@@ -14,7 +14,7 @@ from lsvi_jax.results.curves import Curve, curves, either, failures_note, value_
 from lsvi_jax.results.plots import band_note, draw_curves, switch_key
 from lsvi_jax.results.statistics import STATISTICS, independent, mean_interval, rank
 from lsvi_jax.results.styles import PerCurve, Size
-from lsvi_jax.studies.plan import Entry, MeasureView, varied
+from lsvi_jax.studies.entries import Entry, MeasureView, varied
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -19,7 +19,7 @@ import xarray as xr
 from lsvi_jax.results.config import require_known_format, strict_json
 from lsvi_jax.results.directory import DESCENT, RESULTS, Directory, IncompleteSweepError, atomic
 from lsvi_jax.results.directory import load as load_sweep
-from lsvi_jax.studies.plan import Entry, Key, Stage, StudyJob, at_choice, relabelled
+from lsvi_jax.studies.entries import Entry, Key, Stage, StudyJob, at_choice, relabelled
 from lsvi_jax.studies.study import Study
 
 if TYPE_CHECKING:

@@ -24,7 +24,7 @@ from lsvi_jax.results.statistics import differences, rank
 from lsvi_jax.results.styles import PerCurve, Size
 from lsvi_jax.results.tables import beside_each_other, summarise, write_csv
 from lsvi_jax.studies import exhibits
-from lsvi_jax.studies.plan import Entry, MeasureView, varied
+from lsvi_jax.studies.entries import Entry, MeasureView, varied
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
