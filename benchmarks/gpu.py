@@ -61,7 +61,7 @@ def counts(report):
 
 
 def every_branch():
-    """Compile each built-in agent, and a simulator. One that cannot be compiled raises."""
+    """Compile each built-in agent, a simulator and a gradient. What cannot be compiled raises."""
     import h100
 
     dense, table = lj.envs.random_linear(5, 3, 4, 2), lj.envs.river_swim(4, 2)
@@ -77,6 +77,8 @@ def every_branch():
     for env, agent in cases:
         h100.compiled_sweep(env, agent, 64, 256)
         print(f"compiled {type(agent).__name__} on {env!r}", flush=True)
+    h100.compiled_gradient(dense, lj.LSVIUCB(temperature=0.1), 60, 256)
+    print("compiled the gradient of lj.run", flush=True)
 
 
 def copy_rate(repeats):

@@ -4,6 +4,7 @@ It needs JAX's CUDA plugin and NVIDIA's compiler: the `compile-gpu` extra.
 """
 
 import dataclasses
+import functools
 import math
 import os
 import re
@@ -61,6 +62,18 @@ def compiled_run(env, agent, episodes, runs):
     keys = keys.update(sharding=jax.sharding.SingleDeviceSharding(_cards()[0]))
     play = jax.vmap(lambda key: lj.run(env, agent, key, episodes=episodes, record_at=[episodes]))
     return jax.jit(play).lower(keys).compile(), runs
+
+
+def compiled_gradient(mdp, agent, episodes, runs):
+    """Return the program for the mean regret of `lj.run`, and its slopes in features and agent."""
+    keys = jax.eval_shape(lambda: jax.random.split(jax.random.key(0), runs))
+    keys = keys.update(sharding=jax.sharding.SingleDeviceSharding(_cards()[0]))
+
+    def regret(features, agent, keys):
+        play = functools.partial(lj.run, mdp.with_features(features), agent, episodes=episodes)
+        return jax.vmap(play)(keys)["regret"][:, -1].mean()
+
+    return jax.jit(jax.value_and_grad(regret, (0, 1))).lower(mdp.features, agent, keys).compile()
 
 
 @dataclasses.dataclass

@@ -137,6 +137,25 @@ def the_slope_in_what_the_devices_share():
             slope = jax.jit(jax.grad(lambda *x, mapped=mapped: mapped(*x).sum()))
             close(slope(jnp.ones((4, 2)), over(EXPLICIT, policies)), visits)
 
+    class Paid(lj.Interaction):
+        pay: float
+
+        def init(self, agent, key, *, episodes):
+            return jax.random.uniform(key)
+
+        def step(self, agent, share, key):
+            return share, {"regret": self.pay * share}
+
+    def paid(pay, keys):
+        return jax.vmap(lambda key: lj.run(Paid(pay), lj.LSVIUCB(), key, episodes=2)["regret"])(
+            keys
+        )
+
+    with jax.set_mesh(EXPLICIT):
+        mapped = jax.shard_map(paid, out_specs=jax.P("i"))
+        value, slope = jax.jit(jax.value_and_grad(lambda *x: mapped(*x).sum()))(3.0, over(EXPLICIT))
+        close(3 * slope, value)
+
 
 if __name__ == "__main__":
     first_use_inside_jit()

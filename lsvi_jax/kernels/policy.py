@@ -22,6 +22,7 @@ Values = TypeVar("Values")
 WORD = 32
 
 
+@replaceable
 def backward(
     backup: Callable[[Values, Array], tuple[Values, Out]], terminal: Values, horizon: int
 ) -> tuple[Values, Out]:

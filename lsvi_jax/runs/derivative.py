@@ -16,10 +16,11 @@ from jaxtyping import Array, Float, PyTree
 
 from lsvi_jax.backends.internals import traced
 from lsvi_jax.blocks.regression import Points
+from lsvi_jax.kernels.policy import backward
 from lsvi_jax.kernels.ridge import safe_sqrt
 from lsvi_jax.primitives.indexing import take, when
 from lsvi_jax.primitives.products import FeatureTable
-from lsvi_jax.primitives.replaceable import replaced
+from lsvi_jax.primitives.replaceable import as_written, replaced
 from lsvi_jax.runs.footprint import Footprint
 from lsvi_jax.runs.interaction import Records, Run
 from lsvi_jax.runs.loop import Loop, observed, opened, rules_of
@@ -34,7 +35,13 @@ def _exact_columns(table: FeatureTable) -> Float[Array, "steps dim pairs"]:
     return jnp.pad(columns, ((0, 0), (0, 0), (0, table.columns.shape[2] - columns.shape[2])))
 
 
+def _backward(backup: Callable[..., PyTree], terminal: PyTree, horizon: int) -> PyTree:
+    """Computing a step again is quicker than storing its slices of the tables."""
+    return as_written(backward)(jax.checkpoint(backup, prevent_cse=False), terminal, horizon)
+
+
 _DIFFERENTIABLE = {
+    backward: _backward,
     when: lambda condition, change, value: lax.cond(condition, change, lambda x: x, value),
     Points.width: lambda points: safe_sqrt(points.variance()),
     FeatureTable.exact_columns: _exact_columns,

@@ -369,6 +369,9 @@ def _backward(call: _Call, saved: _Saved, weights: list[Array]) -> tuple[list[Ar
         slopes = _Slopes(**vars(call), moving=moving, weighted=tuple(used))
         _require_slopes(slopes, leaves, used)
         found = dict(zip(dict(moving), _pulled(slopes, [*leaves, *used.values()]), strict=True))
+    for i, x in found.items():  # under shard_map, the devices' slopes of a shared array add up
+        own, shared = (internals.varies_over(jax.typeof(y)) for y in (x, leaves[i]))
+        found[i] = lax.psum(x, tuple(own - shared))
     return ([found.get(i) for i in range(len(leaves))],)
 
 
@@ -395,7 +398,9 @@ def _require_slopes(call: _Slopes, leaves: list[Array], weights: Records) -> Non
             dataclasses.replace(call, weighted=("regret",)),
             {"regret": weights["regret"]},
         )
-    arrays = [*jax.tree.leaves(jax.eval_shape(packed, leaves)), *map(_shape, weights.values())]
+    arrays = list(
+        map(_shape, (*jax.tree.leaves(jax.eval_shape(packed, leaves)), *weights.values()))
+    )
 
     def unreached() -> list[str]:
         with internals.on_one_device(), float64_scope(), call.size.tracing("slopes"):
