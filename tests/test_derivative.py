@@ -1,6 +1,8 @@
 """`jax.grad` of `lj.run`, against NumPy and finite differences, and the two names made for it."""
 
 import functools
+import runpy
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -252,6 +254,7 @@ def test_a_sweep_of_both_is_stored_and_resumed_and_cools_to_the_greedy_one(tmp_p
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:a best value lies on the edge")
 def test_compare_and_tune_choose_a_temperature():
     mdp, agent = DENSE.with_features(WIDE), lj.LSVIUCB(cap=np.inf, temperature=1)
     options = {"episodes": EPISODES, "progress": False}
@@ -261,3 +264,30 @@ def test_compare_and_tune_choose_a_temperature():
         {"seen": mdp}, {"soft": (agent, {"temperature": [0.03, 9]})}, seeds=4, **options
     )
     assert "0.03" in study.table.to_string()
+
+
+@pytest.fixture
+def short_form(tmp_path, monkeypatch):
+    def main(name, constants, **sizes):
+        script = runpy.run_path(str(Path(__file__).parents[1] / f"examples/{name}.py"))
+        script["main"].__globals__.update(constants)
+        found = script["main"](**sizes)
+        assert Path(f"{name}.png").exists()
+        return found
+
+    monkeypatch.chdir(tmp_path)
+    return main
+
+
+@pytest.mark.slow
+def test_a_few_steps_of_training_improve_features_from_images(short_form):
+    regret = short_form("image_features", {}, steps=30, instances=8)
+    assert regret["true features"] < regret["learnt"] < 0.8 * regret["untrained"]
+
+
+@pytest.mark.slow
+def test_each_gradient_trains_the_bonus_its_own_way(short_form):
+    regret = short_form("learnt_bonus", {"EPISODES": 100, "RUNS": 8}, steps=3, instances=4)["final"]
+    assert regret.notna().all()
+    assert regret.nunique() == 4
+    assert regret.idxmin() == "tuned LSVI-UCB"

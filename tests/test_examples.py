@@ -264,8 +264,10 @@ def test_an_example_uses_only_public_names_and_is_in_the_manual(path):
     assert {*re.findall(r"\blj\.(\w+)", text)} <= {*lj.__all__}
     names = [node.attr for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Attribute)]
     assert not [name for name in names if name.startswith("_")]
-    assert path.stem in ORDERS
-    assert f"(examples/{path.stem}.png)" in PAGE
+    trains = path.stem in ("image_features", "learnt_bonus")  # test_derivative.py runs those
+    assert trains or path.stem in ORDERS
+    page = (EXAMPLES.parent / "docs/tuning.md").read_text("utf-8") if trains else PAGE
+    assert f"(examples/{path.stem}.png)" in page
 
 
 def block(kind, containing):
