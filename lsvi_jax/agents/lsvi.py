@@ -74,7 +74,9 @@ def value_iteration(
         return jnp.minimum(fit.cap, value)
 
     def softmax(h: Array, q: Array) -> Array:
-        return jax.nn.softmax(q / jnp.maximum(jnp.asarray(temperature, q.dtype), _COLDEST))
+        # Below the rounding of Q, a temperature would blow that rounding up to an overflow.
+        least = lax.stop_gradient(1e-7 * abs(q.max(axis=-1, keepdims=True)) + _COLDEST)
+        return jax.nn.softmax(q / jnp.maximum(jnp.asarray(temperature, q.dtype), least))
 
     # V_h = max_a Q_h or, with a temperature, Σ_a π·Q_h, from h = H − 1 down to 0.
     policy = None if temperature is None else softmax
