@@ -52,7 +52,10 @@ def replay(mdp, layout=None, episodes=60):
         np.testing.assert_allclose(run["cumulative_reward"], run["rewards"].sum("step").cumsum())
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(x, marks=[pytest.mark.slow] * (x not in ("dense", "one-hot"))) for x in MODELS],
+)
 def test_q_and_regret_at_every_episode(name):
     replay(MODELS[name])
 

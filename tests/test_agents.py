@@ -73,6 +73,7 @@ def test_the_defaults_learn_on_every_bundled_problem(name):
 @pytest.mark.parametrize("name", ["rlsvi", "lsvi-phe"])
 @pytest.mark.parametrize("mdp", [RIVER, lj.envs.deep_sea()], ids=repr)
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_randomised_defaults_explore_deeply(name, mdp):
     assert late_regret(mdp, AGENTS[name]) < 0.25
 

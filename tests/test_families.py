@@ -35,6 +35,7 @@ def table_of(env, **grid):
     return make_request(env, IDLE, 5, 2, grid, None, ()).table
 
 
+@pytest.mark.slow
 def test_forty_instances_compile_their_samples_and_their_runs_once(uncached, compilations):
     family = [lj.envs.continuous_linear(2, 2, 2, seed=i) for i in range(40)]
     together = sweep(family, lj.LSVIUCB(), **SIZES)
@@ -113,6 +114,7 @@ def test_tuning_on_fresh_instances_and_expected_regret_under_jit(uncached, compi
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_a_family_on_a_dask_worker():
     from test_cluster import connected
 

@@ -162,6 +162,7 @@ def test_memory_does_not_grow_with_the_episodes():
     assert memory(10**7) == memory(30) > 0
 
 
+@pytest.mark.slow
 def test_there_is_no_silent_zero():
     def through_a_table(scale):
         mdp = lj.LinearMDP(DENSE.features, DENSE.transition_factors, DENSE.reward_weights * scale)

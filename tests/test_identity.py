@@ -211,6 +211,7 @@ def test_another_process_finds_the_same_code(stored, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_a_module_edited_after_a_dask_worker_imported_it(tmp_path, monkeypatch):
     from test_cluster import connected
 
@@ -271,6 +272,7 @@ def test_plans_whose_jitted_functions_hold_other_weights():
     assert first == again != second
 
 
+@pytest.mark.slow
 def test_a_jitted_function_of_a_simulator_is_known_whatever_its_name():
     scope = defined("import jax\n@jax.jit\ndef reward_callback(action): return 0.0 * action")
     env = paying(lambda action: scope["reward_callback"](action))

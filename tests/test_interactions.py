@@ -147,6 +147,7 @@ def test_a_number_takes_the_type_of_its_field():
         sweep(Halving(), Guess(), episodes=1, seeds=1, grid={"palce": [0, 1]})
 
 
+@pytest.mark.slow
 def test_the_episodic_loop_rewritten_has_the_same_mean_regret():
     options = {"episodes": 60, "seeds": 2048, "record_at": [60]}
     own, ours = (final(sweep(env, lj.LSVIUCB(), **options)) for env in (Episodic(DENSE), DENSE))
@@ -273,6 +274,7 @@ def test_a_warm_start_plans_as_the_reference_does_from_the_log_and_its_own_episo
     np.testing.assert_allclose(run["q_values"][0], expected.q_values, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_log_for_each_seed():
     logs = sweep(DENSE, lj.EpsilonGreedy(1.0), episodes=12, seeds=2, keep=["trajectories"])
     options = {"episodes": 5, "layout": "plain"}

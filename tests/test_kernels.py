@@ -42,6 +42,7 @@ def test_vmap_over_hyperparameters():
 
 
 @pytest.mark.parametrize("part", ["q_values", "weights", "bonus"])
+@pytest.mark.slow
 def test_exact_gradients_match_finite_differences(part):
     rng = np.random.default_rng(1)
     point = {"features": DENSE.features, "bonus_scale": 0.5, "ridge": 0.1}

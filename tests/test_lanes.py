@@ -388,6 +388,7 @@ def assert_same(found, expected):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_lanes_are_vmap_by_another_rule(kind):
     with float64_scope():
         function, values, axes = together(kind)

@@ -265,6 +265,7 @@ def test_a_simulator_is_played_as_it_is_now(monkeypatch):
 
 
 @both_precisions
+@pytest.mark.slow
 def test_simulators_stack_through_what_they_close_over(x64):
     def earned(model):
         return lj.play(model, onwards(model), KEY).rewards.sum()

@@ -114,6 +114,7 @@ def test_survival_need_not_fall():
     np.testing.assert_array_equal(theory.survival(lj.envs.combination_lock(4))["best"], 1)
 
 
+@pytest.mark.slow
 def test_each_term_against_numpy():
     agent, k, h = lj.LSVIUCB(1.5, 0.5), 12, 0
     run = sweep(DENSE, agent, episodes=k, seeds=[3], keep=["trajectories", "snapshots"]).sel(seed=3)
@@ -157,6 +158,7 @@ def test_the_terms_sum_only_with_those_that_sketches_drop(mdp, agent, extra):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_the_analysis_holds_with_a_large_bonus_and_fails_without():
     assert not failing(DENSE, lj.LSVIUCB(16, 1))
     assert failing(DENSE, lj.LSVIUCB(0.01, 1)) == {
@@ -168,6 +170,7 @@ def test_the_analysis_holds_with_a_large_bonus_and_fails_without():
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_the_analysis_holds_where_only_reached_next_states_are_read():
     terms = theory.decompose(MANY_STATES, lj.LSVIUCB(0.3, 1), episodes=[2, 50], seeds=3)
     assert np.abs(terms["difference"] - sum(terms[name] for name in TERMS)).max() < 1e-4
@@ -175,6 +178,7 @@ def test_the_analysis_holds_where_only_reached_next_states_are_read():
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_the_potential_bound_needs_short_features():
     # With ‖φ‖ = 1000 every new direction adds 1, whatever the ridge.
     long = lj.LinearMDP(
@@ -203,6 +207,7 @@ def test_diagnostics_describe_the_sweep_s_own_runs():
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_the_smallest_optimistic_bonus():
     study = theory.optimism(DENSE, lj.LSVIUCB(ridge=1), episodes=150, seeds=20, delta=0.1)
     smallest = float(study["smallest_bonus_scale"])
