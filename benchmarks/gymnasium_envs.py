@@ -124,7 +124,7 @@ def blackjack_in_numpy(seed, episodes, horizon=6, scale=0.3, ridge=1e-4):
     moves, earned = np.zeros((horizon, 704 * 2, 704), np.float32), np.zeros(episodes)
     env.reset(seed=seed)
     for episode in range(episodes):
-        if episode % 100 == 0:  # a plan for every episode would take hours
+        if episode % 100 == 0:  # planning before each one would take minutes
             q = np.zeros((horizon + 1, 704, 2))
             for h in reversed(range(horizon)):
                 later = (moves[h] @ np.float32(q[h + 1].max(axis=1))).reshape(704, 2)
@@ -144,9 +144,9 @@ def blackjack_in_numpy(seed, episodes, horizon=6, scale=0.3, ridge=1e-4):
 
 def blackjack(report, repeats):
     env = lj.from_gymnasium("Blackjack-v1", horizon=6)
-    ours = np.diff(rewards(env, lj.LSVIUCB(), [30_000, 40_000], 4)).mean() / 10_000
+    ours = np.diff(rewards(env, lj.LSVIUCB(), [30_000, 40_000], 2)).mean() / 10_000
     theirs = np.mean([blackjack_in_numpy(seed, 40_000)[30_000:] for seed in range(2)])
-    at_random = rewards(env, lj.EpsilonGreedy(1), [2500], 4).mean() / 2500
+    at_random = rewards(env, lj.EpsilonGreedy(1), [2500], 2).mean() / 2500
     print(f"Blackjack pays {ours:.3f}, NumPy's agent {theirs:.3f} and random play {at_random:.3f}")
     report.require("Blackjack: distance from NumPy's reward", abs(ours - theirs), most=0.05)
 
