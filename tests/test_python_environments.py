@@ -156,6 +156,16 @@ def test_an_edit_is_not_mixed_with_stored_runs(ladder, usual, monkeypatch, tmp_p
         lj.sweep(ladder, AGENT, **SIZES, out=tmp_path)
 
 
+def test_a_horizon_beyond_the_time_limit_is_pointed_out(recwarn):
+    env = gymnasium.wrappers.RecordEpisodeStatistics(
+        gymnasium.make("Blackjack-v1", max_episode_steps=5)
+    )
+    lj.from_gymnasium(env, horizon=3, repeat=2)
+    assert not recwarn
+    with pytest.warns(RuntimeWarning, match="after 5 steps.*horizon=3"):
+        lj.from_gymnasium(env, horizon=4, repeat=2)
+
+
 def test_arguments_count_even_if_no_episode_shows_them():
     def arguments(limit, **options):
         env = gymnasium.make("Blackjack-v1", max_episode_steps=limit, **options)

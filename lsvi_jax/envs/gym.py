@@ -106,7 +106,7 @@ def from_gymnasium(
     Args:
         env: an id such as "CartPole-v1", a function that makes an environment, or an environment,
             of which each run gets a copy.
-        horizon: the most decisions in an episode.
+        horizon: the decisions that the agent plans for. Keep it within any time limit.
         features: `features(observation, h) -> [A,d]` in JAX, such as a map from
             `lsvi_jax.features`. The observation keeps its tuples and dicts, with numbers in 32 bits
             and None for text. Discrete observations have one-hot features by default.
@@ -139,6 +139,14 @@ def from_gymnasium(
             RuntimeWarning,
             stacklevel=3,
         )
+    if (limit := _time_limit(one)) <= (horizon - 1) * repeat:
+        warnings.warn(
+            f"{one} cuts every episode off after {limit} steps, but the agent plans for {horizon} "
+            "decisions. It may put off its reward until steps that never come. Pass "
+            f"horizon={math.ceil(limit / repeat)}, unless that is what you study",
+            RuntimeWarning,
+            stacklevel=3,
+        )
     seen, masked = host.blank.observation, host.blank.available is not None
     require_actions(features, seen, len(actions))
     return Simulator(
@@ -152,6 +160,14 @@ def from_gymnasium(
         optimal_value=optimal_value,
         _host=host,
     )
+
+
+def _time_limit(env: "Env") -> float:
+    from gymnasium import Wrapper
+    from gymnasium.wrappers import TimeLimit
+
+    own = env._max_episode_steps if isinstance(env, TimeLimit) else math.inf
+    return min(own, _time_limit(env.env)) if isinstance(env, Wrapper) else own
 
 
 def actions_of(env: "Env") -> range:
