@@ -11,6 +11,7 @@ from lsvi_jax.cli.names import AGENTS
 from lsvi_jax.primitives.precision import float64_scope
 
 TABLE = lj.envs.river_swim(3, 3)
+MASKED = lj.from_tables(np.full((2, 2, 2), 0.5), [[0, 1], [1, -np.inf]], horizon=2)
 SIMULATOR = as_simulator(DENSE)
 SPECIAL = {
     "linucb": (lj.LinUCB(), lj.envs.random_linear(2, 3, 2, 1)),
@@ -92,6 +93,7 @@ def driven(agent, task):
 
 BY_HAND = {name: CASES[name] for name in ("psrl", "ucbvi", "linucb", "decoder-ucb")} | {
     "lsvi-ucb": (lj.LSVIUCB(ridge=1, replan_determinant=2), TABLE),
+    "soft, masked": (lj.LSVIUCB(temperature=0.1), MASKED),
     "lmc-lsvi": (lj.LMCLSVI(), SIMULATOR),
     "lsvi-ucb++": (lj.LSVIUCBPlusPlus(ridge=0.1), SIMULATOR),
 }

@@ -71,7 +71,7 @@ def follow(policy: Callable[[PyTree], ArrayLike], tables: PyTree, available: Arr
     if available is not None:
         # −inf would turn a policy such as softmax(Q + 0·Q') to NaN, and a forbidden action's own Q
         # could take all the probability. So it shows the Qs of the worst action that is allowed.
-        worst = jnp.argmin(jnp.where(available, first, jnp.inf), axis=0)
+        worst = lax.argmin(jnp.where(available, first, jnp.inf), 0, np.int32)
         stand_in = jnp.arange(len(first))[:, None] == worst
         tables = jax.tree.map(
             lambda q: jnp.where(available, q, total(jnp.where(stand_in, q, 0))), tables
