@@ -11,7 +11,7 @@ import scipy.linalg
 from support import RIVER, sweep
 
 import lsvi_jax as lj
-from lsvi_jax.agents.decoder_ucb import Decoder, DecoderUCB, prediction_loss
+from lsvi_jax.agents.decoder_ucb import Decoder, DecoderUCB, Samples, prediction_loss
 from lsvi_jax.envs.simulators import DEAD, LockState
 from lsvi_jax.sweeps.engine import TileProgram
 
@@ -66,6 +66,47 @@ def test_the_loss_and_its_gradient_are_those_of_a_ridge_fit():
         value, gradient = jax.device_get(jax.jit(jax.value_and_grad(prediction_loss))(z, y))
     slope = (least_error(z + 1e-6 * direction) - least_error(z - 1e-6 * direction)) / 2e-6
     np.testing.assert_allclose([value, np.vdot(gradient, direction)], [least_error(z), slope], 1e-6)
+
+
+@jax.jit
+def decoded(samples, points):
+    blank = Decoder(jnp.zeros((3, points.shape[1])), jnp.zeros(3))
+    return DecoderUCB().fit_decoder(blank, samples, jax.random.key(0))(points.T).T
+
+
+def lock_step(noise, lamp, counts=60):
+    """Return the samples of a step of a lock seen in 200 pixels, and 100 views of each state."""
+    rng = np.random.default_rng(0)
+
+    def see(hidden):
+        lit = rng.integers(4, size=hidden.shape)
+        patches = np.concatenate([np.eye(6)[hidden], lamp * np.eye(4)[lit]], axis=-1)
+        pixels = 5 + patches.repeat(20, axis=-1)
+        return (pixels + noise * rng.normal(size=pixels.shape)).astype("f4")
+
+    hidden, filled = rng.integers(3, size=(6, 96)), np.arange(96)[:, None] < counts
+    right = (hidden == np.arange(6)[:, None]) & (hidden != DEAD)
+    reached = np.where(right, rng.integers(2, size=right.shape), DEAD)
+    stored = see(hidden) * filled, np.float32(right * filled.T), see(reached) * filled
+    return Samples(*stored, np.full(6, counts, "i4")), see(np.arange(3).repeat(100))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("noise", "lamp"), [(0.5, 0), (0.5, 10), (0, 0), (0, 10)])
+def test_a_decoder_tells_the_hidden_states_apart_whatever_shines_beside_them(noise, lamp):
+    z = np.reshape(decoded(*lock_step(noise, lamp)), (3, 100, 3))
+    names = z[:, 0].argmax(axis=1)
+    assert sorted(names) == [0, 1, 2]
+    np.testing.assert_allclose(z, np.eye(3)[names][:, None].repeat(100, axis=1), atol=0.01)
+
+
+@pytest.mark.slow
+def test_a_decoder_needs_no_samples_but_hides_no_nan():
+    for counts in (0, 1):
+        np.testing.assert_allclose(decoded(*lock_step(0.5, 0, counts)).sum(axis=1), 1, 1e-5)
+    samples, points = lock_step(0.5, 0)
+    samples.observations[0, 0, 0] = np.nan
+    assert np.isnan(decoded(samples, points)).all()
 
 
 class Frozen(DecoderUCB):
@@ -133,7 +174,8 @@ def test_it_opens_the_lock_from_observations_alone_and_stores_them_in_place(monk
 
 @pytest.mark.slow
 def test_it_keeps_the_promises_of_an_algorithm():
-    lj.check_algorithm(DecoderUCB(round_length=6, explore_for=100), BLIND)
+    """test_contract.py checks the default method."""
+    lj.check_algorithm(DecoderUCB(round_length=6, explore_for=100, restarts=None), BLIND)
 
 
 @pytest.mark.parametrize(
@@ -142,6 +184,7 @@ def test_it_keeps_the_promises_of_an_algorithm():
         (lambda: sweep(RIVER, DecoderUCB(), episodes=1, seeds=1), "Simulator with observe="),
         (lambda: DecoderUCB(round_length=2.5), "round_length must be a whole number"),
         (lambda: DecoderUCB().check(dataclasses.replace(BLIND.task, masked=True)), "no available="),
+        (lambda: DecoderUCB(restarts=0), "restarts must be between 1"),
         (lambda: DecoderUCB(slots=0), "slots must be between 1"),
         (lambda: lj.envs.rotated_lock(features=lambda x, h: x[None]), "has 10 actions"),
     ],

@@ -2,6 +2,7 @@ import functools
 import shutil
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -117,6 +118,40 @@ def test_slopes_from_cosine_modes_against_finite_differences():
 
 
 STORED = {"episodes": 2, "budget": 40, "evaluation_runs": 2}
+
+
+class Well(Aim):
+    """Regret is flat but for a well around `scale` = 30. Above 200 a run fails."""
+
+    scale: float = 10.0
+
+    def plan(self, task, state, key):
+        miss = jnp.minimum(0.9, 0.1 + jnp.log(self.scale / 30) ** 2 / 8)
+        miss = jnp.where(self.scale > 200, jnp.nan, miss)
+        return lj.Plan.from_probabilities(jnp.tile(jnp.stack([miss, 1 - miss]), (3, 1, 1)))
+
+
+WIDE = {"episodes": 1, "budget": 160, "fields": "scale", "evaluation_runs": 2}
+
+
+def test_the_search_leaves_a_plateau_passes_failures_and_resumes(tmp_path, played):
+    found = tune(CHOICE, Well(scale=3e-4), out=tmp_path, **WIDE)
+    assert found.agent.scale == pytest.approx(30, rel=0.1)
+    assert found.history["value"][:20].isnull().any()
+    np.testing.assert_array_equal(found.history["scale_slope"][:40].isnull(), np.arange(40) < 20)
+    again = tune(CHOICE, Well(scale=3e-4), out=tmp_path, **WIDE)
+    assert sum(played) == 160 + 2 * 2
+    for other in (again, lj.load(tmp_path)):
+        xr.testing.assert_allclose(other.history, found.history)
+    bounded = tune(CHOICE, Well(scale=0.01), bounds={"scale": (0.01, 5)}, **WIDE)
+    assert bounded.history["scale"].max() == bounded.agent.scale == 5
+
+
+def test_a_tuning_that_began_without_a_search_carries_on_without(tmp_path):
+    adam = optax.adam(optax.cosine_decay_schedule(0.6, 40, alpha=0.05), b1=0.5, b2=0.7)
+    stored = tune(CHOICE, Well(scale=5), optimizer=adam, out=tmp_path, **WIDE).history
+    assert stored["scale_slope"][:40].notnull().all()
+    xr.testing.assert_identical(tune(CHOICE, Well(scale=5), out=tmp_path, **WIDE).history, stored)
 
 
 def test_an_interrupted_tuning_resumes(tmp_path, played, monkeypatch):

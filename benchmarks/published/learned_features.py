@@ -5,10 +5,10 @@ solved at the fifth test in a row that averages 1. BRIEE trains its decoder agai
 its figure, from the paper's submitted version, only gives a scale. The controls keep our
 exploration and planning, and change only the features z.
 
-The decoder's defaults were tuned on the first four seeds at H = 6 and 12, which therefore favour
-it. The width of the Fourier features was chosen from four values at H = 6.
+The decoder's defaults were tuned on the first eight seeds of the default locks, which therefore
+favour it. The width of the Fourier features was chosen from four values at H = 6.
 
-Run this file itself for the longer lock, or the lock of images.
+Run this file itself to compare it with clustering on other locks and seeds.
 """
 
 import argparse
@@ -102,6 +102,17 @@ def revealed(lock):
     return dataclasses.replace(lock, observe=lambda state, h: jnp.eye(3, dtype="f4")[state.hidden])
 
 
+def distracted(lock, lamps=4, brightness=12.0):
+    """Add lamps to each observation, of which a random one shines far brighter than the state."""
+
+    def observe(state, h):
+        # `observe` is given no key, so the last bits of the noise choose the lamp.
+        lit = state.observation.view(jnp.uint32).sum() // 16 % lamps
+        return jnp.append(state.observation, brightness * jax.nn.one_hot(lit, lamps, dtype="f4"))
+
+    return dataclasses.replace(lock, observe=observe)
+
+
 def episodes_to_solve(rewards):
     """Return for each seed the episode of the fifth perfect test in a row, or infinity."""
     streaks = (rewards > 1 - 1e-6).rolling(episode=IN_A_ROW).sum() == IN_A_ROW
@@ -157,12 +168,22 @@ def run(short, ax):
     return rows
 
 
+# Each has a lock, the episodes allowed, and the runs. The decoder was tuned on none of them.
+UNSEEN = {
+    "rotated": (lambda: lj.envs.rotated_lock(12, seed=7), 7_200, 16),
+    "distractor": (lambda: distracted(lj.envs.rotated_lock(12, seed=8)), 12_000, 8),
+    "images": (lambda: lj.envs.image_lock(10, seed=9), 12_000, 8),
+    "long": (lambda: lj.envs.rotated_lock(25, seed=10), 20_000, 4),
+}
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("lock", choices=["long", "images"], help="H = 25, or image_lock(4)")
-    if parser.parse_args().lock == "long":
-        found = rewards_in_tests(lj.envs.rotated_lock(25), lj.DecoderUCB(), 50_000, 8)
-    else:
-        found = rewards_in_tests(lj.envs.image_lock(4), lj.DecoderUCB(), 6_000, 2)
-    print("episodes to solve, by seed:", episodes_to_solve(found))
-    print("reward in the last test:", found.isel(episode=-1).values.round(2))
+    parser.add_argument("lock", choices=UNSEEN)
+    parser.add_argument("--no-control", action="store_true", help="leave out the clustering")
+    arguments = parser.parse_args()
+    make, allowed, runs = UNSEEN[arguments.lock]
+    for agent in [lj.DecoderUCB(), Clustering()][: 2 - arguments.no_control]:
+        found = episodes_to_solve(rewards_in_tests(make(), agent, allowed, 100 + np.arange(runs)))
+        print(
+            f"{type(agent).__name__}: median {np.median(found):,.0f} episodes to solve, of", found
+        )

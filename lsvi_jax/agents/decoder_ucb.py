@@ -4,11 +4,14 @@ The data are gathered as in BRIEE (Zhang et al., 2022). The decoder's training i
 """
 
 import math
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.scipy.linalg import cho_factor, cho_solve
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from lsvi_jax.blocks.by_hand import callable_by_hand
@@ -24,6 +27,11 @@ from lsvi_jax.task import Task, Trajectory, View
 T = TypeVar("T")
 _RIDGE = 0.01  # of the prediction
 _FIRST_LOGITS = 0.3  # their standard deviation before training
+_COMPONENTS = 16  # the principal ones that are clustered, or two for each latent
+_LLOYD_STEPS = 12
+_FLOOR = 0.05  # added to each variance within clusters, where the whole variance is 1
+_TIGHTNESS = 0.2  # the weight of the observation's likelihood, against that of the outcome
+_OVERFIT = 150  # twice the log-likelihood that training on the outcomes may gain by chance
 
 
 class Samples(NamedTuple):
@@ -78,12 +86,16 @@ def _at(stack: T, h: Array) -> T:
     return jax.tree.map(lambda x: x[h], stack)
 
 
+def _argmax(x: Array) -> Array:
+    return lax.argmax(x, 0, jnp.int32)  # jnp's does not survive the float64 scope under a jit
+
+
 @callable_by_hand
 class DecoderUCB(Algorithm):
     """Learns a decoder z_h(x) of observations for each step, and plans with φ = e_a ⊗ z.
 
     Each round explores one step h, in turn. Its episodes follow the plan but act uniformly at h and
-    h + 1, and those two transitions are stored. Then the two decoders are trained again, and
+    h + 1, and those two transitions are stored. Then the two decoders are fitted again, and
     LSVI-UCB plans on all the stored transitions. The simulator's own features are never read.
 
     Args:
@@ -96,6 +108,9 @@ class DecoderUCB(Algorithm):
         latents: the hidden states that a decoder can tell apart.
         slots: the latest transitions kept for each step and action.
         train_steps: Adam's steps in one training of one decoder.
+        restarts: each fit clusters the observations from this many random starts, and from as many
+            trained decoders. It keeps the clusters that best predict the reward and the next
+            observation. None trains one decoder on the raw observations, and does not cluster.
     """
 
     bonus_scale: Scalar = traced(default=Default(0.5), valid=NON_NEGATIVE)
@@ -106,14 +121,23 @@ class DecoderUCB(Algorithm):
     latents: int = static(default=3, kw_only=True)
     slots: int = static(default=96, kw_only=True)
     train_steps: int = static(default=50, kw_only=True)
+    restarts: int | None = static(default=6, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("latents", "slots", "train_steps"):
+        for name in (
+            "latents",
+            "slots",
+            "train_steps",
+            *["restarts"] * (self.restarts is not None),
+        ):
             object.__setattr__(self, name, whole_number(name, getattr(self, name)))
 
     def _units(self, task: Task) -> dict[str, Scalar]:
         return {"bonus_scale": task.reward_unit}
+
+    def _as_released(self) -> Self:
+        return self.replace(restarts=None) if self.restarts == DecoderUCB.restarts else self
 
     def check(self, task: Task) -> None:
         super().check(task)
@@ -148,7 +172,10 @@ class DecoderUCB(Algorithm):
             samples: the transitions stored for that step, with rewards in the task's unit.
             key: for any random draws.
         """
-        return trained(old, samples, key, self.train_steps, jnp.asarray(self.learning_rate))
+        train = partial(trained, steps=self.train_steps, rate=jnp.asarray(self.learning_rate))
+        if self.restarts is None:
+            return train(old, samples, key)
+        return clustered(old, samples, jax.random.split(key, self.restarts), train)
 
     def decode(self, decoder: Decoder, x: Float[Array, "points size"]) -> Float[Array, "points n"]:
         """Return z for each flattened observation. Override this to use other features.
@@ -226,7 +253,7 @@ class DecoderUCB(Algorithm):
         if trajectory.states is not None and trajectory.next_states is not None:
             # After a time limit no step was played, although the state reached has features.
             cut = trajectory.next_states[:-1].any((1, 2)) & ~trajectory.states[1:].any((1, 2))
-            steps = jnp.where(steps <= jnp.append(cut, True).argmax(), steps, task.horizon)
+            steps = jnp.where(steps <= _argmax(jnp.append(cut, True)), steps, task.horizon)
         actions, counts = trajectory.actions[steps], state.samples.counts
         slots = counts[steps, actions] % self.slots
 
@@ -280,3 +307,98 @@ def trained(old: Decoder, samples: Samples, key: PRNGKeyArray, steps: int, rate:
     raw = samples.observations.reshape(-1, size).T
     worse = loss(new, raw) > loss(old, raw)  # a NaN is kept, and fails the run
     return jax.tree.map(lambda x, y: jnp.where(worse, x, y), old, new)
+
+
+def principal_axes(x: Float[Array, "points size"], count: int) -> tuple[Array, Array]:
+    """Return axes [size,count] on which centred points have sums of squares 1; and their lengths.
+
+    This is subspace iteration (Halko et al., 2011). An axis without variance is shrunk instead.
+    """
+    shape = x.shape[1], min(count, *x.shape)
+    axes = jax.random.normal(jax.random.key(jnp.int32(0)), shape, jnp.float32)
+    axes = lax.fori_loop(0, 3, lambda _, q: jnp.linalg.qr(dot(dot(x, q).T, x).T)[0], axes)
+    _, lengths, rotation = jnp.linalg.svd(dot(x, axes), full_matrices=False)
+    return dot(axes, rotation.T) / jnp.maximum(lengths, 1e-3 * lengths[0] + 1e-12), lengths
+
+
+def scatter(z: Float[Array, "groups points"], x: Float[Array, "points n"]) -> tuple[Array, Array]:
+    """Return each group's mean, and the covariance within groups. Rows in no group must be 0."""
+    sizes = z.sum(axis=1, keepdims=True)
+    means = dot(z, x) / jnp.maximum(sizes, 1)
+    freedom = jnp.maximum(jnp.maximum(sizes - 1, 0).sum(), 1)
+    within = (dot(x.T, x) - dot(means.T, sizes * means)) / freedom
+    return means, within + _FLOOR * jnp.eye(x.shape[1], dtype=x.dtype)
+
+
+def log_det(covariance: Float[Array, "n n"]) -> Float[Array, ""]:
+    return 2 * jnp.log(jnp.linalg.cholesky(covariance).diagonal()).sum()
+
+
+def clustered(
+    old: Decoder, samples: Samples, keys: PRNGKeyArray, train: Callable[..., Decoder]
+) -> Decoder:
+    """Cluster the observations from several starts, and decode the clusters that predict best.
+
+    k-means finds what is brightest, and training what predicts, though it overfits. Lloyd's method
+    then settles each start without the outcomes, in the metric of the covariance within clusters.
+    """
+    (latents, size), (actions, slots) = old.weights.shape, samples.rewards.shape
+    filled = samples.filled.ravel()
+    n = jnp.maximum(filled.sum(), 1)
+
+    def whitened(raw: Array) -> tuple[Array, Array, Array, Array]:
+        x, centre, scale = samples.standardised(raw)
+        x = x.reshape(len(filled), -1)
+        axes, lengths = principal_axes(x, max(_COMPONENTS, 2 * latents))
+        return dot(x, axes) * n**0.5, lengths, axes * n**0.5 / scale, centre
+
+    both = jax.vmap(whitened)(jnp.stack([samples.observations, samples.next_observations]))
+    x, lengths, axes, centre = (part[0] for part in both)
+    rewards = samples.standardised(samples.rewards[..., None])[0].reshape(-1, 1)
+    y = jnp.concatenate([both[0][1], rewards], axis=1)
+
+    def members(decoder: Decoder, x: Array) -> Float[Array, "latents points"]:
+        logits = dot(decoder.weights, x.T) + decoder.biases[:, None]
+        return (_argmax(logits) == jnp.arange(latents, dtype=jnp.int32)[:, None]) * filled
+
+    def k_means(key: PRNGKeyArray, power: Array) -> Array:
+        u = x * lengths**power
+        means = u[_argmax(jax.random.uniform(key, filled.shape, u.dtype) * filled)][None]
+        for _ in range(latents - 1):  # each seed is the point farthest from the others
+            gaps = jnp.sum((u[:, None] - means) ** 2, axis=2).min(axis=1) * filled
+            means = jnp.concatenate([means, u[_argmax(gaps)][None]])
+
+        def nearest(means: Array) -> Array:
+            return members(Decoder(means, -jnp.sum(means**2, axis=1) / 2), u)
+
+        return lax.fori_loop(
+            0, _LLOYD_STEPS, lambda _, z: nearest(scatter(z, u)[0]), nearest(means)
+        )
+
+    def predictive(key: PRNGKeyArray) -> Array:
+        seen, reached = x.reshape(actions, slots, -1), y.reshape(actions, slots, -1)
+        white = Samples(seen, jnp.zeros_like(samples.rewards), reached, samples.counts)
+        blank = Decoder(jnp.zeros((latents, x.shape[1]), x.dtype), jnp.zeros_like(old.biases))
+        return members(train(blank, white, key), x)
+
+    def discriminant(z: Array) -> Decoder:
+        means, within = scatter(z, x)
+        weights = cho_solve(cho_factor(within), means.T).T
+        return Decoder(weights, jnp.where(z.any(axis=1), -jnp.sum(weights * means, 1) / 2, -1e9))
+
+    def settled(z: Array) -> tuple[Decoder, Array]:
+        """Return the decoder, and −2/n times the Gaussian log-likelihood given its clusters."""
+        z = lax.fori_loop(0, _LLOYD_STEPS, lambda _, z: members(discriminant(z), x), z)
+        by_action = z[:, None] * jnp.repeat(jnp.eye(actions, dtype=z.dtype), slots, axis=1)
+        of_y, of_x = scatter(by_action.reshape(-1, len(y)), y)[1], scatter(z, x)[1]
+        loss = log_det(of_y) + _TIGHTNESS * log_det(of_x)
+        return discriminant(z), loss
+
+    kept = members(old, samples.observations.reshape(-1, size))[None]
+    # From the observations as they are to whitened ones, in which a rare state stands out.
+    powers = jnp.linspace(1, 0, len(keys), dtype=x.dtype)
+    starts = jnp.concatenate([jax.vmap(k_means)(keys, powers), jax.vmap(predictive)(keys), kept])
+    decoders, losses = jax.vmap(settled)(starts)
+    weights, biases = _at(decoders, _argmax(-losses.at[len(keys) :].add(_OVERFIT / n)))
+    weights = dot(weights, axes.T)
+    return Decoder(weights, biases - dot(weights, centre))

@@ -318,6 +318,10 @@ class Algorithm:
         vars(new)["_defaults"] = tuple(name for name in self._defaults if name not in names)
         return new
 
+    def _as_released(self) -> Self:
+        """Return this agent with the default method of work that lacks `scaled_defaults`."""
+        return self
+
     @property
     def keeps_plans(self) -> bool:
         """Whether a plan can outlast its episode."""

@@ -310,6 +310,8 @@ def make_request(
         recorded = np.union1d(whole_numbers("record_at", record_at, 1, episodes), [episodes])
     observer = observer_of(observe, problems.episodic)
     agents = {name: one._as_given(axes) for name, one in agents.items()}
+    if not problems.scaled_defaults:
+        agents = {name: one._as_released() for name, one in agents.items()}
     config = Config(
         models=[describe_model(model) for model in models],
         model_names=[repr(x.env if type(x) is Episodes else x) for x in models],

@@ -36,9 +36,10 @@ def read_journal(path: Path) -> tuple[Config, dict[str, Any], dict[str, np.ndarr
     return Config.from_json(str(arrays["config"]), path), settings, arrays
 
 
-def stored_config(out: str | os.PathLike[str] | None) -> Config | None:
+def begun(out: str | os.PathLike[str] | None) -> tuple[Config | None, dict[str, Any]]:
+    """Return the configuration and the settings of the tuning in a directory, if it has one."""
     path = None if out is None else Path(out).expanduser() / DESCENT
-    return read_journal(path)[0] if path and path.exists() else None
+    return read_journal(path)[:2] if path and path.exists() else (None, {})
 
 
 class Journal:
@@ -101,7 +102,8 @@ class Journal:
     def _confirm(self, iteration: int, losses: np.ndarray) -> None:
         """Take a doubted iteration's losses as they come out now. After the last, decide."""
         stored = self._losses[iteration]
-        self._differs.append(~np.isclose(losses, stored, 1e-5, 1e-6 * np.abs(stored).max()))
+        gap = 1e-6 * np.nanmax(np.abs(stored), initial=0)
+        self._differs.append(~np.isclose(losses, stored, 1e-5, gap, equal_nan=True))
         if self._doubted == {iteration}:
             differs = np.concatenate(self._differs)
             if not is_rounding(differs, np.arange(len(differs)) // len(losses)):

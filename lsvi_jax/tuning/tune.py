@@ -1,10 +1,11 @@
-"""`tune`: follow the gradient of expected regret, then judge the result on fresh seeds."""
+"""`tune`: search widely, follow the gradient of expected regret, and judge on fresh seeds."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic
 
 import jax
@@ -14,7 +15,7 @@ from numpy.random import Generator
 from numpy.typing import ArrayLike
 from tqdm import tqdm
 
-from lsvi_jax.blocks.protocol import Algorithm
+from lsvi_jax.blocks.protocol import Algorithm, Default, continuous_fields
 from lsvi_jax.checks import probability_level, seeded, whole_number
 from lsvi_jax.primitives.precision import float64_scope, is_traced
 from lsvi_jax.progress import progress_bar
@@ -28,7 +29,7 @@ from lsvi_jax.sweeps.request import make_request, require_accuracy
 from lsvi_jax.tuning.batches import Evaluator, Runs
 from lsvi_jax.tuning.estimator import MAX_RUNS, Values, paired_runs, perturbed, slopes_of
 from lsvi_jax.tuning.instances import Instances, as_typed, judging_seeds, tuning_seeds
-from lsvi_jax.tuning.journal import Journal, flat, stored_config
+from lsvi_jax.tuning.journal import Journal, begun, flat
 from lsvi_jax.tuning.result import A, Iteration, Objective, Tuning, concluded, history_of
 from lsvi_jax.tuning.space import (
     DEFAULT_SMOOTHING,
@@ -44,6 +45,8 @@ if TYPE_CHECKING:
     from distributed import Client
 
 _ITERATIONS = 40
+_POINTS = 8  # that an iteration of the search tries, each the best of as many proposals
+_STRIDE, _REACH = 2.0, 1.5  # in logarithms: the σ of a proposal, and the length of the kernel
 
 
 @unchanging_code()
@@ -79,6 +82,10 @@ def tune(
 
     On a simulator without an `optimal_value` it maximises the reward instead.
 
+    With at most three numbers to tune, 40 iterations or more and no `optimizer`, the first 20
+    iterations search widely around the start and the agent's defaults. They move only the agent's
+    positive fields, and their slopes in the history are NaN.
+
     Args:
         env: a model or an `Interaction`, a family of them, or a function that makes them from
             `parameters`. A function that takes `seed` makes a new instance for every pair of runs.
@@ -89,7 +96,8 @@ def tune(
         fields: those to tune; by default all that are set, but the options of `Agent`. An
             interaction's fields move only if they are named here or in `parameters`.
         bounds: (low, high) for any of those fields; by default 1e-6 to 1e6, if the field allows.
-        optimizer: any optax optimiser; by default Adam with a decaying rate.
+        optimizer: any optax optimiser, which begins at the start; by default the search, and then
+            Adam with a decaying rate.
         smoothing: as for `expected_regret`, applied to the tuned fields only.
         batch: the runs of one iteration, an even number; by default a fortieth of the budget.
         held_out: the instances that only judge the result: the last quarter of a sequence, or 16
@@ -115,19 +123,28 @@ def tune(
     fields = None if fields is None else listed("fields", fields)
     start = _starting_parameters(env, agent, parameters, fields or ())
     choices = {"fields": fields, "bounds": bounds, "smoothing": smoothing, "additive": additive}
-    with with_defaults_of(stored_config(out)):
+    config, stored = begun(out)
+    with with_defaults_of(config):
         instances = Instances(env, agent, start, held_out, judging)
         goal = Objective.of(measure, maximize, instances.regret)
+        defaults = _defaults(agent, instances)
         agent, units = _in_units(agent, instances)
+        require_accuracy(agent, {}, instances.models)
         space = space_of(agent, start, instances.models, units, modes=modes, **choices)
-        descent = _Descent(optimizer, space, iterations)
+        search = _Search(space, [k for k in space if k not in start], defaults)
+        # A stored tuning that began without a search carries on without.
+        wide = (
+            optimizer is None and iterations >= _ITERATIONS and (not stored or "search" in stored)
+        )
+        searches = search.iterations * wide
+        descent = _Descent(optimizer, space, iterations, searches)
         evaluator = Evaluator(instances.judges, goal.variable, episodes, resources)
-        sizes = iterations, batch, evaluation_runs
+        sizes = iterations, searches, batch, evaluation_runs
         tuner = _Tuner(instances, agent, space, goal, evaluator, seed, *sizes)
         if out is not None:
             tuner.open_journal(out, same_code)
         with progress_bar(progress, total=iterations * batch * episodes, unit="episodes") as bar:
-            path = tuner.descend(descent, rng, bar)
+            path = tuner.descend(search, descent, rng, bar)
         options = {"progress": progress, "same_code": same_code}
         return tuner.judge(path, descent.values, judging, level, **options)
 
@@ -158,12 +175,70 @@ def _starting_parameters(
 def _in_units(given: A, instances: Instances) -> tuple[A, dict[str, float]]:
     """Return the agent with its defaults as numbers, and their units: a family's median ones."""
     agent = given = given.replace()  # checks values that arrived by tree arithmetic
-    if (task := Problems.of([problems := instances.problems]).units) is not None:
+    numbered = Problems.of([problems := instances.problems])
+    agent = agent if numbered.scaled_defaults else agent._as_released()
+    if (task := numbered.units) is not None:
         middle = np.argsort(task.reward_unit)[len(problems) // 2]
         own = {k: x[middle] for k, x in vars_of(task).items() if np.shape(x) == (len(problems),)}
         agent = given.in_units(dataclasses.replace(task, **own)).replace()
-    require_accuracy(agent, {}, instances.models)
     return agent, {name: getattr(agent, name) / getattr(given, name) for name in given._defaults}
+
+
+def _defaults(agent: Algorithm, instances: Instances) -> dict[str, float]:
+    """Return the positive defaults of the agent's class, in the problem's units."""
+    found = {f.name: f.default for f in dataclasses.fields(agent) if isinstance(f.default, float)}
+    found = {k: x for k, x in found.items() if x > 0 and k in continuous_fields(agent)}
+    scaled = {name: x for name, x in found.items() if isinstance(x, Default)}
+    usual = _in_units(agent.replace(**scaled), instances)[0]
+    return found | {name: getattr(usual, name) for name in scaled}
+
+
+class _Search:
+    """A Gaussian process on the ranks of losses, over logarithms of multiples of the start.
+
+    Ranks keep a few ruinous settings from hiding the differences between good ones.
+    """
+
+    def __init__(self, space: Space, fields: list[str], defaults: Mapping[str, float]) -> None:
+        self.values = self._start = {name: axis.start for name, axis in space.items()}
+        self._limits = {k: np.clip(space[k].bounds, *space[k].spread.limits) for k in fields}
+        self._limits = {k: x for k, x in self._limits.items() if not space[k].spread.additive}
+        # With many numbers the gradient needs every run, and does better from the start.
+        self.iterations = _ITERATIONS // 2 * bool(self._limits and len(flat(self._start)) <= 3)
+        starts = {name: self._start[name].mean() for name in self._limits}
+        self._ends = np.log([self._limits[k] / x for k, x in starts.items()]).T
+        usual = np.log([defaults.get(k, x) / x for k, x in starts.items()])
+        self._next = np.array([0 * usual, usual])
+        self._points, self._losses = self._next[:0], np.zeros(0)
+
+    def _at(self, u: np.ndarray) -> dict[str, np.ndarray]:
+        """Return the values for each row of logarithms."""
+        values = {k: np.multiply.outer(np.ones(len(u)), x) for k, x in self._start.items()}
+        for (name, limits), factors in zip(self._limits.items(), np.exp(u).T, strict=True):
+            values[name] = np.multiply.outer(factors, self._start[name]).clip(*limits)
+        return values
+
+    def step(self, play: Callable[[Values], np.ndarray], runs: int, rng: Generator) -> np.ndarray:
+        """Play a batch at the next points, and move `values` to the best so far."""
+        tried = self._next[:runs].clip(*self._ends)
+        losses = play(self._at(tried[np.arange(runs) % len(tried)]))
+        u = self._points = np.concatenate([self._points, tried])
+        means = [losses[i :: len(tried)].mean() for i in range(len(tried))]
+        self._losses = np.append(self._losses, means)
+        ranks = np.searchsorted(np.sort(self._losses), self._losses)  # a NaN is the worst
+
+        def kernel(v: np.ndarray) -> np.ndarray:
+            return np.exp(-((v[..., None, :] - u) ** 2).sum(axis=-1) / (2 * _REACH**2))
+
+        inverse = np.linalg.inv(kernel(u) + np.eye(len(u)) / 2)
+        weights = inverse @ (ranks - ranks.mean()) / (ranks.std() or 1)
+        best = u[np.argsort(kernel(u) @ weights, kind="stable")[: max(4, len(u) // 3)]]
+        self.values = {name: x[0, ...] for name, x in self._at(best[:1]).items()}
+        proposals = rng.normal(rng.choice(best, (_POINTS, _POINTS)), _STRIDE).clip(*self._ends)
+        k = kernel(proposals)
+        hope = k @ weights - np.sqrt(1 - (k @ inverse * k).sum(axis=-1))
+        self._next = proposals[np.arange(_POINTS), hope.argmin(axis=1)]
+        return losses
 
 
 class _Descent:
@@ -172,12 +247,12 @@ class _Descent:
     It works in float64, so that the caller's setting does not change the path.
     """
 
-    def __init__(self, optimizer: Any, space: Space, iterations: int) -> None:
+    def __init__(self, optimizer: Any, space: Space, iterations: int, searches: int) -> None:
         import optax  # slow to import, and only tuning needs it
 
         if optimizer is None:
             schedule = optax.cosine_decay_schedule(0.6, iterations, alpha=0.05)
-            optimizer = optax.adam(schedule, b1=0.5, b2=0.7)
+            optimizer = optax.adam(lambda step: schedule(step + searches), b1=0.5, b2=0.7)
         if isinstance(optimizer, optax.MultiSteps):
             optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)  # pyright: ignore[reportArgumentType]
         if not isinstance(optimizer, optax.GradientTransformation):
@@ -232,6 +307,7 @@ class _Tuner(Generic[A]):
     evaluator: Evaluator  # on the instances that judge
     seed: int
     iterations: int
+    searches: int  # the first of those
     batch: int
     evaluation_runs: int
     journal: Journal | None = None
@@ -253,6 +329,8 @@ class _Tuner(Generic[A]):
             "evaluation_runs": self.evaluation_runs,
             "tuned": tuned,
         }
+        if self.searches:
+            settings["search"] = self.searches
         if self.goal != Objective.of(None, None, self.instances.regret):
             settings |= {"measure": self.goal.variable, "maximize": self.goal.maximize}
         return settings
@@ -273,7 +351,7 @@ class _Tuner(Generic[A]):
         self.journal = Journal(out, request.traced, self.settings, code_at, models_at)
 
     def losses(
-        self, iteration: int, point: Values, values: Values, rng: Generator, bar: tqdm
+        self, iteration: int, point: Values, rng: Generator, bar: tqdm, values: Values
     ) -> np.ndarray:
         """Play a batch of runs at `values`, in pairs that share an instance and a seed.
 
@@ -289,23 +367,34 @@ class _Tuner(Generic[A]):
                 *self._split(values), places, np.stack([places, seeds], 1).astype(np.uint32)
             )
             found = evaluator.finals(self.agent, runs, bar, saved=self.journal is not None)
-            _require_finite(found, values)
-            return self.goal.sign * found
+            if iteration >= self.searches:  # a search only avoids the settings that fail
+                _require_finite(found, values)
+            return np.where(np.isfinite(found), self.goal.sign * found, np.nan)
 
         losses = self.journal.losses(iteration, point, play) if self.journal else play()
         bar.update((iteration + 1) * self.batch * self.evaluator.episodes - bar.n)  # if not played
         return losses
 
-    def descend(self, descent: _Descent, rng: Generator, bar: tqdm) -> list[Iteration]:
-        """Step along the gradient of the smoothed measure. `descent` is left at the path's end."""
+    def descend(
+        self, search: _Search, descent: _Descent, rng: Generator, bar: tqdm
+    ) -> list[Iteration]:
+        """Search, then follow the smoothed gradient. `descent` is left at the path's end."""
         path, goal, spreads = [], self.goal, {k: axis.spread for k, axis in self.space.items()}
         # Only the regret of episodes on a finite model is sure to be positive.
         positive = goal.label == "regret" and bool(self.instances.models) and not goal.maximize
         try:
-            for iteration in range(self.iterations):
+            for iteration in range(self.searches):
+                point = search.values
+                play = functools.partial(self.losses, iteration, point, rng, bar)
+                loss = search.step(play, self.batch, rng).mean()
+                path.append(
+                    Iteration(point, goal.sign * loss, {k: x * np.nan for k, x in point.items()})
+                )
+                descent.values = search.values
+            for iteration in range(self.searches, self.iterations):
                 point, pairs = descent.values, self.batch // 2
                 noise = {k: rng.standard_normal((pairs, *np.shape(x))) for k, x in point.items()}
-                losses = self.losses(iteration, point, perturbed(point, spreads, noise), rng, bar)
+                losses = self.losses(iteration, point, rng, bar, perturbed(point, spreads, noise))
                 slopes = {k: x.mean(axis=0) for k, x in slopes_of(losses, spreads, noise).items()}
                 loss, scale = losses.mean(), _scale(losses, goal, positive)
                 shown = {k: goal.sign * self.space[k].entry_slopes(x) for k, x in slopes.items()}
