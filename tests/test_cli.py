@@ -36,6 +36,7 @@ def test_run_and_report(cli):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_frozen_lake_reaches_the_prototype_s_rate(cli):
     words = "run gym:FrozenLake-v1 --horizon 20 --episodes 20000 --seeds 8 --bonus-scale 0.1"
     assert cli(f"{words} --ridge 0.001 --out b")[0] == 0

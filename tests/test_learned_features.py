@@ -159,6 +159,7 @@ def test_the_plan_is_lsvi_ucb_on_the_latest_explored_transitions():
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_it_opens_the_lock_from_observations_alone_and_stores_them_in_place(monkeypatch):
     programs, memory = [], TileProgram.memory
     monkeypatch.setattr(TileProgram, "memory", lambda self: programs.append(self) or memory(self))

@@ -182,6 +182,7 @@ def test_only_abandoned_temporary_files_are_deleted(tmp_path):
     assert [part.exists() for part in parts] == [True, True, False, False]
 
 
+@pytest.mark.optimised
 def test_windows_replaces_no_file_that_is_open(tmp_path, monkeypatch):
     def replace(source, target, real=Path.replace):
         if str(target) in [file.path for file in psutil.Process().open_files()]:

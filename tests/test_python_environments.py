@@ -128,12 +128,16 @@ def test_an_exception_is_the_user_s_own_and_the_sweep_resumes(ladder, usual, tmp
     assert sum(played) < 36
 
 
-def test_ctrl_c_stops_the_environments(ladder, usual, monkeypatch):
+def test_ctrl_c_stops_the_environments(ladder, usual, monkeypatch, request):
     def interrupt():
         os.kill(os.getpid(), signal.SIGINT)
-        while ladder._host._failure is None:
+        deadline = time.monotonic() + 60
+        while ladder._host._failure is None and time.monotonic() < deadline:
             time.sleep(0.01)
 
+    # A background shell ignores SIGINT, and its children inherit that.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     in_episode(monkeypatch, usual, 2, 3, interrupt)
     Ladder.made.clear()
     with pytest.raises(KeyboardInterrupt):

@@ -19,6 +19,7 @@ QUICK = {"episodes": 40, "budget": 50, "evaluation_runs": 8}
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_river_swim_reaches_its_target():
     found = tune(RIVER, lj.LSVIUCB(1, 1), episodes=1000, budget=640)
     assert found.before.mean == pytest.approx(3198, rel=0.02)  # the prototype's figure
@@ -58,11 +59,13 @@ def test_multi_steps_moves_by_the_mean_of_two_slopes():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("agent", [lj.EpsilonGreedy(0.9), lj.RLSVI(5), lj.LSVIPHE(5)], ids=repr)
+@pytest.mark.optimised
 def test_every_agent_can_be_tuned(agent):
     assert tune(DENSE, agent, episodes=200, budget=200).change.high < 0
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_per_step_scales():
     agent = lj.LSVIUCB(3, 0.1, step_scales=np.ones(4))
     found = tune(DENSE, agent, episodes=200, budget=200, fields=["step_scales"])
@@ -210,6 +213,7 @@ def test_a_switching_model_has_dynamic_regret():
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_on_a_cluster(played):
     with connected(n_workers=1) as client:
         found = tune(DENSE, lj.LSVIUCB(), client=client, **QUICK)

@@ -46,6 +46,11 @@ COUNT = Range(
 class Default(float):
     """A default for rewards of about 1. `Algorithm.in_units` turns it into a task's units."""
 
+    __str__ = float.__repr__
+
+    def __repr__(self) -> str:
+        return f"Default({self})"
+
 
 class TracedField(NamedTuple):
     """What a traced field accepts. One declared without `traced` takes any pytree of arrays."""

@@ -76,7 +76,7 @@ def backward_value_iteration(
 
     def rule(h: Array, mean: Array, bonus: Array) -> tuple[Array, Array]:
         q = jnp.minimum(caps[h], mean + bonus)
-        return q, q.max(axis=1)
+        return q, _best(q)
 
     return _iterate(phi, log, bonus_scale, ridge, rule)
 
@@ -133,12 +133,17 @@ def pessimistic_value_iteration(
         # A traced mask cannot be refused, so an entry that is neither 0 nor 1 gives NaN.
         otherwise = jnp.where(forbidden, -jnp.inf, jnp.nan)
         q = jnp.where(mask[h] == 1, jnp.clip(mean - bonus, floors[h], caps[h]), otherwise)
-        return q, jnp.where(forbidden.all(axis=1), 0, q.max(axis=1))
+        return q, jnp.where(forbidden.all(axis=1), 0, _best(q))
 
     priors = None
     if is_traced(least) or least < 0:
         priors = jnp.clip(floors, lowest.astype(phi.dtype), 0)[:, None] * _weights_of_one(phi)
     return _iterate(phi, log, bonus_scale, ridge, rule, priors)
+
+
+def _best(q: Float[Array, "states actions"]) -> Float[Array, " states"]:
+    """Return max_a Q. The slope of `max` is 0/0 if XLA computes Q twice, and rounds it two ways."""
+    return jnp.take_along_axis(q, lax.argmax(q, 1, np.int32)[:, None], 1)[:, 0]
 
 
 def _reward_range(log: Log) -> tuple[Array | np.ndarray, Array | np.ndarray]:
