@@ -21,7 +21,8 @@ QUICK = {"episodes": 40, "budget": 50, "evaluation_runs": 8}
 @pytest.mark.slow
 @pytest.mark.optimised
 def test_river_swim_reaches_its_target():
-    found = tune(RIVER, lj.LSVIUCB(1, 1), episodes=1000, budget=640)
+    # About one run in a hundred has ten times the regret, so a few would judge by luck.
+    found = tune(RIVER, lj.LSVIUCB(1, 1), episodes=1000, budget=640, evaluation_runs=512)
     assert found.before.mean == pytest.approx(3198, rel=0.02)  # the prototype's figure
     assert found.after.low < found.after.mean < found.after.high < 180
     assert found.runs == found.history["runs"][-1] == 640
