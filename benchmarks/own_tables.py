@@ -4,6 +4,8 @@ The NumPy is that of `lsvi-jax bench`, and for the inventory also yardsticks/inv
 """
 
 import functools
+import os
+import subprocess
 import sys
 import time
 
@@ -108,5 +110,8 @@ def measured(problem, report, repeats):
 
 
 if __name__ == "__main__":
+    # An idle thread of OpenBLAS spins, which would count against NumPy. It reads this on import.
+    if os.environ.get("OPENBLAS_NUM_THREADS") != "1":
+        sys.exit(subprocess.call(sys.orig_argv, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"}))
     parts = [functools.wraps(x)(functools.partial(measured, x)) for x in PROBLEMS]
     sys.exit(harness.run_parts("own_tables", __doc__, parts))
