@@ -8,6 +8,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import xarray as xr
 
 import lsvi_jax as lj
 from lsvi_jax import reference
@@ -62,6 +63,10 @@ def random_history(mdp, episodes, seed=0):
     states, next_states = rng.integers(mdp.states, size=(2, *shape))
     actions = rng.integers(mdp.actions, size=shape)
     return reference.History(states, actions, rng.random(shape), next_states)
+
+
+def read(path):
+    return xr.load_dataset(path, engine="h5netcdf")
 
 
 def final(result):

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 from samples.experiments3 import ARCHIVE, CONTINUED, STORED, SWEEPS
-from support import sweep
+from support import read, sweep
 
 import lsvi_jax as lj
 
@@ -15,10 +15,6 @@ import lsvi_jax as lj
 def root(tmp_path):
     shutil.unpack_archive(ARCHIVE, tmp_path)
     return tmp_path
-
-
-def read(path):
-    return xr.load_dataset(path, engine="h5netcdf")
 
 
 @pytest.mark.parametrize("name", SWEEPS)

@@ -17,7 +17,7 @@ from samples.experiments_0_2 import (
     TUNING,
     UNFINISHED,
 )
-from support import sweep
+from support import read, sweep
 
 import lsvi_jax as lj
 
@@ -26,10 +26,6 @@ import lsvi_jax as lj
 def root(tmp_path):
     shutil.unpack_archive(ARCHIVE, tmp_path)
     return tmp_path
-
-
-def read(path):
-    return xr.load_dataset(path, engine="h5netcdf")
 
 
 @pytest.mark.parametrize("name", SWEEPS)

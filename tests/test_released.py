@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 from samples.experiments2 import COMMAND, STOPPED, STUDY, SWEEPS, TUNINGS
-from support import sweep
+from support import read, sweep
 
 import lsvi_jax as lj
 
@@ -24,10 +24,6 @@ MARK = 64
 def unpack(name, root):
     shutil.unpack_archive(FORMAT2 / f"{name}.zip", root)
     return root / "stored"
-
-
-def read(path):
-    return xr.load_dataset(path, engine="h5netcdf")
 
 
 def mark_checkpoints(out):

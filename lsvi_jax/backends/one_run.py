@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from lsvi_jax.backends.products import UNROLL, add_up, rows_of, total, vecmat
 from lsvi_jax.backends.xla import fusion_barrier
-from lsvi_jax.kernels.policy import WORD, GreedyPolicy, Policy
+from lsvi_jax.kernels.policy import WORD, GreedyPolicy, Policy, as_word
 from lsvi_jax.kernels.ridge import FREE, add_outer, values_at
 from lsvi_jax.models import loop
 from lsvi_jax.models.loop import FactoredDynamics, LoopTables
@@ -91,7 +91,7 @@ def _forward_rows(world: LoopTables, tiled: bool) -> Array | None:
     """Return φ or P for each pair. Each tie takes a turn, so this pays only in a large table."""
     dynamics, actions = world.dynamics, world.task.actions
     if not isinstance(dynamics, FactoredDynamics):
-        return dynamics.rows if actions <= 4 * WORD else None
+        return dynamics.rows
     features = dynamics.hidden or world.task.features
     assert features is not None
     rows = features.rounded_rows
@@ -121,9 +121,7 @@ def _mean_feature(rows: Array, h: Array, best: Array, share: Array) -> Array:
 def _mean_move(rows: Array, h: Array, best: Array, share: Array, first: int = 0) -> Array:
     """Return the same a state at a time, which skips the long rows of those not reached."""
     if best.ndim > 1:  # a mask, of which each word in turn stands for the actions from `first` on
-        bits = 2 ** np.arange(WORD, dtype=np.uint32)[:, None]
-        parts = {a: best[a : a + WORD] for a in range(0, len(best), WORD)}
-        words = {a: total(jnp.where(x, bits[: len(x)], 0)) for a, x in parts.items()}
+        words = {a: as_word(best[a : a + WORD]) for a in range(0, len(best), WORD)}
         return add_up([_mean_move(rows, h, word, share, a) for a, word in words.items()])
     best = fusion_barrier(jnp.where(share != 0, best, 0))
 

@@ -162,12 +162,16 @@ def from_gymnasium(
     )
 
 
+def _layers(env: Any) -> list[Any]:
+    """Return the wrappers, outermost first, and then the environment itself."""
+    return [env] if env is getattr(env, "unwrapped", env) else [env, *_layers(env.env)]
+
+
 def _time_limit(env: "Env") -> float:
-    from gymnasium import Wrapper
     from gymnasium.wrappers import TimeLimit
 
-    own = env._max_episode_steps if isinstance(env, TimeLimit) else math.inf
-    return min(own, _time_limit(env.env)) if isinstance(env, Wrapper) else own
+    limits = (x._max_episode_steps for x in _layers(env) if isinstance(x, TimeLimit))
+    return min(limits, default=math.inf)
 
 
 def actions_of(env: "Env") -> range:
@@ -221,10 +225,8 @@ def _one_hot(space: "Space", actions: int) -> OfState:
 
 def _made_of(env: "Env") -> dict[str, str]:
     """Return the plain arguments that each layer has kept, unless they are its defaults."""
-    found, layers = {}, [env]
-    while layers[-1] is not env.unwrapped:
-        layers.append(vars(layers[-1])["env"])
-    for layer in layers:
+    found = {}
+    for layer in _layers(env):
         kind, kept = type(layer).__name__, {k.lstrip("_"): x for k, x in vars(layer).items()}
         if kind in _HARMLESS - {"TimeLimit"}:
             continue
@@ -285,7 +287,7 @@ def faithful_model(env: Any, horizon: int) -> LinearMDP:
     elif getattr(bare, "fickle_passenger", False):
         fault = "Taxi's fickle passenger is not in its table"
     else:
-        with _borrowed(env, bare) as layers:
+        with _borrowed(env) as layers:
             table = _read_table(bare.P)
             model = _model(table, bare, horizon)
             # Gymnasium's own environments draw from their tables. An object without steps is one.
@@ -306,17 +308,17 @@ def faithful_model(env: Any, horizon: int) -> LinearMDP:
 
 
 @contextlib.contextmanager
-def _borrowed(env: Any, bare: Any) -> Iterator[list[Any]]:
+def _borrowed(env: Any) -> Iterator[list[Any]]:
     """Yield the layers that can change the problem, outermost first, and restore them afterwards.
 
     A copy would not do, since a wrapper's function may read the original.
     """
-    layers = []
-    while env is not bare:
-        if not (type(env).__module__.startswith("gymnasium.") and type(env).__name__ in _HARMLESS):
-            layers.append(env)
-        env = env.env
-    layers.append(bare)
+
+    def is_harmless(kind: type) -> bool:
+        return kind.__module__.startswith("gymnasium.") and kind.__name__ in _HARMLESS
+
+    *wrappers, bare = _layers(env)
+    layers = [*(x for x in wrappers if not is_harmless(type(x))), bare]
     saved = [dict(vars(layer)) for layer in layers]
     try:
         for outer, inner in itertools.pairwise(layers):

@@ -36,6 +36,12 @@ def as_mask(best: Array, actions: int) -> Bool[Array, "actions *states"]:
     return (best >> np.arange(actions, dtype=np.uint32).reshape(-1, *(1,) * best.ndim)) & 1 == 1
 
 
+def as_word(mask: Bool[Array, "actions *states"]) -> Array:
+    """Undo `as_mask`, for at most `WORD` actions."""
+    bits = 2 ** np.arange(len(mask), dtype=np.uint32).reshape(-1, *(1,) * (mask.ndim - 1))
+    return total(jnp.where(mask, bits, 0))
+
+
 class Greedy(NamedTuple):
     q: Float[Array, "actions *states"]
     values: Float[Array, "*states"]
@@ -46,10 +52,7 @@ class Greedy(NamedTuple):
 def greedy(q: Float[Array, "actions *states"], tolerance: Array) -> Greedy:
     values = largest(q)
     best = q >= least_tying(values, tolerance)
-    if len(q) <= WORD:
-        bits = 2 ** np.arange(len(q), dtype=np.uint32).reshape(-1, *(1,) * values.ndim)
-        best = total(jnp.where(best, bits, 0))
-    return Greedy(q, values, best)
+    return Greedy(q, values, as_word(best) if len(q) <= WORD else best)
 
 
 def masked(q: Array, available: Array | None) -> Array:

@@ -38,7 +38,7 @@ from lsvi_jax.task import Task, Trajectory
 Actor = Callable[[Array, PyTree, Array], Array]
 
 _FEW_STATES = 8  # among so few, counting moves to every state can beat looking up a list of them
-_MANY_MOVES, _MOST_ENTRIES = 4096, 2**23
+_MANY_MOVES, _MOST_ENTRIES, _MOST_ACTIONS = 4096, 2**23, 128
 _LOOKUP_COST = 4  # a successor is looked up in the time that so many entries of a row are read
 _SPELT_OUT = 64  # up to this many states, a product with the whole table beats scattering
 
@@ -94,7 +94,7 @@ class TabularDynamics:
         steps, states, actions, slots = chances.shape[-4:]
         moves, entries = states * actions * slots, steps * actions * states**2
         worth = parts.successors is not None and moves >= _MANY_MOVES and entries <= _MOST_ENTRIES
-        whole = worth and states <= _LOOKUP_COST * actions * slots
+        whole = worth and actions <= _MOST_ACTIONS and states <= _LOOKUP_COST * actions * slots
         return cls(
             None if parts.successors is None else as_jax(parts.successors).swapaxes(-1, -3),
             chances.swapaxes(-1, -3).astype(np.float32),
