@@ -2,12 +2,14 @@ import gc
 import os
 
 import jax.monitoring
+import matplotlib.pyplot as plt
 import pytest
 
 from lsvi_jax.backends import executables, xla
 from lsvi_jax.primitives.digest import Memo
 
-os.environ["MPLBACKEND"] = "Agg"
+os.environ["MPLBACKEND"] = "Agg"  # for the processes that tests start
+plt.switch_backend("Agg")
 gc.set_threshold(100_000)  # tracing makes many objects, and collecting them often takes a tenth
 _compiled = []
 jax.monitoring.register_event_duration_secs_listener(
@@ -86,8 +88,6 @@ def played(monkeypatch, replayed):
 @pytest.fixture(autouse=True)
 def _close_figures():
     yield
-    import matplotlib.pyplot as plt
-
     plt.close("all")
 
 
