@@ -32,6 +32,9 @@ class Task:
 
     features: FeatureTable | None  # None for one-hot features and for simulators
     available: Bool[Array, "steps actions states"] | None  # None if all are, and for simulators
+    # One-hot only, if an action has few next states: the order in which a `Regression` counts
+    # them. It lets runs share their indices, and is no knowledge: an unseen state's count is 0.
+    slots: Int[Array, "steps slots actions states"] | None
     # These count only the rewards that some policy can reach.
     max_reward: Float[Array, ""]
     reward_unit: Float[Array, ""]
@@ -47,8 +50,6 @@ class Task:
     states: int | None = static()
     stationary: bool = static()
     masked: bool = static()  # whether some action is forbidden somewhere
-    # One-hot only: how many distinct next states an action can have, if far fewer than all.
-    branching: int | None = static(default=None)
     observation: jax.ShapeDtypeStruct | None = static(default=None)  # a simulator's, if it has one
     # A simulator's only: the length of ψ, if its features are known to be φ(s,a) = e_a ⊗ ψ(s).
     action_dim: int | None = static(default=None)

@@ -14,6 +14,26 @@ pytestmark = pytest.mark.optimised
 RIDGES = [1e-4, 1e-2, 10.0]
 LARGER = lj.envs.random_linear(70, 5, 12, 3)  # scored forward, and sampled on two levels
 _rng = np.random.default_rng(0)
+
+
+def own_coordinates():
+    """Three actions have 3, 2 and 3 of the coordinates, in no order."""
+    rng = np.random.default_rng(0)
+    owner, moves = rng.permutation([0, 0, 0, 1, 1, 2, 2, 2]), rng.dirichlet([0.1] * 130, (130, 3))
+    features = rng.random((130, 3, 8)) * (owner == np.arange(3)[:, None]) / 2
+    return lj.from_tables(moves, rng.random((130, 3)), horizon=3, features=features)
+
+
+def late_features():
+    """Half of the features belong to a state that is met once in 30,000 episodes."""
+    rng = np.random.default_rng(0)
+    features = np.zeros((5, 3, 8))
+    features[:4, :, :4], features[4, :, 4:] = np.split(rng.dirichlet(np.ones(4), (5, 3)), [4])
+    factors = np.pad(rng.dirichlet(np.ones(4), (4, 8)), ((0, 0), (0, 0), (0, 1))) * (1 - 1e-5)
+    factors[..., 4], basis = 1e-5, np.linalg.qr(rng.normal(size=(8, 8)))[0]
+    return lj.LinearMDP(features @ basis.T, basis @ factors, rng.random((4, 8)) @ basis.T)
+
+
 MODELS = {
     "dense": DENSE,
     "rank-deficient": rank_deficient(DENSE),
@@ -29,6 +49,8 @@ MODELS = {
     "misspecified": lj.from_tables(
         table_of(DENSE), DENSE.rewards, features=DENSE.features[..., :2]
     ),
+    "own coordinates": own_coordinates(),
+    "one-hot, in slots": lj.envs.river_swim(12, 4),
     "one of everything": lj.LinearMDP([[[0.5]]], [[2.0]], [1.0], horizon=1),
 }
 
@@ -63,7 +85,7 @@ def test_q_and_regret_at_every_episode(name):
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        *((name, "lanes") for name in MODELS if name != "many actions and features"),
+        *((name, "lanes") for name in MODELS if not name.startswith(("many actions", "own"))),
         *itertools.product(["larger", "many states", "one-hot"], ["tiled", "wide"]),
     ],
 )
@@ -107,6 +129,31 @@ def test_q_after_100_000_episodes(name, layout, **options):
         run = result.sel(ridge=ridge, seed=0)
         expected = reference.q_values(mdp.features, history(run), bonus_scale=0.3, ridge=ridge)
         assert np.abs(run["q_values"] - expected).max() < 1e-3 * mdp.horizon
+
+
+@pytest.mark.parametrize("layout", [None, "lanes"])
+@pytest.mark.slow
+def test_q_with_features_that_appear_late_and_a_bonus_of_h(layout):
+    mdp, grid = late_features(), {"ridge": [1e-4, 10], "bonus_scale": [0.3, 4]}
+    settings = {"grid": grid, "keep": ["trajectories", "q_values"], "layout": layout}
+    result = sweep(mdp, lj.LSVIUCB(), episodes=10**5, seeds=1, **settings)
+    for ridge, scale in itertools.product(*grid.values()):
+        run = result.sel(ridge=ridge, bonus_scale=scale, seed=0)
+        assert (run["states"] == 4).any("step").values.argmax() > 10_000
+        expected = reference.q_values(mdp.features, history(run), bonus_scale=scale, ridge=ridge)
+        assert np.abs(run["q_values"] - expected).max() < 1e-3 * mdp.horizon
+
+
+@pytest.mark.slow
+def test_pooled_steps_with_coordinates_of_each_action_s_own():
+    mdp, keep = MODELS["own coordinates"], ["trajectories", "q_values"]
+    assert mdp.task.features.own.coordinates.shape == (3, 3)
+    agent = lj.LSVIUCB(0.3, 0.01, pooled=True)
+    run = sweep(mdp, agent, episodes=50, seeds=1, keep=keep, layout="serial").sel(seed=0)
+    # Pooling is the paper's method on a history in which every step has all the samples.
+    shared = reference.History(*(np.tile(x.reshape(-1, 1), 3) for x in history(run)))
+    expected = reference.q_values(mdp.features, shared, bonus_scale=0.3, ridge=0.01)
+    np.testing.assert_allclose(run["q_values"], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["rank-deficient", "larger"])

@@ -20,6 +20,11 @@ from lsvi_jax.sweeps import engine, tiling
 slow = pytest.mark.slow
 FAMILY = [lj.envs.random_linear(20, 3, 4, 3, seed=i, reward_noise=0.1) for i in range(3)]
 WIDE = lj.envs.random_linear(30, 3, 36, 1)
+_rng = np.random.default_rng(0)
+SPARSE = [
+    lj.from_tables(np.eye(12)[_rng.integers(12, size=(12, 2, 3))].mean(axis=2), rewards, horizon=4)
+    for rewards in _rng.random((3, 12, 2))
+]
 CASES = {
     "dense": (DENSE, lj.LSVIUCB(0.3, 0.01)),
     "one-hot": (RIVER, lj.LSVIUCB()),
@@ -39,6 +44,7 @@ CASES = {
         lj.LinearMDP(WIDE.features, WIDE.transition_factors[0], WIDE.reward_weights[0], horizon=2),
         lj.LSVIUCB(0.3, 0.01, pooled=True),
     ),
+    "successors of each run's own": (SPARSE, lj.LSVIUCB(0.3, 0.01)),
 }
 
 
@@ -50,7 +56,8 @@ CASES = {
         pytest.param("dense", ["tiled", "wide"], marks=slow),
         pytest.param("one-hot", ["tiled", "wide"], marks=slow),
         *(pytest.param(name, ["serial", "lanes", "wide"], marks=slow) for name in list(CASES)[2:5]),
-        *(pytest.param(name, ["serial", "tiled"], marks=slow) for name in list(CASES)[5:]),
+        *(pytest.param(name, ["serial", "tiled"], marks=slow) for name in list(CASES)[5:-1]),
+        pytest.param("successors of each run's own", ["lanes"], marks=slow),
     ],
     ids=str,
 )
@@ -179,6 +186,16 @@ def test_a_tile_of_lanes_follows_the_cache_in_powers_of_two(
     monkeypatch.setattr(tiling, "vector_lanes", lambda: width)
     monkeypatch.setattr(tiling, "cache_bytes", lambda: runs_in_cache * state)
     assert chosen()[1].tiling.tile == tile
+
+
+@pytest.mark.parametrize("width", [8, 16])
+def test_a_sparse_table_goes_in_lanes_while_its_runs_share_it(width, monkeypatch):
+    monkeypatch.setattr(tiling, "vector_lanes", lambda: width)
+    monkeypatch.setattr(tiling, "cache_bytes", lambda: 2**19)
+    machine, large = tiling.Machine("cpu", 1, 2, 2**30), lj.envs.river_swim(100, 60)
+    chosen = laid_out(large, lj.LSVIUCB(), 10**5, 32, machine)[1].tiling
+    assert (chosen.layout, chosen.tile) == ("lanes", 16)
+    assert laid_out([large] * 32, lj.LSVIUCB(), 10**5, 1, machine)[1].tiling.layout == "serial"
 
 
 def test_serial_chunks_let_the_threads_finish_together():

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
 from lsvi_jax.backends import lanes, xla
 from lsvi_jax.backends.internals import ELEMENTWISE, equations
@@ -345,6 +346,21 @@ def user_code(draw):
     yield without_rules, draw.floats(4, 3, own=True), draw.indices(4, "i4", own=True)
 
 
+def shared_indices(draw):
+    def read(x, indices):
+        def total(x):
+            return lanes.usually_shared(lambda i: x[i] ** 2, indices).sum()
+
+        ensemble = jax.vmap(lambda i: lanes.usually_shared(lambda j: x[j], i))(indices)
+        return jax.value_and_grad(total)(checkpoint_name(x, "a user's")), ensemble
+
+    for stray in None, 0, RUNS - 1:
+        indices = np.tile(draw.rng.integers(9, size=(2, 3, 1), dtype="i1"), RUNS)
+        if stray is not None:
+            indices[1, 2, stray] ^= 1
+        yield read, draw.floats(10, own=True), (indices, -1)
+
+
 KINDS = [
     slices,
     gathers,
@@ -356,6 +372,7 @@ KINDS = [
     control,
     user_code,
     draws,
+    shared_indices,
 ]
 
 

@@ -233,7 +233,7 @@ def test_counts_give_the_q_of_least_squares(pooled):
     S, A, K, ridge, scale, forget = 20, 2, 400, 0.5, 0.3, 0.999 if pooled else None
     features, rng = lj.features.one_hot(S, A), np.random.default_rng(0)
     task = lj.envs.river_swim(2, H).task
-    sizes = {"states": None, "dim": S * A, "action_dim": S, "branching": None}
+    sizes = {"states": None, "dim": S * A, "action_dim": S, "slots": None}
     task = dataclasses.replace(task, **sizes, masked=True, one_hot=True)
     s, a, r = rng.integers(S, size=(K, H + 1)), rng.integers(A, size=(K, H)), rng.random((K, H))
     alive = np.arange(H + 1) < rng.integers(2, 3 * H, size=(K, 1))

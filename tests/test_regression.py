@@ -149,6 +149,18 @@ def test_a_million_steps_of_horizon_one_stay_accurate(form):
     np.testing.assert_allclose(points.variance(), (solved * table).sum(axis=2), rtol=1e-4)
 
 
+def test_a_one_hot_regression_takes_next_states_that_its_model_does_not_list():
+    mdp, agent = lj.envs.river_swim(12, H), lj.LSVIUCB(0.1, RIDGE)  # with three slots
+    rng, state = np.random.default_rng(0), agent.init(mdp.task)
+    s, a = rng.integers(3, size=(60, H)), rng.integers(2, size=(60, H))
+    data = lj.reference.History(s, a, rng.random((60, H)), rng.choice([1, 2, 9], (60, H)))
+    for episode in zip(*data, strict=True):
+        state = agent.update(mdp.task, state, lj.Trajectory(*episode))
+    expected = lj.reference.q_values(mdp.features, data, bonus_scale=0.1, ridge=RIDGE)
+    found = agent.plan(mdp.task, state, jax.random.key(0)).q_values
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
 def test_next_states_that_a_one_hot_model_cannot_produce_are_flagged():
     mdp, agent = lj.envs.deep_sea(4), lj.LSVIUCB()  # each action has one next state
     state, zeros, sound = agent.init(mdp.task), np.zeros(4, int), []

@@ -70,14 +70,15 @@ def normals(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
     return fusion_barrier(np.float32(2**0.5) * lax.erf_inv(inside))[:count].reshape(shape)
 
 
-def draw(cdfs: Array, u: Array, *index: Array) -> Array:
+def draw(cdfs: Array, u: Array, *index: Array, unroll: bool = True) -> Array:
     if cdfs.shape[-1] <= (_FEW if index else _SHARED):
         return as_written(sampling.draw)(cdfs, u, *index)
     last = cdfs.shape[-1] - 1
     target = u * take(cdfs, *index, last)
-    # Zero, but it puts the reads in one order, as `xla.natively` asks.
-    position = (target < 0).astype(jnp.int32)
-    for power in reversed(range(last.bit_length())):
-        probe = jnp.minimum(position + (2**power - 1), last)
-        position = jnp.where(take(cdfs, *index, probe) <= target, probe + 1, position)
-    return jnp.minimum(position, last)
+
+    def halve(position: Array, span: Array) -> tuple[Array, None]:
+        probe = jnp.minimum(position + (span - 1), last)
+        return jnp.where(take(cdfs, *index, probe) <= target, probe + 1, position), None
+
+    spans = 2 ** np.arange(last.bit_length(), dtype=np.int32)[::-1]
+    return jnp.minimum(lax.scan(halve, jnp.int32(0), spans, unroll=unroll)[0], last)

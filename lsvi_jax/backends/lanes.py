@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, PyTree
 
 from lsvi_jax.backends.draws import joined, threefry, together
@@ -40,6 +41,7 @@ _SELECTS = 16  # choosing among this many by comparing is quicker than gathering
 _MASKED = 64  # passing over this many places is quicker than writing to one, run by run
 _UNROLLED_TURNS, _SMALL = 5, 2048
 _MATRIX_PRODUCT = 4096  # multiplications in one run, past which a library's product is quicker
+_FIRST_RUN, _ANY_RUN = "lsvi_jax: first run", "lsvi_jax: any run"
 _Mode = lax.GatherScatterMode
 Axes = Sequence[int]
 Merge = Callable[[Array, Array], Array]
@@ -81,6 +83,20 @@ def in_lanes(function: Callable[..., PyTree], axes: PyTree, lanes: Lanes) -> Cal
         return jax.tree.unflatten(jax.tree.structure(program.shapes), results)
 
     return batched
+
+
+def usually_shared(function: Callable[[Array], PyTree], indices: Array) -> PyTree:
+    """Use the first run's indices if all runs have them: whole vectors are then read at once."""
+    first = functools.partial(checkpoint_name, name=_FIRST_RUN)
+    strays = checkpoint_name((indices.ravel() != first(indices.ravel())).any(), _ANY_RUN)
+    return lax.cond(strays, function, lambda indices: function(first(indices)), indices)
+
+
+def _across_runs(lanes: Lanes, eqn: Eqn, x: Array) -> Array:
+    """A name changes nothing, except these two, which give a value that all runs share."""
+    if eqn.params["name"] == _FIRST_RUN:
+        return x[..., 0]
+    return x.any(axis=-1) if eqn.params["name"] == _ANY_RUN else x
 
 
 def _evaluate(
@@ -280,7 +296,7 @@ def _convert(lanes: Lanes, eqn: Eqn, x: Array) -> Array:
     # LLVM fills only half of each vector in a float32 loop that reads one float64.
     result = _elementwise(lanes, eqn, x)
     narrows = lanes.written_out and result.dtype.itemsize == 4 < x.dtype.itemsize
-    return lanes.barrier(result) if narrows else result
+    return lanes.barrier(result.ravel()).reshape(result.shape) if narrows else result
 
 
 def _unchanged(lanes: Lanes, eqn: Eqn, *inputs: Array) -> Array:
@@ -457,15 +473,35 @@ def _write(
         one = in_place
     elif small and all(sizes[axis] == 1 for axis in moving):
         one = by_mask
+    elif math.prod(sizes) == 1 and inside is None:
+        places = _position(starts, shape) * lanes.runs + jnp.arange(lanes.runs, dtype=jnp.int32)
+        return _write_numbers(*lanes.barrier((x, places.astype(np.uint32), blocks)), merge)
     else:
         one = run_by_run
     return one(zero, x) if count == 1 else lax.fori_loop(zero, np.int32(count), one, x)
+
+
+def _write_numbers(x: Array, places: Array, numbers: Array, merge: Merge) -> Array:
+    """In one flat loop, whose unsigned indices need one test of their range and not two."""
+
+    def one(i: Array, flat: Array) -> Array:
+        at = [i.astype(np.uint32)]
+        place, number = (lax.dynamic_slice(y.ravel(), at, [1]) for y in (places, numbers))
+        new = merge(lax.dynamic_slice(flat, list(place), [1]), number)
+        return lax.dynamic_update_slice(flat, new, list(place))
+
+    return lax.fori_loop(0, places.size, one, x.ravel()).reshape(x.shape)
 
 
 def _dynamic_slice(lanes: Lanes, eqn: Eqn, x: Array, *corner: Array) -> Array:
     sizes = eqn.params["slice_sizes"]
     if any(i.ndim for i in corner):
         return _read(lanes, x, _placed(corner, eqn.invars[0].aval.shape, sizes)[0], sizes)
+    if lanes.written_out and len(sizes) > 1 and sizes[1:] == x.shape[1:-1]:
+        # Flat, since LLVM would copy or convert a short last axis number by number.
+        rows = x.reshape(len(x), -1)
+        rows = lax.dynamic_slice_in_dim(rows, corner[0], sizes[0], allow_negative_indices=False)
+        return (lanes.barrier(rows) if x.dtype == np.int8 else rows).reshape(*sizes, lanes.runs)
     start = (*corner, np.zeros((), corner[0].dtype) if corner else 0)
     return lax.dynamic_slice(x, start, (*sizes, lanes.runs), allow_negative_indices=False)
 
@@ -680,5 +716,6 @@ RULES: dict[str, Callable[..., PyTree]] = {
     "dynamic_slice": _dynamic_slice,
     "dynamic_update_slice": _dynamic_update,
     "gather": _gather,
+    "name": _across_runs,
     "optimization_barrier": lambda lanes, eqn, *values: lanes.barrier(values),
 }

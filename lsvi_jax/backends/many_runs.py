@@ -21,7 +21,7 @@ from lsvi_jax.primitives.products import FeatureTable, dot, project
 from lsvi_jax.primitives.replaceable import as_written
 
 _FEW = 8  # a sum of this many terms is written out
-_MASKED = 64  # a step's table this small is quicker to pass over than to index run by run
+_MASKED = 64  # a step's rows this few are quicker to pass over than to index run by run
 
 
 def add_each(table: Array, values: Array, *index: Array) -> Array:
@@ -30,7 +30,7 @@ def add_each(table: Array, values: Array, *index: Array) -> Array:
     flat, rows = jnp.int32(0), table.reshape(steps, -1, *rest)
     for size, i in zip(table.shape[1:], index, strict=False):
         flat = flat * size + i.astype(jnp.int32)
-    if table.size // steps > _MASKED:
+    if not rest or table.size // steps > _MASKED:
         flat += jnp.arange(len(values), dtype=jnp.int32) % steps * rows.shape[1]
         places, values = rows.reshape(-1, *rest).at[flat], values.astype(table.dtype)
         return places.add(values, mode="clip", wrap_negative_indices=False).reshape(table.shape)
@@ -48,7 +48,7 @@ def expected(weights: Array, successors: Array | None, step: Array, values: Arra
     values = fusion_barrier(values)
     terms = [
         take(weights, step, b).astype(values.dtype)
-        * indexing.gather(values, take(successors, step, b))
+        * indexing.gather(values, take(successors, step, b).astype(np.uint32))
         for b in range(weights.shape[1])
     ]
     return functools.reduce(jnp.add, terms)

@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from lsvi_jax.backends import products as dense
 from lsvi_jax.backends.products import UNROLL, add_up, rows_of, total, vecmat
 from lsvi_jax.backends.xla import fusion_barrier
 from lsvi_jax.kernels.policy import WORD, GreedyPolicy, Policy, as_word
@@ -16,6 +17,7 @@ from lsvi_jax.models import loop
 from lsvi_jax.models.loop import FactoredDynamics, LoopTables
 from lsvi_jax.primitives import products
 from lsvi_jax.primitives.indexing import add, gather, put, take
+from lsvi_jax.primitives.products import FeatureTable
 from lsvi_jax.primitives.replaceable import as_written
 
 _UNROLLED_TERMS = 64
@@ -37,6 +39,36 @@ def expected(weights: Array, successors: Array | None, step: Array, values: Arra
         reached = jnp.where(listed == state, value, reached)
     terms = fusion_barrier(take(weights, step).ravel().astype(values.dtype) * reached)
     return total(terms.reshape(weights.shape[1:]))
+
+
+def predict(features: FeatureTable, weights: Array, h: Array) -> Array:
+    """Each action reads only its own coordinates, if it has such."""
+    if (own := features.own) is None:
+        return dense.predict(features, weights, h)
+    weights, states = gather(weights.astype(jnp.float32), own.coordinates), own.columns.shape[3]
+
+    def one_action(a: Array, pairs: Array) -> Array:
+        row = vecmat(take(weights, a), own.rounded, h, a)
+        return lax.dynamic_update_slice(pairs, row, [a * states], allow_negative_indices=False)
+
+    zeros = jnp.zeros_like(features.columns[0, 0])
+    return lax.fori_loop(jnp.int32(0), jnp.int32(len(weights)), one_action, zeros)
+
+
+def shrink_variances(table: Array, gains: Array, features: FeatureTable) -> Array:
+    """Where actions share no coordinate, a gain is zero outside those of the action played."""
+    if (own := features.own) is None:
+        return dense.shrink_variances(table, gains, features, in_blocks=True)
+    parts, states = jax.vmap(gather, (0, None))(gains, own.coordinates), own.columns.shape[3]
+    played = lax.argmax(abs(parts).sum(axis=2), 1, jnp.int32)
+
+    def one_step(h: Array, table: Array) -> Array:
+        drops = vecmat(take(parts, h, a := take(played, h)), own.columns, h, a)[None] ** 2
+        at = {"start_indices": (h % len(table), a * states), "allow_negative_indices": False}
+        old = lax.dynamic_slice(table, slice_sizes=drops.shape, **at)
+        return lax.dynamic_update_slice(table, old - drops, **at)
+
+    return lax.fori_loop(jnp.int32(0), jnp.int32(len(gains)), one_step, table)
 
 
 def arrived_sums(values: Array, sums: Array, arrivals: Array, h: Array) -> Array:
@@ -118,11 +150,11 @@ def _mean_feature(rows: Array, h: Array, best: Array, share: Array) -> Array:
     return lax.while_loop(lambda c: c[0].any(), one_action, (best, jnp.zeros(dim, rows.dtype)))[1]
 
 
-def _mean_move(rows: Array, h: Array, best: Array, share: Array, first: int = 0) -> Array:
-    """Return the same a state at a time, which skips the long rows of those not reached."""
-    if best.ndim > 1:  # a mask, of which each word in turn stands for the actions from `first` on
-        words = {a: as_word(best[a : a + WORD]) for a in range(0, len(best), WORD)}
-        return add_up([_mean_move(rows, h, word, share, a) for a, word in words.items()])
+def _mean_move(rows: Array, h: Array, best: Array, share: Array, first: int) -> Array:
+    """Return the same a state at a time, which skips the long rows of those not reached.
+
+    Bit a of `best` stands for action `first` + a.
+    """
     best = fusion_barrier(jnp.where(share != 0, best, 0))
 
     def one_state(s: Array, sofar: Array) -> Array:
@@ -141,19 +173,24 @@ def episode_regret(world: LoopTables, policy: Policy, *, tiled: bool = False) ->
     rows, dynamics, task = _forward_rows(world, tiled), world.dynamics, world.task
     if rows is None or not isinstance(policy, GreedyPolicy) or policy.epsilon is not None:
         return as_written(loop.episode_regret)(world, policy)
-    mean = _mean_feature if isinstance(dynamics, FactoredDynamics) else _mean_move
-    mean = jax.custom_batching.sequential_vmap(mean) if tiled else mean
+
+    def moved(rows: Array, h: Array, words: list[Array], share: Array) -> Array:
+        if isinstance(dynamics, FactoredDynamics):
+            return _mean_feature(rows, h, words[0], share)
+        return add_up([_mean_move(rows, h, x, share, i * WORD) for i, x in enumerate(words)])
+
+    mean = jax.custom_batching.sequential_vmap(moved) if tiled else moved
 
     def step(h: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         (occupancy, loss), best = carry, take(policy.best, h)
+        words = [best]
         if task.actions > WORD:
-            ties, chosen = total(best.astype(jnp.int32)), rows_of(best)
-        else:
-            ties = lax.population_count(best).astype(jnp.int32)
-            chosen = [best & np.uint32(1 << a) != 0 for a in range(task.actions)]
+            words = fusion_barrier([as_word(best[a : a + WORD]) for a in range(0, len(best), WORD)])
+        ties = add_up(list(map(lax.population_count, words))).astype(jnp.int32)
+        chosen = [words[a // WORD] & np.uint32(1 << a % WORD) != 0 for a in range(task.actions)]
         share = occupancy / ties.astype(occupancy.dtype)
         gaps = [jnp.where(x, take(world.gaps, h, a), 0) for a, x in enumerate(chosen)]
-        occupancy = mean(rows, h, best, share)
+        occupancy = mean(rows, h, words, share)
         if isinstance(dynamics, FactoredDynamics):
             occupancy = products.project(occupancy, dynamics.by_feature, h)
         return occupancy, loss + share * add_up(gaps)

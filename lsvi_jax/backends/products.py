@@ -70,9 +70,9 @@ def project(weights: Array, rows: Array, *index: Index) -> Array:
     return vecmat(weights.astype(rows.dtype), rows, *index)
 
 
-def project_once(weights: Array, rows: Array, *index: Index) -> Array:
+def predict(features: FeatureTable, weights: Array, h: Index) -> Array:
     """Left to fuse with its reader, whose square roots then overlap the wait for the rows."""
-    return _contract(fusion_barrier(weights.astype(rows.dtype)), rows, index, 0)
+    return _contract(fusion_barrier(weights.astype(jnp.float32)), features.columns, (h,), 0)
 
 
 def tabulate(q: Callable[[Points], PyTree], pairs: Pairs) -> PyTree:
@@ -146,7 +146,14 @@ def rows_of(x: Array, axis: int = 0) -> list[Array]:
 
 def _fold(step: Callable[[Array, Array], Array], whole: Callable[..., Array], x: Array) -> Array:
     # XLA vectorises an unrolled reduction over the leading axis far better than a real one.
-    return functools.reduce(step, rows_of(x)) if 0 < len(x) <= FOLD else whole(x, axis=0)
+    if not len(x) or (len(x) > FOLD and x.ndim == 1):
+        return whole(x, axis=0)
+    if len(x) <= FOLD:
+        return functools.reduce(step, rows_of(x))
+    size = len(x) // UNROLL
+    blocks = [x[i * size : (i + 1) * size] for i in range(UNROLL)]
+    folded = _fold(step, whole, fusion_barrier(functools.reduce(step, blocks)))
+    return fusion_barrier(functools.reduce(step, rows_of(x[UNROLL * size :]), folded))
 
 
 def largest(x: Array) -> Array:

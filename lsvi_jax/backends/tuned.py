@@ -9,13 +9,14 @@ from jax import lax
 from jaxtyping import PyTree
 
 from lsvi_jax.backends import draws, many_runs, one_run, products, xla
-from lsvi_jax.backends.lanes import Lanes, in_lanes
+from lsvi_jax.backends.lanes import Lanes, in_lanes, usually_shared
 from lsvi_jax.blocks import regression
 from lsvi_jax.kernels import policy, ridge, sampling
 from lsvi_jax.models import loop
 from lsvi_jax.primitives import indexing
 from lsvi_jax.primitives import products as plain
 from lsvi_jax.primitives.indexing import put, take
+from lsvi_jax.primitives.products import FeatureTable
 from lsvi_jax.primitives.replaceable import Forms, replaced
 from lsvi_jax.runs.interaction import PADDING, Function, Run, vmapped
 
@@ -38,11 +39,13 @@ _WITHOUT_LANES: Forms = {
     xla.fusion_barrier: xla.cpu_barrier,
     sampling.random_words: draws.random_words,
     sampling.normals: draws.normals,
+    # A loop puts the reads in one order, as `xla.natively` asks.
+    sampling.draw: functools.partial(draws.draw, unroll=False),
     plain.narrow: products.narrow,
     ridge.arrived_sums: one_run.arrived_sums,
 }
 _PLAIN_BARRIER: Forms = {xla.fusion_barrier: lax.optimization_barrier}
-_NATIVE: Forms = {plain.project: products.project, plain.project_once: products.project_once}
+_NATIVE: Forms = {plain.project: products.project, FeatureTable.predict: products.predict}
 FORMS: dict[str, Forms] = {
     "serial": {
         **_CPU,
@@ -50,7 +53,8 @@ FORMS: dict[str, Forms] = {
         **_NATIVE,
         plain.expected: one_run.expected,
         indexing.add_each: one_run.add_each,
-        ridge.shrink_variances: functools.partial(products.shrink_variances, in_blocks=True),
+        FeatureTable.predict: one_run.predict,
+        ridge.shrink_variances: one_run.shrink_variances,
         ridge.table_variances: one_run.table_variances,
         loop.episode_regret: one_run.episode_regret,
     },
@@ -66,6 +70,7 @@ FORMS: dict[str, Forms] = {
         **_PLAIN_BARRIER,
         plain.expected: many_runs.expected,
         indexing.add_each: many_runs.add_each,
+        indexing.usually_shared: usually_shared,
         ridge.shrink_variances: functools.partial(products.shrink_variances, in_blocks=False),
     },
     "wide": {

@@ -20,6 +20,8 @@ CPU_OPTIONS = {
     # Every core already has its own chunk; splitting operations further only adds waiting.
     "xla_cpu_multi_thread_eigen": False,
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    # Operations that share memory must take turns, as `natively` asks of large ones.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
 # What a native loop is known to hold. On a scatter, a sort or a matrix product XLA aborts.
 _OTHERS = """argmax argmin bitcast_convert_type broadcast_in_dim concatenate cond cummax cummin

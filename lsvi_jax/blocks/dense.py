@@ -34,7 +34,6 @@ from lsvi_jax.primitives.products import (
     dot,
     identity,
     narrow,
-    project_once,
     spread,
     vecmat,
 )
@@ -254,7 +253,7 @@ class DenseRegression(FeatureRegression, form="dense"):
                 return table_variances(self._width_root(h), take(features.columns, h))
             return jnp.abs(narrow(take(self.variances, h)))  # 0 may round to below it
 
-        points = Points(lambda weights: project_once(weights, features.columns, h), variances)
+        points = Points(lambda weights: features.predict(weights, h), variances)
         return Pairs(points, self.next_sums.shape[1], task.actions)
 
     def along(self, task: Task, trajectory: Trajectory) -> Points:

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, Shaped
 
 from lsvi_jax.blocks.regression import Options, Pairs, Points, Regression
-from lsvi_jax.primitives.indexing import add_each, take, take_each
+from lsvi_jax.primitives.indexing import add_each, take, take_each, usually_shared
 from lsvi_jax.primitives.products import expected
 from lsvi_jax.primitives.pytrees import pytree
 from lsvi_jax.task import Task, Trajectory
@@ -18,7 +18,9 @@ from lsvi_jax.task import Task, Trajectory
 
 @pytree
 class OneHotRegression(Regression, form="one_hot"):
-    """Each action lists only the next states that it has seen, in slots."""
+    """Each action counts its next states in slots. A state that the task did not list for it takes
+    over a slot whose count is 0.
+    """
 
     visits: Shaped[Array, "steps actions states"]  # whole numbers unless weighted
     reward_sums: Float[Array, "steps actions states"]
@@ -30,15 +32,15 @@ class OneHotRegression(Regression, form="one_hot"):
     def _empty(cls, task: Task, shared: Regression, options: Options) -> Self:
         assert task.states is not None
         table, kind = (task.actions, task.states), jnp.float64 if shared.weighted else jnp.int32
-        slots = (options.steps, task.branching or task.states, *table)
-        index = jnp.int8 if task.states < 128 else jnp.int32
+        listed = task.slots
+        slots = (options.steps, task.states if listed is None else listed.shape[1], *table)
         sums = jnp.zeros((options.steps, *table), jnp.float64)
         return cls(
             **vars(shared),
             visits=sums.astype(kind),
             reward_sums=sums,
             counts=jnp.zeros(slots, kind),
-            successors=None if task.branching is None else jnp.zeros(slots, index),
+            successors=None if listed is None else jnp.broadcast_to(listed, slots),
             squares=None if shared.discount is None else sums,
         )
 
@@ -53,8 +55,13 @@ class OneHotRegression(Regression, form="one_hot"):
         return take(self.visits, h).astype(jnp.float32) + self.ridge.astype(jnp.float32)
 
     def _sums(self, h: ArrayLike, next_values: Array, rewards: bool) -> Array:
-        later = expected(self.counts, self.successors, h, next_values)
-        return take(self.reward_sums, h).astype(later.dtype) + later if rewards else later
+        def sums(successors: Array | None) -> Array:
+            later = expected(self.counts, successors, h, next_values)
+            return take(self.reward_sums, h).astype(later.dtype) + later if rewards else later
+
+        if self.successors is None:
+            return sums(None)
+        return usually_shared(sums, take(self.successors, h)[None])
 
     def solve(self, h: ArrayLike, vector: Array) -> Array:
         return vector * (1 / self._diagonal(h))
@@ -127,7 +134,7 @@ def _slot(listed: Array, used: Array, state: Array) -> tuple[Array, Array, Array
     count = listed.shape[1]
     slots = jnp.arange(count, dtype=jnp.int32)
     same = listed == state[:, None]
-    rank = jnp.where(used, jnp.where(same, slots, 2 * count), count + slots).min(axis=1)
+    rank = jnp.where(same, slots, jnp.where(used, 2 * count, count + slots)).min(axis=1)
     slot = jnp.where(rank < count, rank, jnp.minimum(rank - count, count - 1))
     held = jnp.where(slots == slot[:, None], listed, 0).sum(axis=1, dtype=listed.dtype)
     return slot, state.astype(listed.dtype) - held, rank < 2 * count

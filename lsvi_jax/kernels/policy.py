@@ -139,7 +139,7 @@ class GreedyPolicy:
 
     def is_defined(self) -> Array:
         """A state whose value is not finite has no best action."""
-        return (self.best if self.actions <= WORD else self.best.any(axis=1)).min() > 0
+        return (self.best if self.actions <= WORD else jax.vmap(largest)(self.best)).min() > 0
 
     def average(self, h: Array, table: Float[Array, "actions states"]) -> Float[Array, " states"]:
         mean = _masked_mean(as_mask(take(self.best, h), len(table)), table)

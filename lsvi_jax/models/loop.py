@@ -259,11 +259,11 @@ def finite_task(models: Sequence[Parts], features: FeatureTable | None = None) -
     return Task(
         features,
         None if first.available is None else as_jax(first.available).mT.copy(),
+        _slots(models) if first.one_hot else None,
         **reward_scales(rewards, first.horizon, units),
         **{name: getattr(first, name) for name in ("horizon", "actions", "dim", "states")},
         stationary=all(parts.stationary for parts in models),
         masked=first.available is not None,
-        branching=_branching(models) if first.one_hot else None,
     )
 
 
@@ -276,17 +276,21 @@ def _reachable_rewards(parts: Parts) -> AnyArray:
     return parts.xp.where(met, parts.rewards, np.nan).reshape(*parts.stack, -1)
 
 
-def _branching(models: Sequence[Parts]) -> int | None:
-    """Return the most next states that one action can have, or None to count moves to all."""
-    lists, states = [x.successors for x in models if x.successors is not None], models[0].states
+def _slots(models: Sequence[Parts]) -> Array | None:
+    """List the next states that an action has in any model, or None to count moves to all."""
+    lists = [x.successors for x in models if x.successors is not None]
+    xp, states = models[0].xp, models[0].states
     if len(lists) < len(models):
         return None
-    if len(lists) == 1 or models[0].xp is jnp:
-        count = sum(one.shape[-1] for one in lists)
-        if len(lists) > 1 and count >= states:
-            return None
-    else:
-        shape = np.broadcast_shapes(*(one.shape[:-1] for one in lists))
-        joined = np.concatenate([np.broadcast_to(x, (*shape, x.shape[-1])) for x in lists], -1)
-        count = int((np.diff(np.sort(joined), axis=-1) != 0).sum(axis=-1).max()) + 1
-    return None if states <= min(_FEW_STATES, 3 * count) else count
+    shape = np.broadcast_shapes(*(one.shape[:-1] for one in lists))
+    joined = xp.concatenate([xp.broadcast_to(x, (*shape, x.shape[-1])) for x in lists], -1)
+    if len(lists) > 1 and xp is np:
+        joined = np.sort(joined)
+        repeats = np.diff(joined, prepend=-1) == 0
+        firsts = np.argsort(repeats, kind="stable")[..., : (~repeats).sum(axis=-1).max()]
+        joined = np.take_along_axis(joined, firsts, axis=-1)
+    elif len(lists) > 1 and joined.shape[-1] >= states:
+        return None
+    if states <= min(_FEW_STATES, 3 * joined.shape[-1]):
+        return None
+    return joined.swapaxes(-1, -3).astype(np.int8 if states < 128 else np.int32)

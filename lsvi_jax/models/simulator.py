@@ -267,8 +267,7 @@ class Simulator(Functions):
         met = self._sampled.rewards if concrete else self._sampler().rewards()
         units = reward_units(_with_costs(self.max_reward, met.ravel()), 0, self._normalised)
         return Task(
-            None,
-            None,
+            *(None, None, None),
             **reward_scales(np.asarray(self.max_reward, float)[..., None], self.horizon, units),
             **sizes,
             horizon=self.horizon,

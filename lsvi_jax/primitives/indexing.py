@@ -92,6 +92,12 @@ def add_each(table: Array, values: Array, *index: Array | None) -> Array:
 
 
 @replaceable
+def usually_shared(function: Callable[[Array], T], indices: Array) -> T:
+    """Return `function(indices)`, for indices of a run's own that as a rule are every run's."""
+    return function(indices)
+
+
+@replaceable
 def when(condition: ArrayLike, change: Callable[[T], T], value: T) -> T:
     """Return `change(value)` if `condition` holds, else `value`.
 

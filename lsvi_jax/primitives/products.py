@@ -15,11 +15,12 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from lsvi_jax.primitives.indexing import Index, gather, take
-from lsvi_jax.primitives.precision import namespace
+from lsvi_jax.primitives.precision import as_jax, namespace
 from lsvi_jax.primitives.pytrees import pytree, static
 from lsvi_jax.primitives.replaceable import replaceable
 
 _BLOCK_BYTES = 20_000  # of a block of features, which should fit the first-level cache
+_LONG_ROW = 128  # among fewer states, one loop over all the pairs beats a loop for each action
 
 
 def dot(left: ArrayLike, right: ArrayLike) -> Array:
@@ -53,12 +54,6 @@ def grouped_sums(sums: Array, weights: Array, rows: Array, groups: Array) -> Arr
 def project(weights: Array, rows: Array, *index: Index) -> Array:
     """Return the same as `vecmat` in the rows' dtype, for rows of the model, which runs share."""
     return dot(weights.astype(rows.dtype), take(rows, *index))
-
-
-@replaceable
-def project_once(weights: Array, rows: Array, *index: Index) -> Array:
-    """Return the same as `project`, for a result that one elementwise formula reads."""
-    return project(weights, rows, *index)
 
 
 @replaceable
@@ -141,6 +136,31 @@ def blockwise(kernel: Callable[..., Array], vector: Array, matrices: Array, h: I
 
 
 @pytree
+class OwnFeatures:
+    """Features without their zeros, where no two actions use the same coordinate."""
+
+    coordinates: Int[Array, "actions own"]
+    columns: Float[Array, "steps actions own states"]  # one action, if all have the same
+    rounded: Float[Array, "steps actions own states"]  # float32
+
+    @classmethod
+    def of(cls, rows: Float[np.ndarray, "*stack steps actions states dim"]) -> Self | None:
+        *stack, _, actions, states, dim = rows.shape
+        if actions == 1 or states < _LONG_ROW:
+            return None
+        used = rows.any(axis=(*range(len(stack) + 1), -2))
+        counts = used.sum(axis=1, keepdims=True)
+        if used.sum(axis=0).max() > 1 or not counts.all() or 2 * (most := counts.max()) > dim:
+            return None
+        # An action with fewer repeats its own, with columns of zeros.
+        coordinates = np.stack([np.resize(np.flatnonzero(x), most) for x in used]).astype(np.int32)
+        own = np.stack([rows[..., a, :, :][..., x].mT for a, x in enumerate(coordinates)], axis=-3)
+        own = np.ascontiguousarray(own * (np.arange(most) < counts)[..., None])
+        own = own[..., :1, :, :].copy() if (own == own[..., :1, :, :]).all() else own
+        return cls(*map(as_jax, (np.tile(coordinates, (*stack, 1, 1)), own, own.astype("f4"))))
+
+
+@pytree
 class FeatureTable:
     """Features that are the same at every step have one step."""
 
@@ -149,6 +169,7 @@ class FeatureTable:
     # In these two, action a in state s is pair a·S + s, and zeros pad the pairs to whole vectors.
     columns: Float[Array, "steps dim pairs"]  # float32
     remainders: Float[Array, "steps dim pairs"]  # float32: what `columns` lost in rounding
+    own: OwnFeatures | None  # known only of concrete features
     block: int = static()  # this many pairs fit the first-level cache, and divide the padded ones
 
     @classmethod
@@ -163,7 +184,13 @@ class FeatureTable:
         # XLA may skip a conversion to float32 and back.
         kept = rounded if xp is np else lax.reduce_precision(columns, 8, 23)
         remainders = (columns - kept).astype(np.float32)
-        return cls(rows, rows.astype(np.float32), rounded, remainders, block)
+        own = OwnFeatures.of(rows) if xp is np else None
+        return cls(rows, rows.astype(np.float32), rounded, remainders, own, block)
+
+    @replaceable
+    def predict(self, weights: Float[Array, " dim"], h: Index) -> Float[Array, " pairs"]:
+        """Return φ·weights in float32, for one elementwise formula to read."""
+        return project(weights, self.columns, h)
 
     @replaceable
     def exact_columns(self) -> Float[Array, "steps dim pairs"]:

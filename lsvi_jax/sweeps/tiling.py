@@ -115,6 +115,7 @@ _USUAL_WIDE_TILE, _WIDEST_TILE = 1024, 16384
 # since longer loops gain more than that loses.
 _MOST_LANES, _VECTOR_IN_CACHES, _TILE_IN_CACHES = 32, 0.8, 4
 _TABULAR_VECTOR_IN_CACHES = 2  # a table's short rows leave a serial run's vectors half empty
+_SPARSE_VECTOR_BYTES = 2**24  # runs that share their successors gain even from the third-level one
 # Padding a job to the usual tile may cost this much, since a program of its own would cost more.
 _COMPILE_SECONDS = 1.0
 _UNNOTICED_SECONDS, _CALL_SECONDS, _LONG_EPISODE_SECONDS = 0.1, 0.003, 4.0
@@ -170,6 +171,15 @@ def _power_of_two_above(n: int) -> int:
     return 1 << (n - 1).bit_length()
 
 
+def _counts_in_slots(job: Job) -> bool:
+    return all(model.task.slots is not None for model in models_in(job.run.env))
+
+
+def _vector(job: Job) -> int:
+    """Return the fewest runs that go side by side. LLVM vectorises fewer than 16 slots badly."""
+    return max(vector_lanes(), 16 * _counts_in_slots(job))
+
+
 def _cpu_layout(job: Job, workers: int | None) -> str:
     """Choose for a job on so many threads or, without them, for any job of this shape.
 
@@ -181,19 +191,22 @@ def _cpu_layout(job: Job, workers: int | None) -> str:
     if job.run.simulated or job.run.agent._rare_long_plans:
         return "serial"
     tasks = [model.task for model in models_in(job.run.env)]
-    lanes, cache = vector_lanes(), cache_bytes() // 2  # the rest holds everything else
+    lanes, cache = _vector(job), cache_bytes() // 2  # the rest holds everything else
     # A model holds its tables in several forms, and a loop reads about half of them.
     lane = job.size.state + job.size.env // 2 * (job.each < min(lanes, job.count))
     # A vector of runs costs as much as 8 to 10 serial ones in a tiny model, and 16 in one that
     # fills the cache. A user's own products would keep a serial run out of its native loop.
     products = job.run.observer is not None or job.size.totals is not None
     tiny, tabular = lane * 2 * lanes <= cache, all(task.tabular for task in tasks)
-    worth = 2 if products else lanes * (8 if tiny and tabular else 10 if tiny else 16) // 16
+    sparse = _counts_in_slots(job) and job.each >= min(lanes, job.count)
+    worth = (
+        2 if products else lanes * (8 if tiny and tabular else 10 if tiny or sparse else 16) // 16
+    )
     enough = workers is None or job.count >= max(worth * workers, 4 if products else lanes)
-    caches = _TABULAR_VECTOR_IN_CACHES if tabular else _VECTOR_IN_CACHES
-    if lane * lanes <= caches * cache_bytes() and enough:
+    room = (_TABULAR_VECTOR_IN_CACHES if tabular else _VECTOR_IN_CACHES) * cache_bytes()
+    if lane * lanes <= (max(room, _SPARSE_VECTOR_BYTES) if sparse else room) and enough:
         return "lanes"
-    tables = (task.features.columns for task in tasks if task.features is not None)
+    tables = (x.columns for task in tasks if (x := task.features) is not None and x.own is None)
     large = any(2 * nbytes(table) // table.shape[0] > cache for table in tables)
     return "tiled" if large and (job.each >= 8 or workers is None) else "serial"
 
@@ -215,7 +228,7 @@ def _usual_tile(job: Job, layout: str, backend: str) -> int:
     if layout == "lanes":
         fitting = _TILE_IN_CACHES * cache_bytes() // (job.size.state or 1)
         # A power of two leaves no core idle with the usual numbers of seeds.
-        return max(vector_lanes(), min(_MOST_LANES, _power_of_two_above(fitting + 1) // 2))
+        return max(_vector(job), min(_MOST_LANES, _power_of_two_above(fitting + 1) // 2))
     if layout == "wide" and backend != "cpu":
         return _USUAL_WIDE_TILE
     return 1 if layout == EAGER else _CPU_TILE
@@ -292,7 +305,7 @@ def choose_tiling(
     elif _is_brief(job, layout, machine.backend):
         pass
     elif layout == "lanes":
-        lanes = vector_lanes()
+        lanes = _vector(job)
         vectors = -(-min(whole, -(-count // workers)) // lanes)
         tile = min(room, lanes * balanced(vectors, max(1, tile // lanes)))
     else:
