@@ -9,6 +9,7 @@ from pathlib import Path
 import harness
 import numpy as np
 
+BASELINE = "da2ac4e"
 STUDY = """
 import sys
 import warnings
@@ -47,7 +48,7 @@ def _seconds(words, directory, **variables):
 def study(report, repeats):
     """The baseline keeps no programs on disk, so one process of it stands for both of ours."""
     times = {name: [] for name in ("release", "first", "second", "edited")}
-    with harness.release_tree() as release:
+    with harness.release_tree(BASELINE) as release:
         _seconds(["-c", "import lsvi_jax"], release)  # writes its bytecode
         for _ in range(repeats):
             with tempfile.TemporaryDirectory() as scratch:
@@ -61,7 +62,7 @@ def study(report, repeats):
     finals = {name: np.array(printed.split(), float) for name, (_, printed) in found.items()}
     for name, least in ("first", 2.2), ("second", 4):
         gain = seconds["release"] / seconds[name]
-        report.require(f"{name} process: speed against {harness.RELEASE}", gain, least=least)
+        report.require(f"{name} process: speed against {BASELINE}", gain, least=least)
         change = np.abs(finals[name] / finals["release"] - 1).max()
         report.require(f"{name} process: largest relative change of a regret", change, most=0.05)
 

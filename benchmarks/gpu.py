@@ -65,7 +65,8 @@ def every_branch():
     import h100
 
     dense, table = lj.envs.random_linear(5, 3, 4, 2), lj.envs.river_swim(4, 2)
-    homes = {"linucb": lj.envs.linear_bandit(3, 2), "ucbvi": table, "psrl": table}
+    sparse = lj.envs.river_swim(12, 2)  # which counts its next states in slots
+    homes = {"linucb": lj.envs.linear_bandit(3, 2), "ucbvi": sparse, "psrl": table}
     homes |= {
         "decoder-ucb": lj.envs.rotated_lock(2),
         "lscvi-ucb": lj.interactions.Continuing(table),

@@ -21,14 +21,26 @@ import numpy as np
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE / "yardsticks"))
 os.environ["LSVI_JAX_CACHE_SIZE"] = "0"  # or a stored program would pass for a quick compilation
-RELEASE = "da2ac4e"  # the baseline commit, against which speed must not fall
+RELEASE = "1a8b20a"  # the baseline commit, against which speed must not fall
 _LIBRARIES = ("lsvi-jax", "jax", "jaxlib", "numpy", "numba", "distributed", "optuna")
+
+
+class _WithoutAvx512(argparse.Action):
+    """stand in for a CPU without AVX-512; XLA's matrix products still use it"""
+
+    def __call__(self, *_):
+        flags, limit = os.environ.get("XLA_FLAGS", ""), " --xla_cpu_max_isa=AVX2"
+        if not flags.endswith(limit):  # the libraries read these on import, so start again
+            limits = {"XLA_FLAGS": flags + limit, "OPENBLAS_CORETYPE": "Haswell"}
+            limits |= {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": ""}
+            sys.exit(subprocess.call(sys.orig_argv, env=os.environ | limits))
 
 
 def parser(description):
     made = argparse.ArgumentParser(description=description)
     made.add_argument("--out", type=Path, default=HERE / "out", help="a directory for the results")
     made.add_argument("--repeats", type=int, default=5, help="repetitions behind each figure")
+    made.add_argument("--avx2", action=_WithoutAvx512, nargs=0, help=_WithoutAvx512.__doc__)
     return made
 
 
@@ -59,9 +71,9 @@ def fresh_process():
 
 
 @contextlib.contextmanager
-def release_tree():
-    """Yield a directory whose `lsvi_jax` is the baseline commit, taken from the git history."""
-    archive = ["git", "archive", RELEASE, "lsvi_jax"]
+def release_tree(commit=RELEASE):
+    """Yield a directory whose `lsvi_jax` is that commit's, taken from the git history."""
+    archive = ["git", "archive", commit, "lsvi_jax"]
     files = subprocess.run(archive, cwd=HERE.parent, stdout=subprocess.PIPE, check=True).stdout
     with tempfile.TemporaryDirectory() as root:
         subprocess.run(["tar", "-xC", root], input=files, check=True)

@@ -10,6 +10,8 @@ SHAPES = {
     "RiverSwim, one seed": ("river_swim", (), 10**6, 1, ["serial"]),
     "RiverSwim, 16 seeds": ("river_swim", (), 10000, 16, ["serial", "lanes"]),
     "FrozenLake": ("gym", ("FrozenLake-v1", 20), 1000, 128, ["serial", "lanes"]),
+    "FrozenLake 8x8": ("gym", ("FrozenLake8x8-v1", 50), 1000, 64, ["serial", "lanes"]),
+    "DeepSea 20": ("deep_sea", (20,), 5000, 128, ["serial", "lanes"]),
     "Taxi": ("gym", ("Taxi-v4", 30), 200, 16, ["serial", "lanes"]),
     "DeepSea 50": ("deep_sea", (50,), 1000, 64, ["serial", "lanes"]),
     "30, 4, 12, 10": ("random_linear", (30, 4, 12, 10), 500, 128, ["serial", "lanes"]),
@@ -18,6 +20,7 @@ SHAPES = {
     "1600, 4, 16, 20": ("random_linear", (1600, 4, 16, 20), 32, 32, ["serial", "tiled"]),
     "a simulator": ("continuous_linear", (), 400, 32, ["serial", "tiled"]),
 }
+LEAST_GAIN = {"FrozenLake 8x8": 1.4, "DeepSea 20": 1.4}  # on the baseline commit
 
 
 @functools.cache
@@ -55,8 +58,8 @@ def main():
             default[name], report.figures[name] = seconds[None], seconds
             best = min(seconds[layout] for layout in shape[4])
             report.require(f"{name}: time against the best layout", seconds[None] / best, most=1.25)
-            ratio = seconds[None] / seconds["release"]
-            report.require(f"{name}: time against {harness.RELEASE}", ratio, most=1.1)
+            gain, least = seconds["release"] / seconds[None], LEAST_GAIN.get(name, 1 / 1.1)
+            report.require(f"{name}: speed against {harness.RELEASE}", gain, least=least)
     if {"100, 16, 16, 10", "100, 17, 16, 10"} <= default.keys():
         ratio = default["100, 17, 16, 10"] / default["100, 16, 16, 10"]
         report.require("time of 17 actions against 16", ratio, most=1.25)

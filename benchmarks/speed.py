@@ -25,22 +25,18 @@ from workloads import WORKLOADS as DENSE
 # Numba's turn under a minute.
 WORKLOADS = {"river": River(), **DENSE, "large": DENSE["large"]._replace(episodes=640)}
 FEWER_RUNS = {"large": 32}
-# What makes XLA, Numba and OpenBLAS leave out AVX-512. XLA's matrix products still use it.
-AVX2 = {
-    "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_max_isa=AVX2",
-    "NUMBA_CPU_NAME": "haswell",
-    "NUMBA_CPU_FEATURES": "",
-    "OPENBLAS_CORETYPE": "Haswell",
-}
 _OLD = importlib.metadata.version("jax").startswith("0.10.")
 # (contender, baseline): the least ratio of their speeds on each workload
 TARGETS = {
     ("lj.sweep", "NumPy"): {"small": 6, "medium": 4.5, "large": 2.5},
-    ("lj.sweep", "Numba"): {"small": 3 - _OLD, "medium": 2 - _OLD / 2, "large": 1.5},
-    ("lj.sweep", harness.RELEASE): dict.fromkeys(WORKLOADS, 0.9),
+    ("lj.sweep", "Numba"): {
+        "small": 3 - _OLD,
+        "medium": 2.1 - 0.6 * _OLD,
+        "large": 1.8 - 0.3 * _OLD,
+    },
+    ("lj.sweep", harness.RELEASE): dict.fromkeys(WORKLOADS, 0.9) | {"river": 1},
     ("outside", "Numba"): {"small": 0.7, "medium": 0.7},
 }
-RIVER_WITHOUT_AVX512 = 1.5  # against the baseline commit
 RUN_AGAINST_JAX = 4  # in processor time, since the two use the cores differently
 LEFT_OUT = {
     "river": ["Numba", "JAX", "outside", "lj.run"],
@@ -209,14 +205,9 @@ def main():
     parser.add_argument("--without", nargs="+", choices=list(CONTENDERS)[:-1], default=[])
     parser.add_argument("--no-scaling", action="store_true")
     parser.add_argument("--rlberry", metavar="PYTHON", help="an interpreter with rlberry-scool")
-    parser.add_argument("--avx2", action="store_true", help="stand in for a CPU without AVX-512")
     arguments = parser.parse_args()
-    if arguments.avx2:
-        os.environ.update(AVX2)  # for the contenders' processes
     with harness.fresh_process() as process:
         lanes = process.submit(_vector_lanes).result()
-    if lanes < 16:
-        TARGETS["lj.sweep", harness.RELEASE]["river"] = RIVER_WITHOUT_AVX512
     report, limits = harness.Report("speed", arguments.out), cost.machine_limits(os.cpu_count())
     found = report.figures
     found["limits"] = {"operations_per_second": limits[0], "bytes_per_second": limits[1]}

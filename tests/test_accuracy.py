@@ -49,7 +49,6 @@ MODELS = {
     "misspecified": lj.from_tables(
         table_of(DENSE), DENSE.rewards, features=DENSE.features[..., :2]
     ),
-    "own coordinates": own_coordinates(),
     "one-hot, in slots": lj.envs.river_swim(12, 4),
     "one of everything": lj.LinearMDP([[[0.5]]], [[2.0]], [1.0], horizon=1),
 }
@@ -85,13 +84,18 @@ def test_q_and_regret_at_every_episode(name):
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        *((name, "lanes") for name in MODELS if not name.startswith(("many actions", "own"))),
+        *((name, "lanes") for name in MODELS if name != "many actions and features"),
         *itertools.product(["larger", "many states", "one-hot"], ["tiled", "wide"]),
     ],
 )
 @pytest.mark.slow
 def test_the_layouts_of_many_runs_of_large_models_and_of_a_gpu(name, layout):
     replay(MODELS[name], layout, episodes=25)
+
+
+@pytest.mark.slow
+def test_a_tile_of_many_states_with_long_features():
+    replay(lj.envs.random_linear(260, 2, 48, 2), "tiled", episodes=25)
 
 
 @pytest.mark.parametrize(
@@ -145,14 +149,15 @@ def test_q_with_features_that_appear_late_and_a_bonus_of_h(layout):
 
 
 @pytest.mark.slow
-def test_pooled_steps_with_coordinates_of_each_action_s_own():
-    mdp, keep = MODELS["own coordinates"], ["trajectories", "q_values"]
+def test_actions_with_coordinates_of_their_own():
+    mdp, keep = own_coordinates(), ["trajectories", "q_values"]
     assert mdp.task.features.own.coordinates.shape == (3, 3)
+    replay(mdp, "serial", episodes=25)
     agent = lj.LSVIUCB(0.3, 0.01, pooled=True)
     run = sweep(mdp, agent, episodes=50, seeds=1, keep=keep, layout="serial").sel(seed=0)
-    # Pooling is the paper's method on a history in which every step has all the samples.
-    shared = reference.History(*(np.tile(x.reshape(-1, 1), 3) for x in history(run)))
-    expected = reference.q_values(mdp.features, shared, bonus_scale=0.3, ridge=0.01)
+    expected = reference.q_values(
+        mdp.features, history(run), bonus_scale=0.3, ridge=0.01, pooled=True
+    )
     np.testing.assert_allclose(run["q_values"], expected, atol=1e-5)
 
 

@@ -80,5 +80,5 @@ def draw(cdfs: Array, u: Array, *index: Array, unroll: bool = True) -> Array:
         probe = jnp.minimum(position + (span - 1), last)
         return jnp.where(take(cdfs, *index, probe) <= target, probe + 1, position), None
 
-    spans = 2 ** np.arange(last.bit_length(), dtype=np.int32)[::-1]
+    spans = jnp.asarray(2 ** np.arange(last.bit_length())[::-1], jnp.int32)
     return jnp.minimum(lax.scan(halve, jnp.int32(0), spans, unroll=unroll)[0], last)

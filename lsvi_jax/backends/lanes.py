@@ -475,13 +475,13 @@ def _write(
         one = by_mask
     elif math.prod(sizes) == 1 and inside is None:
         places = _position(starts, shape) * lanes.runs + jnp.arange(lanes.runs, dtype=jnp.int32)
-        return _write_numbers(*lanes.barrier((x, places.astype(np.uint32), blocks)), merge)
+        return _write_numbers(merge, *lanes.barrier((x, places.astype(np.uint32), blocks)))
     else:
         one = run_by_run
     return one(zero, x) if count == 1 else lax.fori_loop(zero, np.int32(count), one, x)
 
 
-def _write_numbers(x: Array, places: Array, numbers: Array, merge: Merge) -> Array:
+def _write_numbers(merge: Merge, x: Array, places: Array, numbers: Array) -> Array:
     """In one flat loop, whose unsigned indices need one test of their range and not two."""
 
     def one(i: Array, flat: Array) -> Array:
@@ -498,7 +498,8 @@ def _dynamic_slice(lanes: Lanes, eqn: Eqn, x: Array, *corner: Array) -> Array:
     if any(i.ndim for i in corner):
         return _read(lanes, x, _placed(corner, eqn.invars[0].aval.shape, sizes)[0], sizes)
     if lanes.written_out and len(sizes) > 1 and sizes[1:] == x.shape[1:-1]:
-        # Flat, since LLVM would copy or convert a short last axis number by number.
+        # Flat, since LLVM would copy or convert a short last axis number by number. Bytes are
+        # successors, which have several readers and so are copied in any case.
         rows = x.reshape(len(x), -1)
         rows = lax.dynamic_slice_in_dim(rows, corner[0], sizes[0], allow_negative_indices=False)
         return (lanes.barrier(rows) if x.dtype == np.int8 else rows).reshape(*sizes, lanes.runs)

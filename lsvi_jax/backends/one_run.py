@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from lsvi_jax.backends import products as dense
+from lsvi_jax.backends import products as cpu_products
 from lsvi_jax.backends.products import UNROLL, add_up, rows_of, total, vecmat
 from lsvi_jax.backends.xla import fusion_barrier
 from lsvi_jax.kernels.policy import WORD, GreedyPolicy, Policy, as_word
@@ -20,7 +20,7 @@ from lsvi_jax.primitives.indexing import add, gather, put, take
 from lsvi_jax.primitives.products import FeatureTable
 from lsvi_jax.primitives.replaceable import as_written
 
-_UNROLLED_TERMS = 64
+_UNROLLED_TERMS, _LONG_ROW = 64, 48
 
 
 def add_each(table: Array, values: Array, *index: Array | None) -> Array:
@@ -44,7 +44,7 @@ def expected(weights: Array, successors: Array | None, step: Array, values: Arra
 def predict(features: FeatureTable, weights: Array, h: Array) -> Array:
     """Each action reads only its own coordinates, if it has such."""
     if (own := features.own) is None:
-        return dense.predict(features, weights, h)
+        return cpu_products.predict(features, weights, h)
     weights, states = gather(weights.astype(jnp.float32), own.coordinates), own.columns.shape[3]
 
     def one_action(a: Array, pairs: Array) -> Array:
@@ -58,22 +58,24 @@ def predict(features: FeatureTable, weights: Array, h: Array) -> Array:
 def shrink_variances(table: Array, gains: Array, features: FeatureTable) -> Array:
     """Where actions share no coordinate, a gain is zero outside those of the action played."""
     if (own := features.own) is None:
-        return dense.shrink_variances(table, gains, features, in_blocks=True)
+        return cpu_products.shrink_variances(table, gains, features, in_blocks=True)
     parts, states = jax.vmap(gather, (0, None))(gains, own.coordinates), own.columns.shape[3]
     played = lax.argmax(abs(parts).sum(axis=2), 1, jnp.int32)
 
     def one_step(h: Array, table: Array) -> Array:
         drops = vecmat(take(parts, h, a := take(played, h)), own.columns, h, a)[None] ** 2
-        at = {"start_indices": (h % len(table), a * states), "allow_negative_indices": False}
+        at = {"start_indices": (h, a * states), "allow_negative_indices": False}
         old = lax.dynamic_slice(table, slice_sizes=drops.shape, **at)
         return lax.dynamic_update_slice(table, old - drops, **at)
 
     return lax.fori_loop(jnp.int32(0), jnp.int32(len(gains)), one_step, table)
 
 
-def arrived_sums(values: Array, sums: Array, arrivals: Array, h: Array) -> Array:
-    """Read only the blocks of rows that are in use."""
-    values, last = fusion_barrier(values), arrivals.shape[1] - UNROLL
+def arrived_sums(
+    values: Array, sums: Array, arrivals: Array, h: Array, *, streamed: bool = False
+) -> Array:
+    """Read only the blocks of rows that are in use. If `streamed`, do so in memory's order."""
+    values, last, dim = fusion_barrier(values), arrivals.shape[1] - UNROLL, sums.shape[2]
 
     def one_block(b: Array, sofar: Array) -> Array:
         start = jnp.minimum(b * UNROLL, last)  # so the last block may overlap the one before
@@ -81,11 +83,34 @@ def arrived_sums(values: Array, sums: Array, arrivals: Array, h: Array) -> Array
         states = lax.dynamic_slice_in_dim(listed, start, UNROLL, allow_negative_indices=False)
         unread = start + jnp.arange(UNROLL, dtype=jnp.int32) >= b * UNROLL
         weights = fusion_barrier(jnp.where(unread, values_at(states, values), 0))
-        return sofar + add_up([weights[i] * take(sums, h, start + i) for i in range(UNROLL)])
+        if not streamed:
+            return sofar + add_up([weights[i] * take(sums, h, start + i) for i in range(UNROLL)])
+        corner = jnp.int32(h), start, jnp.int32(0)
+        rows = lax.dynamic_slice(sums, corner, (1, UNROLL, dim), allow_negative_indices=False)
+        return sofar + weights[:, None] * rows[0]
 
     blocks = (take(arrivals, h)[::UNROLL] != FREE).sum(dtype=jnp.int32)
-    zeros = jnp.zeros(sums.shape[2], sums.dtype)
-    return lax.fori_loop(jnp.int32(0), products.most_of_any_run(blocks), one_block, zeros)
+    zeros = jnp.zeros((UNROLL, dim) if streamed else dim, sums.dtype)
+    found = lax.fori_loop(jnp.int32(0), products.most_of_any_run(blocks), one_block, zeros)
+    return total(found) if streamed else found
+
+
+@jax.custom_batching.custom_vmap
+def arrived_sums_in_turn(values: Array, sums: Array, arrivals: Array, h: Array) -> Array:
+    """A tile's long rows come from main memory, which is quickest if read a run at a time."""
+    return arrived_sums(values, sums, arrivals, h)
+
+
+@arrived_sums_in_turn.def_vmap
+def _(runs: int, batched: list[bool], *arrays: Array) -> tuple[Array, bool]:
+    values, sums, arrivals, h = arrays
+    if list(batched) != [True, True, True, False] or sums.shape[-1] < _LONG_ROW:
+        return jax.vmap(arrived_sums, [0 if x else None for x in batched])(*arrays), True
+    # More runs are only more steps.
+    steps = jnp.arange(runs, dtype=jnp.int32) * sums.shape[1] + h.clip(0, sums.shape[1] - 1)
+    sums, arrivals = (lax.collapse(x, 0, 2) for x in (sums, arrivals))
+    one = functools.partial(arrived_sums, streamed=True)
+    return lax.map(lambda x: one(x[0], sums, arrivals, x[1]), (values, steps)), True
 
 
 def inverse_roots(grams: Array) -> Array:

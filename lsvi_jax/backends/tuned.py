@@ -61,6 +61,7 @@ FORMS: dict[str, Forms] = {
     "tiled": {
         **_CPU,
         **_WITHOUT_LANES,
+        ridge.arrived_sums: one_run.arrived_sums_in_turn,
         ridge.shrink_variances: many_runs.shrink_variances,
         loop.episode_regret: functools.partial(one_run.episode_regret, tiled=True),
     },

@@ -32,7 +32,7 @@ class OneHotRegression(Regression, form="one_hot"):
     def _empty(cls, task: Task, shared: Regression, options: Options) -> Self:
         assert task.states is not None
         table, kind = (task.actions, task.states), jnp.float64 if shared.weighted else jnp.int32
-        listed = task.slots
+        listed = None if task.slots is None else task.slots[: options.steps]
         slots = (options.steps, task.states if listed is None else listed.shape[1], *table)
         sums = jnp.zeros((options.steps, *table), jnp.float64)
         return cls(

@@ -293,4 +293,4 @@ def _slots(models: Sequence[Parts]) -> Array | None:
         return None
     if states <= min(_FEW_STATES, 3 * joined.shape[-1]):
         return None
-    return joined.swapaxes(-1, -3).astype(np.int8 if states < 128 else np.int32)
+    return as_jax(joined).swapaxes(-1, -3).astype(np.int8 if states < 128 else np.int32)

@@ -176,7 +176,7 @@ def _counts_in_slots(job: Job) -> bool:
 
 
 def _vector(job: Job) -> int:
-    """Return the fewest runs that go side by side. LLVM vectorises fewer than 16 slots badly."""
+    """Return the fewest runs side by side. With under 16, LLVM vectorises a sum of slots badly."""
     return max(vector_lanes(), 16 * _counts_in_slots(job))
 
 
@@ -199,9 +199,8 @@ def _cpu_layout(job: Job, workers: int | None) -> str:
     products = job.run.observer is not None or job.size.totals is not None
     tiny, tabular = lane * 2 * lanes <= cache, all(task.tabular for task in tasks)
     sparse = _counts_in_slots(job) and job.each >= min(lanes, job.count)
-    worth = (
-        2 if products else lanes * (8 if tiny and tabular else 10 if tiny or sparse else 16) // 16
-    )
+    cost = 8 if tiny and tabular else 10 if tiny or sparse else 16
+    worth = 2 if products else lanes * cost // 16
     enough = workers is None or job.count >= max(worth * workers, 4 if products else lanes)
     room = (_TABULAR_VECTOR_IN_CACHES if tabular else _VECTOR_IN_CACHES) * cache_bytes()
     if lane * lanes <= (max(room, _SPARSE_VECTOR_BYTES) if sparse else room) and enough:
