@@ -176,7 +176,8 @@ def test_it_opens_the_lock_from_observations_alone_and_stores_them_in_place(monk
 @pytest.mark.slow
 def test_it_keeps_the_promises_of_an_algorithm():
     """test_contract.py checks the default method."""
-    lj.check_algorithm(DecoderUCB(round_length=6, explore_for=100, restarts=None), BLIND)
+    agent = DecoderUCB(round_length=6, explore_for=100, slots=6, train_steps=3, restarts=None)
+    lj.check_algorithm(agent, lj.envs.rotated_lock(horizon=2, actions=2))
 
 
 @pytest.mark.parametrize(

@@ -146,7 +146,7 @@ def test_every_agent_s_defaults_give_the_same_runs_in_any_unit(agent):
     for offset in (0, -1):  # gains, and costs
         units = [1, 2.0**-10, 2.0**10]  # these round exactly alike
         models = [RIVER.with_rewards(unit * (R + offset)) for unit in units]
-        ones, *others = (final(sweep(model, agent, **SIZES)) for model in models)
+        ones, *others = (final(sweep(model, agent, episodes=150, seeds=6)) for model in models)
         for found, unit in zip(others, units[1:], strict=True):
             np.testing.assert_allclose(found / unit, ones, rtol=1e-6)
 

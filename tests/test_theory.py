@@ -188,6 +188,7 @@ def test_the_potential_bound_needs_short_features():
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_diagnostics_describe_the_sweep_s_own_runs():
     agent = lj.LSVIUCB(1.5, 0.5)
     found = theory.diagnose(DENSE, agent, episodes=150, seeds=20)

@@ -60,13 +60,11 @@ def test_multi_steps_moves_by_the_mean_of_two_slopes():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("agent", [lj.EpsilonGreedy(0.9), lj.RLSVI(5), lj.LSVIPHE(5)], ids=repr)
-@pytest.mark.optimised
 def test_every_agent_can_be_tuned(agent):
     assert tune(DENSE, agent, episodes=200, budget=200).change.high < 0
 
 
 @pytest.mark.slow
-@pytest.mark.optimised
 def test_per_step_scales():
     agent = lj.LSVIUCB(3, 0.1, step_scales=np.ones(4))
     found = tune(DENSE, agent, episodes=200, budget=200, fields=["step_scales"])
