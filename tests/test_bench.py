@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from support import DENSE, table_of
+from support import DENSE, final, sweep, table_of
 
 import lsvi_jax as lj
 from lsvi_jax import reference
@@ -31,6 +31,25 @@ def test_the_batched_numpy_has_the_reference_s_mean_regret(name):
     runs = [reference.run(mdp, episodes=20, seed=i, **settings)[0][-1] for i in range(30)]
     assert abs(found.mean() - np.mean(runs)) <= 4 * found.std() / 30**0.5 + 1e-9
     assert found.std() < found.mean()
+
+
+@pytest.mark.parametrize("features", [None, _rng.random((6, 2, 3))], ids=["counts", "features"])
+def test_pooled_it_has_a_sweep_s_mean_regret(features):
+    river = lj.envs.river_swim(6, 8)
+    mdp = lj.from_tables(table_of(river)[0], river.rewards[0], horizon=8, features=features)
+    agent = lj.LSVIUCB(0.3, 0.1, pooled=True)
+    expected = final(sweep(mdp, agent, episodes=40, seeds=500)).values
+    pooled, apart = (bench.batched_numpy(mdp, x, 40, 500) for x in (agent, lj.LSVIUCB(0.3, 0.1)))
+    error = 4 * np.sqrt((pooled.var() + expected.var()) / 500)
+    assert abs(pooled.mean() - expected.mean()) < error < abs(apart.mean() - expected.mean())
+
+
+def test_the_break_even_count_allows_for_numpy_s_overhead():
+    # NumPy takes 1 + n/4 seconds for n runs, and a sweep 5 + n/8: both take 9 for 32.
+    for runs in (8, 64):
+        assert bench.break_even(runs, 5, runs / 8, 1 + runs / 4, 1.25) == 32
+    assert bench.break_even(2, 5, 0.25, 1.5, 1.25) is None
+    assert bench.break_even(64, 5, 20, 17, 1.25) is None
 
 
 def test_the_command_prints_both_speeds_and_notices_a_wrong_regret(cli, monkeypatch):

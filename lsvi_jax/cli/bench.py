@@ -26,14 +26,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seeds", type=count, default=64, metavar="N", help="the runs (default: 64)")
     add("--bonus-scale", type=float, metavar="X", help="by default the agent's")
     add("--ridge", type=float, metavar="X", help="by default the agent's")
+    add("--pooled", action="store_true", help="fit every step on the data of all steps")
 
 
 def execute(arguments: argparse.Namespace) -> int:
     mdp = options.problem_from(arguments).make()
     if not isinstance(mdp, LinearMDP | Switching) or mdp._stack:
-        raise ValueError(f"bench needs one finite model, not {mdp!r:.60}")
+        found = "a stack" if isinstance(mdp, LinearMDP) else f"a {type(mdp).__name__}"
+        raise ValueError(f"bench needs one finite model, as lj.from_tables makes, not {found}")
     given = {k: x for k in ("bonus_scale", "ridge") if (x := getattr(arguments, k)) is not None}
-    agent, episodes, runs = LSVIUCB(**given), arguments.episodes, arguments.seeds
+    agent = LSVIUCB(**given, pooled=arguments.pooled)
+    episodes, runs = arguments.episodes, arguments.seeds
     if runs < 2:
         raise ValueError("comparing mean regrets needs at least two --seeds")
     os.environ["LSVI_JAX_CACHE_SIZE"] = "0"  # or a stored program would hide the compiling
@@ -44,18 +47,32 @@ def execute(arguments: argparse.Namespace) -> int:
     (cold, _), (warm, found) = _timed(ours), _timed(ours)
     compiling = max(0, cold - warm)
     slow, expected = _timed(lambda: batched_numpy(mdp, agent, episodes, runs))
+    alone, _ = _timed(lambda: batched_numpy(mdp, agent, episodes, 1))
     for name, seconds, regrets in (("lsvi-jax", warm, found), ("NumPy", slow, expected)):
         rate = runs * episodes / seconds
-        print(f"{name:9}{rate:12,.0f} episodes/s   mean regret {regrets.mean():.5g}")
+        print(f"{name:9}{rate:12,.0f} episodes/s   mean regret {regrets.mean():,.7g}")
     print(f"That is {slow / warm:.3g} times NumPy's speed, after {compiling:.1f} s of compiling.")
-    if slow > warm:
-        enough = max(1, math.ceil(runs * compiling / (slow - warm)))
+    if enough := break_even(runs, compiling, warm, slow, alone):
         print(f"With the compiling, it wins from about {enough:,} runs of {episodes:,} episodes.")
+    else:
+        print("These runs do not show from how many it wins. Try more --seeds or --episodes.")
     error = math.sqrt((found.var() + expected.var()) / (runs - 1))
     rounding = 1e-4 * mdp.task.reward_unit * episodes
     agree = abs(found.mean() - expected.mean()) <= 4 * error + rounding
-    print(f"The mean regrets {'agree' if agree else 'differ'}: the standard error is {error:.2g}.")
+    verdict = "agree within" if agree else "differ by more than"
+    print(f"The mean regrets {verdict} four standard errors, or {4 * error + rounding:,.6g}.")
     return int(not agree)
+
+
+def break_even(runs: int, compiling: float, warm: float, slow: float, alone: float) -> int | None:
+    """Return the fewest runs that repay the compiling, if the seconds of `runs` runs show that.
+
+    NumPy took `slow`, and `alone` for one run. In a small batch that overhead is nearly all of it.
+    """
+    saving = (slow - alone) / (runs - 1) - warm / runs
+    if slow < 1.5 * alone or saving <= 0:
+        return None
+    return 1 + max(0, math.ceil((compiling + warm / runs - alone) / saving))
 
 
 def _timed(call: Callable[[], np.ndarray]) -> tuple[float, np.ndarray]:
@@ -153,7 +170,10 @@ def batched_numpy(
         arrays = [x.replace(probabilities=x.table(), successors=None) for x in arrays]
     steps = [[_Step(x, 0)] * H if x.stationary else [_Step(x, h) for h in range(H)] for x in arrays]
     kind = _Counts if task.tabular else _RankOne
-    data = [kind(step, S, float(agent.ridge), runs) for step in steps[0]]
+    data = [
+        kind(step, S, float(agent.ridge), runs) for step in steps[0][: 1 if agent.pooled else H]
+    ]
+    data *= H // len(data)
     cap = H * task.reward_bound if agent.cap is None else agent.cap
     best, total = np.zeros((H, A, S, runs), bool), np.zeros(runs)
     for k in range(episodes):

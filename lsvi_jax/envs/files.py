@@ -67,7 +67,7 @@ def _model(where: str, arrays: dict[str, Any], overrides: dict[str, Any]) -> Lin
         if f"{prefix}data" in arguments and name not in arguments:
             parts = {k: arguments.pop(prefix + k) for k in _SPARSE if prefix + k in arguments}
             arguments[name] = _sparse(f"{where}: the sparse {name}", parts)
-    make = from_tables if "transitions" in arguments else LinearMDP
+    make = LinearMDP if "transition_factors" in arguments else from_tables
     arguments |= overrides
     accepted = inspect.signature(make).parameters
     missing = [k for k, p in accepted.items() if p.default is p.empty and k not in arguments]

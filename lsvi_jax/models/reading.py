@@ -93,7 +93,7 @@ class Steps:
 
     def horizon(self) -> int:
         if not self.known:
-            raise ValueError("no array has a leading axis of steps, so pass horizon=")
+            raise ValueError("no array has a leading axis of steps, so pass horizon= (--horizon)")
         # As in NumPy, an axis of length one serves every step.
         found = {source: steps for source, steps in self._lengths.items() if steps > 1}
         found = found if self.given is None else {"horizon": self.given} | found
