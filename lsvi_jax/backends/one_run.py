@@ -190,7 +190,8 @@ def _mean_move(rows: Array, h: Array, best: Array, share: Array, first: int) -> 
 
         return lax.while_loop(lambda c: c[0] != 0, one_action, (take(best, s), sofar))[1]
 
-    return lax.fori_loop(jnp.int32(0), jnp.int32(len(best)), one_state, jnp.zeros_like(share))
+    zeros = jnp.zeros(rows.shape[-1], rows.dtype)
+    return lax.fori_loop(jnp.int32(0), jnp.int32(len(best)), one_state, zeros)[: len(best)]
 
 
 def episode_regret(world: LoopTables, policy: Policy, *, tiled: bool = False) -> Array:

@@ -38,7 +38,7 @@ from lsvi_jax.task import Task, Trajectory
 Actor = Callable[[Array, PyTree, Array], Array]
 
 _FEW_STATES = 8  # among so few, counting moves to every state can beat looking up a list of them
-_MANY_MOVES, _MOST_ENTRIES, _MOST_ACTIONS = 4096, 2**23, 128
+_MANY_MOVES, _MOST_ENTRIES, _MOST_ACTIONS = 1024, 2**23, 128
 _LOOKUP_COST = 4  # a successor is looked up in the time that so many entries of a row are read
 _SPELT_OUT = 64  # up to this many states, a product with the whole table beats scattering
 
@@ -85,8 +85,8 @@ class TabularDynamics:
     successors: Int[Array, "steps slots actions states"] | None
     probabilities: Float[Array, "steps slots actions states"]  # float32
     cdfs: Float[Array, "steps actions states slots"]
-    # P(·|s,a) in float32, where reading one such row beats looking up all the actions' lists.
-    rows: Float[Array, "steps actions states states"] | None
+    # P(·|s,a) in float32 and in whole vectors, where one such row beats all the actions' lists.
+    rows: Float[Array, "steps actions states padded"] | None
 
     @classmethod
     def of(cls, parts: Parts) -> Self:
@@ -95,11 +95,15 @@ class TabularDynamics:
         moves, entries = states * actions * slots, steps * actions * states**2
         worth = parts.successors is not None and moves >= _MANY_MOVES and entries <= _MOST_ENTRIES
         whole = worth and actions <= _MOST_ACTIONS and states <= _LOOKUP_COST * actions * slots
+        rows = None
+        if whole:
+            rows = as_jax(parts.table()).swapaxes(-2, -3).astype(np.float32)
+            rows = parts.xp.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, -states % 16)])
         return cls(
             None if parts.successors is None else as_jax(parts.successors).swapaxes(-1, -3),
             chances.swapaxes(-1, -3).astype(np.float32),
             chances.swapaxes(-2, -3).cumsum(axis=-1),
-            as_jax(parts.table()).swapaxes(-2, -3).astype(np.float32) if whole else None,
+            rows,
         )
 
     def expect(self, features: FeatureTable | None, h: Array, values: Array) -> Array:

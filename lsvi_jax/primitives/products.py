@@ -20,7 +20,7 @@ from lsvi_jax.primitives.pytrees import pytree, static
 from lsvi_jax.primitives.replaceable import replaceable
 
 _BLOCK_BYTES = 20_000  # of a block of features, which should fit the first-level cache
-_LONG_ROW = 128  # among fewer states, one loop over all the pairs beats a loop for each action
+_MANY_STATES = 48  # among fewer, one loop over all the pairs beats a loop for each action
 
 
 def dot(left: ArrayLike, right: ArrayLike) -> Array:
@@ -146,7 +146,7 @@ class OwnFeatures:
     @classmethod
     def of(cls, rows: Float[np.ndarray, "*stack steps actions states dim"]) -> Self | None:
         *stack, _, actions, states, dim = rows.shape
-        if actions == 1 or states < _LONG_ROW:
+        if actions == 1 or states < _MANY_STATES:
             return None
         used = rows.any(axis=(*range(len(stack) + 1), -2))
         counts = used.sum(axis=1, keepdims=True)
