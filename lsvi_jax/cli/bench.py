@@ -18,6 +18,8 @@ from lsvi_jax.models.parts import Parts, on_step
 from lsvi_jax.models.switching import Switching
 from lsvi_jax.sweeps.sweep import sweep
 
+_FEW_STATES = 32  # among so few, a dense product is quicker than a sparse one
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, count = parser.add_argument, options.count
@@ -88,27 +90,34 @@ class _Step:
             return np.swapaxes(on_step(table, h), 0, 1).reshape(parts.actions * parts.states, -1)
 
         self.rewards = rows(parts.rewards)
-        self.forbidden = [] if parts.available is None else np.flatnonzero(~rows(parts.available))
+        self.forbidden = (
+            slice(0) if parts.available is None else np.flatnonzero(~rows(parts.available))
+        )
         self.features = np.empty((0, 0)) if parts.one_hot else rows(parts.features)
         self.factors = None if parts.factors is None else np.asarray(on_step(parts.factors, h))
         # The chances of the slots or, with factors, the φ that they multiply.
         found = parts.probabilities, parts.hidden, parts.features
         self.moves: Any = rows(next(x for x in found if x is not None))
-        self.cdfs = (self.moves if self.factors is None else self.factors).cumsum(axis=1)
+        self.cdfs = (self.moves if self.factors is None else self.factors).cumsum(axis=1).copy("F")
         self.successors = None if parts.successors is None else rows(parts.successors)
         if self.successors is not None:
             pairs = np.arange(len(self.moves)).repeat(self.moves.shape[1])
             entries = self.moves.ravel(), (pairs, self.successors.ravel())
             self.moves = csr_array(entries, (len(self.moves), parts.states))
             self.moves.eliminate_zeros()
+            if parts.states <= _FEW_STATES:
+                self.moves = self.moves.toarray()
 
     def backup(self, values: np.ndarray) -> np.ndarray:
         q = self.moves @ (values if self.factors is None else self.factors @ values)
         return np.add(q, self.rewards, out=q)
 
     def draw_slots(self, pairs: np.ndarray, u: np.ndarray) -> np.ndarray:
-        cdfs = self.cdfs[pairs] if self.factors is None else self.moves[pairs] @ self.cdfs
-        return (cdfs[:, :-1] <= u[:, None] * cdfs[:, -1:]).sum(axis=1)
+        if self.factors is None:
+            cdfs = self.cdfs.T.take(pairs, axis=1)
+        else:
+            cdfs = self.cdfs.T @ self.moves[pairs].T
+        return (cdfs[:-1] <= u * cdfs[-1]).sum(axis=0)
 
 
 class _Counts:
@@ -125,11 +134,11 @@ class _Counts:
         return sums / self.visits + scale * self.widths
 
     def add(self, pairs: np.ndarray, rewards: np.ndarray, slots: np.ndarray, _: np.ndarray) -> None:
-        place = pairs, np.arange(len(pairs))
-        self.counts[pairs, slots, place[1]] += 1
-        self.earned[place] += rewards
-        self.visits[place] += 1
-        self.widths[place] = self.visits[place] ** -0.5
+        (_, width, runs), every = self.counts.shape, np.arange(len(pairs))
+        self.counts.ravel()[(pairs * width + slots) * runs + every] += 1  # flat indices are quicker
+        self.earned.ravel()[place := pairs * runs + every] += rewards
+        self.visits.ravel()[place] = visits = self.visits.ravel()[place] + 1
+        self.widths.ravel()[place] = 1 / np.sqrt(visits)
 
 
 class _RankOne:
