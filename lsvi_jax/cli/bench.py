@@ -134,7 +134,7 @@ class _Counts:
         return sums / self.visits + scale * self.widths
 
     def add(self, pairs: np.ndarray, rewards: np.ndarray, slots: np.ndarray, _: np.ndarray) -> None:
-        (_, width, runs), every = self.counts.shape, np.arange(len(pairs))
+        (width, runs), every = self.counts.shape[1:], np.arange(len(pairs))
         self.counts.ravel()[(pairs * width + slots) * runs + every] += 1  # flat indices are quicker
         self.earned.ravel()[place := pairs * runs + every] += rewards
         self.visits.ravel()[place] = visits = self.visits.ravel()[place] + 1
