@@ -25,6 +25,16 @@ SPARSE = [
     lj.from_tables(np.eye(12)[_rng.integers(12, size=(12, 2, 3))].mean(axis=2), rewards, horizon=4)
     for rewards in _rng.random((3, 12, 2))
 ]
+
+
+class Coarse(lj.LSVIUCB):
+    """Learns from next states that the model does not list, so each run fills its own slots."""
+
+    def update(self, task, state, trajectory, plan):
+        coarse = trajectory.replace(next_states=trajectory.next_states // 2 * 2)
+        return super().update(task, state, coarse, plan)
+
+
 CASES = {
     "dense": (DENSE, lj.LSVIUCB(0.3, 0.01)),
     "one-hot": (RIVER, lj.LSVIUCB()),
@@ -44,7 +54,7 @@ CASES = {
         lj.LinearMDP(WIDE.features, WIDE.transition_factors[0], WIDE.reward_weights[0], horizon=2),
         lj.LSVIUCB(0.3, 0.01, pooled=True),
     ),
-    "successors of each run's own": (SPARSE, lj.LSVIUCB(0.3, 0.01)),
+    "successors of each run's own": (SPARSE, Coarse(0.3, 0.01)),
 }
 
 
