@@ -59,10 +59,10 @@ def execute(arguments: argparse.Namespace) -> int:
     else:
         print("These runs do not show from how many it wins. Try more --seeds or --episodes.")
     error = math.sqrt((found.var() + expected.var()) / (runs - 1))
-    rounding = 1e-4 * mdp.task.reward_unit * episodes
-    agree = abs(found.mean() - expected.mean()) <= 4 * error + rounding
+    margin = 4 * error + 1e-4 * mdp.task.reward_unit * episodes  # and some for rounding
+    agree = abs(found.mean() - expected.mean()) <= margin
     verdict = "agree within" if agree else "differ by more than"
-    print(f"The mean regrets {verdict} four standard errors, or {4 * error + rounding:,.6g}.")
+    print(f"The mean regrets {verdict} four standard errors, or {margin:,.6g}.")
     return int(not agree)
 
 
