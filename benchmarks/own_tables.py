@@ -17,7 +17,7 @@ from yardsticks import inventory as stock
 import lsvi_jax as lj
 from lsvi_jax.cli.bench import batched_numpy
 
-LEAST = {"inventory": 3.5}  # times NumPy's speed; 3 for the others
+LEAST = {"inventory": 3.5, "garnet": 1.5}  # times NumPy's speed; 3 for the others
 
 
 def inventory():
@@ -46,7 +46,7 @@ def upkeep():
     return lj.from_tables(moves, rewards, horizon=30, features=features), lj.LSVIUCB(), 64, 500
 
 
-def slippery_grid():
+def slippery_grid(shared=False):
     """A 50 × 50 grid on which a move slips sideways a fifth of the time, with radial features."""
     side, ways = 50, np.array([[0, 1], [1, 0], [0, -1], [-1, 0]])
     cells = np.stack(np.divmod(np.arange(side**2), side), axis=1)
@@ -60,9 +60,15 @@ def slippery_grid():
     bumps = np.exp(-((cells[:, None] - centres) ** 2).sum(axis=2) / 200)
     bumps /= np.linalg.norm(bumps, axis=1, keepdims=True)
     features = np.einsum("ab,sk->sabk", np.eye(4), bumps).reshape(side**2, 4, -1)
+    features = bumps[reached[..., 0]] if shared else features
     rewards = np.exp(-((cells - [35, 35]) ** 2).sum(axis=1) / 100)
     options = {"horizon": 25, "features": features, "initial": np.full(side**2, side**-2)}
     return lj.from_tables(scipy.sparse.csr_array(entries), rewards, **options), lj.LSVIUCB(), 32, 60
+
+
+def shared_grid():
+    """The same grid, where a move has the features of the cell that it aims for."""
+    return slippery_grid(shared=True)
 
 
 def dense_tables():
@@ -85,7 +91,22 @@ def allocation():
     return lj.from_tables(moves, 120 * v**0.5, horizon=10, **options), lj.LSVIUCB(), 64, 300
 
 
+def garnet(states=500, actions=6, successors=10, dim=20):
+    """Each pair leads to a few states anywhere, and has random features."""
+    rng, pairs = np.random.default_rng(0), (states, actions)
+    moves = rng.random((*pairs, states))
+    moves *= moves >= np.sort(moves)[..., -successors, None]
+    moves /= moves.sum(axis=2, keepdims=True)
+    options = {"horizon": 15, "features": rng.dirichlet(np.ones(dim), pairs)}
+    return lj.from_tables(moves, rng.random(pairs), **options), lj.LSVIUCB(), 32, 100
+
+
+def dense_with_features():
+    return garnet(300, 4, 300, 10)
+
+
 PROBLEMS = inventory, upkeep, slippery_grid, dense_tables, allocation
+PROBLEMS += shared_grid, garnet, dense_with_features
 
 
 def measured(problem, report, repeats):

@@ -99,13 +99,14 @@ def test_a_tile_of_many_states_with_long_features():
 
 
 @pytest.mark.parametrize(
-    ("shape", "layout"), [((3, 70, 8), "serial"), ((3, 70, 8), "tiled"), ((1, 40, 34), "serial")]
+    ("shape", "successors", "layout"),
+    [((3, 70, 8), 8, "tiled"), ((1, 40, 34), 8, "serial"), ((3, 70, 8), 70, "serial")],
 )
 @pytest.mark.slow
-def test_regret_from_the_whole_rows_of_a_sparse_table(shape, layout):
+def test_regret_from_the_whole_rows_of_a_table(shape, successors, layout):
     rng, (steps, states, actions) = np.random.default_rng(0), shape
     moves = rng.random((*shape, states))
-    moves *= moves >= np.sort(moves)[..., -8, None]
+    moves *= moves >= np.sort(moves)[..., -successors, None]
     allowed = (rng.random((states, actions)) < 0.8) | (np.arange(actions) == actions - 1)
     mdp = lj.from_tables(
         np.broadcast_to(moves / moves.sum(axis=-1, keepdims=True), (3, states, actions, states)),

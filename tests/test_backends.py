@@ -71,7 +71,10 @@ CASES = {
     ],
     ids=str,
 )
-def test_a_tuned_layout_gives_the_plain_one_s_runs(case, tuned):
+def test_a_tuned_layout_gives_the_plain_one_s_runs(case, tuned, monkeypatch):
+    if CASES[case][0] is FAMILY:  # or so brief a sweep would give each model its own tile
+        monkeypatch.setattr(tiling, "_UNNOTICED_SECONDS", 0)
+        assert not laid_out(*CASES[case], 40, 5, layout=tuned[-1])[1].tiling.shared
     plain = sweep(*CASES[case], episodes=40, seeds=5, layout="plain")
     for name in tuned:
         found = sweep(*CASES[case], episodes=40, seeds=5, layout=name)
@@ -206,6 +209,21 @@ def test_a_sparse_table_goes_in_lanes_while_its_runs_share_it(width, monkeypatch
     chosen = laid_out(large, lj.LSVIUCB(), 10**5, 32, machine)[1].tiling
     assert (chosen.layout, chosen.tile) == ("lanes", 16)
     assert laid_out([large] * 32, lj.LSVIUCB(), 10**5, 1, machine)[1].tiling.layout == "serial"
+
+
+@pytest.mark.parametrize(("pairs", "dim", "layout"), [(10_000, 16, "serial"), (3000, 52, "tiled")])
+def test_a_tile_shares_a_table_of_features_only_if_they_are_long(pairs, dim, layout, monkeypatch):
+    monkeypatch.setattr(tiling, "cache_bytes", lambda: 2**20)
+    mdp = lj.envs.random_linear(pairs // 10, 10, dim, 2)
+    assert laid_out(mdp, lj.LSVIUCB(), 10**4, 64)[1].tiling.layout == layout
+
+
+@pytest.mark.parametrize(
+    "fitted", [None, 2, np.nan, (np.zeros(0), np.array([np.inf])), jax.random.key(0)]
+)
+def test_waiting_for_any_fit_leaves_the_step_as_it_is(fitted):
+    found = jax.jit(xla.once_known)(fitted, np.int32(3))
+    assert (found, found.dtype) == (3, np.int32)
 
 
 def test_serial_chunks_let_the_threads_finish_together():

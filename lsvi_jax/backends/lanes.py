@@ -33,7 +33,7 @@ from lsvi_jax.backends.internals import (
     is_literal,
     traced,
 )
-from lsvi_jax.backends.products import FOLD, UNROLL, add_up, rows_of
+from lsvi_jax.backends.products import FOLD, UNROLL, Merge, add_up, fold, rows_of
 from lsvi_jax.primitives.indexing import gather, put, take
 from lsvi_jax.primitives.pytrees import is_key
 
@@ -44,7 +44,6 @@ _MATRIX_PRODUCT = 4096  # multiplications in one run, past which a library's pro
 _FIRST_RUN, _ANY_RUN = "lsvi_jax: first run", "lsvi_jax: any run"
 _Mode = lax.GatherScatterMode
 Axes = Sequence[int]
-Merge = Callable[[Array, Array], Array]
 
 
 class Lanes(NamedTuple):
@@ -575,20 +574,6 @@ def _scatter(
 # Reductions and products
 
 
-def _fold(lanes: Lanes, step: Merge, x: Array, axis: int) -> Array:
-    """Reduce along an axis by writing out the terms: slices of it, or of a long one, blocks."""
-    length = x.shape[axis]
-    if length <= FOLD:
-        return lanes.barrier(functools.reduce(step, rows_of(x, axis)))
-    size = -(-length // UNROLL)
-    blocks = [
-        lax.slice_in_dim(x, i, min(i + size, length), 1, axis) for i in range(0, length, size)
-    ]
-    rest = [_fold(lanes, step, blocks.pop(), axis)] if length % size else []
-    whole = _fold(lanes, step, lanes.barrier(functools.reduce(step, blocks)), axis)
-    return functools.reduce(step, rest, whole)
-
-
 def _is_half(dtype: np.dtype) -> bool:
     """XLA adds these up in float32, so a sum written out would round more."""
     return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
@@ -598,7 +583,7 @@ def _reduction(step: Merge, lanes: Lanes, eqn: Eqn, x: Array) -> Array:
     if not lanes.written_out or _is_half(x.dtype):
         return _unchanged(lanes, eqn, x)
     for axis in sorted(eqn.params["axes"], reverse=True):
-        x = _fold(lanes, step, x, axis)
+        x = fold(step, x, axis, lanes.barrier)
     return x
 
 
@@ -642,7 +627,7 @@ def _dot(lanes: Lanes, eqn: Eqn, left: Array, right: Array) -> Array | None:
             for x, places in operands
         )
         if lanes.written_out:
-            return _fold(lanes, lax.add, a * b, 0)
+            return fold(lax.add, a * b, 0, lanes.barrier)
         return jnp.sum(a * b, axis=0, dtype=result.dtype)
     a, b = ([lax.broadcast_in_dim(row, shape, at) for row in rows_of(x, 0)] for x, at in operands)
     return lanes.barrier(add_up(list(map(lax.mul, a, b))))

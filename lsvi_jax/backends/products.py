@@ -25,6 +25,7 @@ from lsvi_jax.primitives.replaceable import as_written
 UNROLL, FOLD = 16, 32
 _LANES = 8  # float64 numbers in the widest vector
 _SCALAR_ROW = 40  # a row this short is summed faster number by number
+Merge = Callable[[Array, Array], Array]
 
 
 def add_up(terms: list[Array]) -> Array:
@@ -144,21 +145,30 @@ def rows_of(x: Array, axis: int = 0) -> list[Array]:
     return [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
 
 
-def _fold(step: Callable[[Array, Array], Array], whole: Callable[..., Array], x: Array) -> Array:
+def fold(step: Merge, x: Array, axis: int, barrier: Callable[[Array], Array]) -> Array:
+    """Reduce along an axis by writing out the terms: slices of it, or of a long one, blocks."""
+    length = x.shape[axis]
+    if length <= FOLD:
+        return barrier(functools.reduce(step, rows_of(x, axis)))
+    size = -(-length // UNROLL)
+    blocks = [
+        lax.slice_in_dim(x, i, min(i + size, length), 1, axis) for i in range(0, length, size)
+    ]
+    rest = [fold(step, blocks.pop(), axis, barrier)] if length % size else []
+    whole = fold(step, barrier(functools.reduce(step, blocks)), axis, barrier)
+    return functools.reduce(step, rest, whole)
+
+
+def _reduced(step: Merge, whole: Callable[..., Array], x: Array) -> Array:
     # XLA vectorises an unrolled reduction over the leading axis far better than a real one.
-    if not len(x) or (len(x) > FOLD and x.ndim == 1):
-        return whole(x, axis=0)
-    if len(x) <= FOLD:
+    if 0 < len(x) <= FOLD:
         return functools.reduce(step, rows_of(x))
-    size = len(x) // UNROLL
-    blocks = [x[i * size : (i + 1) * size] for i in range(UNROLL)]
-    folded = _fold(step, whole, fusion_barrier(functools.reduce(step, blocks)))
-    return fusion_barrier(functools.reduce(step, rows_of(x[UNROLL * size :]), folded))
+    return fold(step, x, 0, fusion_barrier) if len(x) and x.ndim > 1 else whole(x, axis=0)
 
 
 def largest(x: Array) -> Array:
-    return _fold(jnp.maximum, jnp.max, x)
+    return _reduced(jnp.maximum, jnp.max, x)
 
 
 def total(x: Array) -> Array:
-    return _fold(jnp.add, functools.partial(jnp.sum, dtype=x.dtype), x)
+    return _reduced(jnp.add, functools.partial(jnp.sum, dtype=x.dtype), x)

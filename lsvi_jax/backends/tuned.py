@@ -53,6 +53,7 @@ FORMS: dict[str, Forms] = {
         **_NATIVE,
         plain.expected: one_run.expected,
         indexing.add_each: one_run.add_each,
+        indexing.once_known: xla.once_known,
         FeatureTable.predict: one_run.predict,
         ridge.shrink_variances: one_run.shrink_variances,
         ridge.table_variances: one_run.table_variances,

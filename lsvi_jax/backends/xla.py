@@ -43,6 +43,14 @@ def after(first: jax.Array, value: jax.Array) -> jax.Array:
     return fusion_barrier(value + 0 * first[(0,) * first.ndim])
 
 
+def once_known(values: PyTree, index: jax.Array) -> jax.Array:
+    """Return `index` by a detour through `values`, which orders reads as `natively` asks."""
+    for x in [x for x in jax.tree.leaves(values) if np.size(x)][:1]:
+        first = jnp.ravel(x)[0]
+        index = jnp.minimum(index, index + (first != first).astype(index.dtype))
+    return index
+
+
 def moveaxis(x: jax.Array, source: int, destination: int) -> jax.Array:
     """Do as `jnp.moveaxis` by gathering, which takes a third to a tenth as long to compile."""
     if x.ndim < 2 or not 0 < x.size < 2**31:

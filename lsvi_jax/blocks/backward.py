@@ -11,7 +11,7 @@ from lsvi_jax.blocks.history import HistoryRegression, one_state
 from lsvi_jax.blocks.plan import Closure, FittedQ, Plan
 from lsvi_jax.blocks.regression import Elementwise, Points, Regression, checked_q, tabulate
 from lsvi_jax.kernels.policy import Greedy, Soft, backward, follow, greedy, masked
-from lsvi_jax.primitives.indexing import take
+from lsvi_jax.primitives.indexing import once_known, take
 from lsvi_jax.primitives.precision import narrowed
 from lsvi_jax.task import Task
 
@@ -69,7 +69,7 @@ def backward_pass(
     def backup(next_values: PyTree, h: Array) -> tuple[PyTree, PyTree]:
         fitted = fit(h, next_values)
         bind = Elementwise if isinstance(q, Elementwise) else partial
-        values, found = evaluate(h, bind(q, h, narrowed(fitted)))
+        values, found = evaluate(once_known(fitted, h), bind(q, h, narrowed(fitted)))
         if jax.tree.structure(values) != jax.tree.structure(next_values):
             wanted = "one array" if tables == 1 else f"a tuple of {tables} arrays"
             raise ValueError(f"with tables={tables}, q must return {wanted}")

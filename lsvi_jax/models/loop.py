@@ -85,7 +85,7 @@ class TabularDynamics:
     successors: Int[Array, "steps slots actions states"] | None
     probabilities: Float[Array, "steps slots actions states"]  # float32
     cdfs: Float[Array, "steps actions states slots"]
-    # P(·|s,a) in float32 and in whole vectors, where one such row beats all the actions' lists.
+    # P(·|s,a) in float32 and in whole vectors, where one such row beats all the actions' slots.
     rows: Float[Array, "steps actions states padded"] | None
 
     @classmethod
@@ -93,7 +93,7 @@ class TabularDynamics:
         chances = as_jax(parts.probabilities)
         steps, states, actions, slots = chances.shape[-4:]
         moves, entries = states * actions * slots, steps * actions * states**2
-        worth = parts.successors is not None and moves >= _MANY_MOVES and entries <= _MOST_ENTRIES
+        worth = moves >= _MANY_MOVES and entries <= _MOST_ENTRIES
         whole = worth and actions <= _MOST_ACTIONS and states <= _LOOKUP_COST * actions * slots
         rows = None
         if whole:

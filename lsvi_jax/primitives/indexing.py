@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array, ArrayLike, PyTree
 
 from lsvi_jax.primitives.precision import is_traced
 from lsvi_jax.primitives.replaceable import replaceable
@@ -95,6 +95,12 @@ def add_each(table: Array, values: Array, *index: Array | None) -> Array:
 def usually_shared(function: Callable[[Array], T], indices: Array) -> T:
     """Return `function(indices)`, for indices of a run's own that as a rule are every run's."""
     return function(indices)
+
+
+@replaceable
+def once_known(values: PyTree, index: Array) -> Array:
+    """Return `index`. A layout may have whatever is read there wait for `values`."""
+    return index
 
 
 @replaceable

@@ -206,7 +206,8 @@ def _cpu_layout(job: Job, workers: int | None) -> str:
     if lane * lanes <= (max(room, _SPARSE_VECTOR_BYTES) if sparse else room) and enough:
         return "lanes"
     tables = (x.columns for task in tasks if (x := task.features) is not None and x.own is None)
-    large = any(2 * nbytes(table) // table.shape[0] > cache for table in tables)
+    # A tile reads the features once for all its runs, which saves little if they are short.
+    large = any(nbytes(x) // x.shape[0] * min(x.shape[1], 64) > 32 * cache for x in tables)
     return "tiled" if large and (job.each >= 8 or workers is None) else "serial"
 
 
