@@ -145,6 +145,13 @@ def test_nested_transformations(x64):
     assert not jax.config.jax_enable_x64
 
 
+@pytest.mark.slow
+def test_a_list_of_finite_models_under_jit():
+    family = [MDP, MDP.with_rewards(MDP.rewards[0, ::-1])]
+    value = functools.partial(lj.expected_regret, family, key=KEY, episodes=30, runs=8)
+    assert jax.jit(value)(AGENT) == pytest.approx(float(value(AGENT)), rel=1e-4)
+
+
 def test_the_gradient_of_a_whole_agent_is_an_agent():
     found = jax.grad(lambda agent: lj.expected_regret(MDP, agent, KEY, episodes=30, runs=8))(AGENT)
     expected = lj.estimate_regret(MDP, AGENT, KEY, episodes=30, runs=8).gradient

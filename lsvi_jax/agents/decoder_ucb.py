@@ -20,6 +20,7 @@ from lsvi_jax.blocks.protocol import COUNT, NON_NEGATIVE, POSITIVE, Algorithm, D
 from lsvi_jax.checks import whole_number
 from lsvi_jax.kernels.policy import backward
 from lsvi_jax.kernels.ridge import RidgeFit, elliptical_bonus, ridge_regression
+from lsvi_jax.primitives.indexing import argmax
 from lsvi_jax.primitives.products import dot
 from lsvi_jax.primitives.pytrees import Scalar, static
 from lsvi_jax.task import Task, Trajectory, View
@@ -84,10 +85,6 @@ class Round(NamedTuple):
 
 def _at(stack: T, h: Array) -> T:
     return jax.tree.map(lambda x: x[h], stack)
-
-
-def _argmax(x: Array) -> Array:
-    return lax.argmax(x, 0, jnp.int32)  # jnp's does not survive the float64 scope under a jit
 
 
 @callable_by_hand
@@ -253,7 +250,7 @@ class DecoderUCB(Algorithm):
         if trajectory.states is not None and trajectory.next_states is not None:
             # After a time limit no step was played, although the state reached has features.
             cut = trajectory.next_states[:-1].any((1, 2)) & ~trajectory.states[1:].any((1, 2))
-            steps = jnp.where(steps <= _argmax(jnp.append(cut, True)), steps, task.horizon)
+            steps = jnp.where(steps <= argmax(jnp.append(cut, True)), steps, task.horizon)
         actions, counts = trajectory.actions[steps], state.samples.counts
         slots = counts[steps, actions] % self.slots
 
@@ -359,14 +356,14 @@ def clustered(
 
     def members(decoder: Decoder, x: Array) -> Float[Array, "latents points"]:
         logits = dot(decoder.weights, x.T) + decoder.biases[:, None]
-        return (_argmax(logits) == jnp.arange(latents, dtype=jnp.int32)[:, None]) * filled
+        return (argmax(logits) == jnp.arange(latents, dtype=jnp.int32)[:, None]) * filled
 
     def k_means(key: PRNGKeyArray, power: Array) -> Array:
         u = x * lengths**power
-        means = u[_argmax(jax.random.uniform(key, filled.shape, u.dtype) * filled)][None]
+        means = u[argmax(jax.random.uniform(key, filled.shape, u.dtype) * filled)][None]
         for _ in range(latents - 1):  # each seed is the point farthest from the others
             gaps = jnp.sum((u[:, None] - means) ** 2, axis=2).min(axis=1) * filled
-            means = jnp.concatenate([means, u[_argmax(gaps)][None]])
+            means = jnp.concatenate([means, u[argmax(gaps)][None]])
 
         def nearest(means: Array) -> Array:
             return members(Decoder(means, -jnp.sum(means**2, axis=1) / 2), u)
@@ -399,6 +396,6 @@ def clustered(
     powers = jnp.linspace(1, 0, len(keys), dtype=x.dtype)
     starts = jnp.concatenate([jax.vmap(k_means)(keys, powers), jax.vmap(predictive)(keys), kept])
     decoders, losses = jax.vmap(settled)(starts)
-    weights, biases = _at(decoders, _argmax(-losses.at[len(keys) :].add(_OVERFIT / n)))
+    weights, biases = _at(decoders, argmax(-losses.at[len(keys) :].add(_OVERFIT / n)))
     weights = dot(weights, axes.T)
     return Decoder(weights, biases - dot(weights, centre))

@@ -20,6 +20,7 @@ from lsvi_jax.models.recipes import Parameters, Recipe, key_and_index, opened
 from lsvi_jax.models.stepping import Functions, OfState, episode
 from lsvi_jax.primitives import digest
 from lsvi_jax.primitives.digest import Memo, Program, edition, this_call
+from lsvi_jax.primitives.indexing import argmax
 from lsvi_jax.primitives.meshes import on_any_mesh
 from lsvi_jax.primitives.precision import float64_scope, unshared
 from lsvi_jax.primitives.pytrees import Scalar
@@ -193,7 +194,7 @@ class Sampler:
         def act(h: Array, view: View, u: Array) -> Array:
             if (mask := view.available) is None:
                 return (u * len(view.features)).astype(jnp.int32)
-            return jnp.argmax(mask.cumsum() > u * mask.sum()).astype(jnp.int32)
+            return argmax(mask.cumsum() > u * mask.sum())
 
         def one(key: PRNGKeyArray) -> Sample:
             seen, (states, _), over = episode(simulator, act, key, stationary=self._stationary)

@@ -57,6 +57,11 @@ def gather(array: Array, indices: Array) -> Array:
     return array.at[indices].get(**_IN_RANGE)
 
 
+def argmax(x: Array) -> Array:
+    """Over the first axis. In the float64 scope, `jnp.argmax` fails under a caller's own jit."""
+    return lax.argmax(x, 0, jnp.int32)
+
+
 def put(array: Array, value: ArrayLike, *index: Index) -> Array:
     """Return `array` with array[index] replaced, indexed as in `take`."""
     corner, sizes, _ = _window(array, index)

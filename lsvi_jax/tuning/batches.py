@@ -17,6 +17,7 @@ from lsvi_jax.blocks.protocol import Algorithm
 from lsvi_jax.models.parametric import Make, sharing_code
 from lsvi_jax.models.prepare import is_model
 from lsvi_jax.models.simulator import Simulator
+from lsvi_jax.primitives.indexing import argmax
 from lsvi_jax.primitives.precision import is_traced, packed, unpacked
 from lsvi_jax.primitives.pytrees import signature, with_keys
 from lsvi_jax.results.config import vars_of
@@ -195,7 +196,7 @@ def traced_values(
         def value(group: dict[int, Problem]) -> Array:
             env, *others = group.values()
             if others:
-                row = jnp.argmax(np.array(list(group)) == instance)
+                row = argmax(jnp.equal(np.array(list(group)), instance))
                 env = jax.tree.map(functools.partial(_pick, row), env, *others)
             found = run_with(resources, env, own, key, episodes, [episodes])
             _require_measure(measure, {name: x.shape[1:] for name, x in found.items()})
