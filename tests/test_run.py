@@ -208,6 +208,20 @@ def test_a_stack_prepared_in_blocks_has_its_members_tables(family, monkeypatch):
         jax.tree.map(close, row, mdp._prepared._tables)
 
 
+def test_the_blocks_of_a_stack_may_differ_in_their_zeros(monkeypatch):
+    rng, owned = np.random.default_rng(0), np.kron(np.eye(2), [1, 1])
+    moves, features = rng.dirichlet(np.ones(48), (48, 2)), rng.random((48, 2, 4)) / 2
+    family = [
+        lj.from_tables(moves, rng.random((48, 2)), horizon=2, features=features * mask)
+        for mask in (owned, 1)
+    ]
+    assert [mdp.task.features.own is None for mdp in family] == [False, True]
+    stack = jax.tree.map(lambda *rows: np.stack(rows), *family)
+    monkeypatch.setattr(pytrees, "_BLOCK_BYTES", 1)
+    stack._prepare_on_threads()
+    close(stack._prepared._tables.optimum, [lj.optimal_value(mdp) for mdp in family])
+
+
 def test_a_changed_stack_is_refused_without_blaming_an_instance(tmp_path):
     options = {"episodes": 2, "seeds": 1, "out": tmp_path}
     sweep(STACK, AGENT, **options)

@@ -144,20 +144,20 @@ class OwnFeatures:
     rounded: Float[Array, "steps actions own states"]  # float32
 
     @classmethod
-    def of(cls, rows: Float[np.ndarray, "*stack steps actions states dim"]) -> Self | None:
-        *stack, _, actions, states, dim = rows.shape
+    def of(cls, rows: Float[np.ndarray, "steps actions states dim"]) -> Self | None:
+        _, actions, states, dim = rows.shape
         if actions == 1 or states < _MANY_STATES:
             return None
-        used = rows.any(axis=(*range(len(stack) + 1), -2))
+        used = rows.any(axis=(0, 2))
         counts = used.sum(axis=1, keepdims=True)
         if used.sum(axis=0).max() > 1 or not counts.all() or 2 * (most := counts.max()) > dim:
             return None
         # An action with fewer repeats its own, with columns of zeros.
         coordinates = np.stack([np.resize(np.flatnonzero(x), most) for x in used]).astype(np.int32)
-        own = np.stack([rows[..., a, :, :][..., x].mT for a, x in enumerate(coordinates)], axis=-3)
+        own = np.stack([rows[:, a][..., x].mT for a, x in enumerate(coordinates)], axis=1)
         own = np.ascontiguousarray(own * (np.arange(most) < counts)[..., None])
-        own = own[..., :1, :, :].copy() if (own == own[..., :1, :, :]).all() else own
-        return cls(*map(as_jax, (np.tile(coordinates, (*stack, 1, 1)), own, own.astype("f4"))))
+        own = own[:, :1].copy() if (own == own[:, :1]).all() else own
+        return cls(*map(as_jax, (coordinates, own, own.astype("f4"))))
 
 
 @pytree
@@ -169,7 +169,7 @@ class FeatureTable:
     # In these two, action a in state s is pair a·S + s, and zeros pad the pairs to whole vectors.
     columns: Float[Array, "steps dim pairs"]  # float32
     remainders: Float[Array, "steps dim pairs"]  # float32: what `columns` lost in rounding
-    own: OwnFeatures | None  # known only of concrete features
+    own: OwnFeatures | None  # known only of one concrete model's features
     block: int = static()  # this many pairs fit the first-level cache, and divide the padded ones
 
     @classmethod
@@ -184,7 +184,7 @@ class FeatureTable:
         # XLA may skip a conversion to float32 and back.
         kept = rounded if xp is np else lax.reduce_precision(columns, 8, 23)
         remainders = (columns - kept).astype(np.float32)
-        own = OwnFeatures.of(rows) if xp is np else None
+        own = OwnFeatures.of(rows) if xp is np and rows.ndim == 4 else None
         return cls(rows, rows.astype(np.float32), rounded, remainders, own, block)
 
     @replaceable
