@@ -98,6 +98,15 @@ def test_a_tile_of_many_states_with_long_features():
     replay(lj.envs.random_linear(260, 2, 48, 2), "tiled", episodes=25)
 
 
+def assert_exact_regret(mdp, layout):
+    options = {"episodes": 12, "seeds": 2, "keep": ["snapshots"], "layout": layout}
+    run = sweep(mdp, lj.LSVIUCB(0.3, 0.01), **options).sel(seed=1)
+    policies = [reference.greedy_policy(q.astype(float)) for q in run["q_snapshots"].values[:-1]]
+    assert (policies[0] > 0).sum(axis=2).max() > 2  # ties
+    expected = [reference.regret(mdp, policy) for policy in policies]
+    np.testing.assert_allclose(np.diff(run["regret"]), expected, rtol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("shape", "successors", "layout"),
     [((3, 70, 8), 8, "tiled"), ((1, 40, 34), 8, "serial"), ((3, 70, 8), 70, "serial")],
@@ -115,12 +124,19 @@ def test_regret_from_the_whole_rows_of_a_table(shape, successors, layout):
         available=allowed,
     )
     assert len(mdp._prepared._tables.dynamics.rows) == steps
-    options = {"episodes": 12, "seeds": 2, "keep": ["snapshots"], "layout": layout}
-    run = sweep(mdp, lj.LSVIUCB(0.3, 0.01), **options).sel(seed=1)
-    policies = [reference.greedy_policy(q.astype(float)) for q in run["q_snapshots"].values[:-1]]
-    assert (policies[0] > 0).sum(axis=2).max() > 2  # ties
-    expected = [reference.regret(mdp, policy) for policy in policies]
-    np.testing.assert_allclose(np.diff(run["regret"]), expected, rtol=1e-4)
+    assert_exact_regret(mdp, layout)
+
+
+@pytest.mark.slow
+def test_regret_from_the_diagonals_of_a_ring():
+    rng, moves, here = np.random.default_rng(0), np.zeros((3, 130, 3, 130)), np.arange(130)
+    for action, ways in enumerate([(-1, 0, 1), (1, 2, 3), (-1, 1, 40)]):
+        for way, chances in zip(ways, rng.dirichlet(np.ones(3), (130, 3)).T, strict=True):
+            moves[:, here, action, (here + way) % 130] = chances
+    features, start = rng.dirichlet(np.ones(3), (130, 3)), np.full(130, 1 / 130)
+    mdp = lj.from_tables(moves, rng.random((130, 3)), features=features, initial=start)
+    assert set(mdp._prepared._tables.dynamics.diagonals.offsets) == {0, 1, 2, 3, 40, 129}
+    assert_exact_regret(mdp, "serial")
 
 
 @pytest.mark.parametrize("layout", [None, "lanes"])

@@ -52,6 +52,7 @@ FORMS: dict[str, Forms] = {
         **_WITHOUT_LANES,
         **_NATIVE,
         plain.expected: one_run.expected,
+        loop.TabularDynamics.expect: one_run.expect,
         indexing.add_each: one_run.add_each,
         indexing.once_known: xla.once_known,
         FeatureTable.predict: one_run.predict,
