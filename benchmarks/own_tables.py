@@ -17,7 +17,7 @@ from yardsticks import inventory as stock
 import lsvi_jax as lj
 from lsvi_jax.cli.bench import batched_numpy
 
-LEAST = {"inventory": 3.5, "garnet": 1.5}  # times NumPy's speed; 3 for the others
+LEAST = {"inventory": 3.5}  # times NumPy's speed; 3 for the others
 
 
 def inventory():
