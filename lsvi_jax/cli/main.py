@@ -3,15 +3,15 @@
 import argparse
 import contextlib
 import importlib
+import io
 import os
 import signal
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TextIO
 
 import lsvi_jax
-from lsvi_jax.cli.output import tolerant_streams
 
 # Each is a module here, with `add_arguments` and `execute`.
 _COMMANDS = {
@@ -28,6 +28,39 @@ _COMMANDS = {
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+
+class _Tolerant:
+    """A stream that carries on when its reader has left, as `head` does."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self.flush()
+        except BrokenPipeError:
+            with open(os.devnull, "w") as sink:  # or the flush at exit would fail too
+                os.dup2(sink.fileno(), self._stream.fileno())
+        return len(text)
+
+    def flush(self) -> None:
+        self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextlib.contextmanager
+def _tolerant_streams() -> Iterator[None]:
+    """Let nothing that a command prints cost it the results that it has yet to save."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # not every encoding has δ or ±
+    # A stream that was closed from the start is None, which print skips.
+    out, err = (stream and _Tolerant(stream) for stream in (sys.stdout, sys.stderr))
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        yield
 
 
 @contextlib.contextmanager
@@ -62,7 +95,7 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
 
 
 @_without_display()
-@tolerant_streams()
+@_tolerant_streams()
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(sys.argv[1:] if argv is None else argv)
     # A pre-empted job gets SIGTERM: stop as for Ctrl-C, which saves the progress made.
