@@ -89,7 +89,7 @@ class Diagonals:
     def of(cls, successors: np.ndarray, chances: np.ndarray) -> Self | None:
         _, states, _, slots = chances.shape
         moves = (successors - np.arange(states)[:, None, None]) % states
-        used = np.unique(np.where(chances != 0, moves, 0))
+        used = np.flatnonzero(np.bincount(np.where(chances != 0, moves, 0).ravel()))
         # Their number follows the slots and not the data, so that a family shares a program.
         if not len(used) <= (count := 2 * slots) <= _MOST_DIAGONALS:
             return None
