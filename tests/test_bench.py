@@ -52,6 +52,12 @@ def test_the_break_even_count_allows_for_numpy_s_overhead():
     assert bench.break_even(64, 5, 20, 17, 1.25) is None
 
 
+def test_few_seeds_raise_no_false_alarm():
+    rng = np.random.default_rng(0)
+    assert all(abs(a.mean() - b.mean()) < bench.by_chance(a, b) for a, b in rng.random((500, 2, 2)))
+    assert bench.by_chance(*rng.normal(size=(2, 20_000))) == pytest.approx(4 / 100, rel=0.02)
+
+
 def test_the_command_prints_both_speeds_and_notices_a_wrong_regret(cli, monkeypatch):
     monkeypatch.setenv("LSVI_JAX_CACHE_SIZE", "0")
     status, out, _ = cli("bench river-swim --episodes 30 --seeds 16")

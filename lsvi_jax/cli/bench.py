@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_array
+from scipy.special import ndtr, stdtrit
 
 from lsvi_jax.agents.lsvi import LSVIUCB
 from lsvi_jax.cli import options
@@ -58,12 +59,17 @@ def execute(arguments: argparse.Namespace) -> int:
         print(f"With the compiling, it wins from about {enough:,} runs of {episodes:,} episodes.")
     else:
         print("These runs do not show from how many it wins. Try more --seeds or --episodes.")
-    error = math.sqrt((found.var() + expected.var()) / (runs - 1))
-    margin = 4 * error + 1e-4 * mdp.task.reward_unit * episodes  # and some for rounding
+    margin = by_chance(found, expected) + 1e-4 * mdp.task.reward_unit * episodes  # and rounding
     agree = abs(found.mean() - expected.mean()) <= margin
     verdict = "agree within" if agree else "differ by more than"
-    print(f"The mean regrets {verdict} four standard errors, or {margin:,.6g}.")
+    print(f"The mean regrets {verdict} {margin:,.6g}, the most that chance would explain.")
     return int(not agree)
+
+
+def by_chance(one: np.ndarray, other: np.ndarray) -> float:
+    """Return four standard errors of the difference of the means, widened by Student's t."""
+    freedom = len(one) - 1
+    return float(stdtrit(freedom, ndtr(4)) * np.sqrt((one.var() + other.var()) / freedom))
 
 
 def break_even(runs: int, compiling: float, warm: float, slow: float, alone: float) -> int | None:

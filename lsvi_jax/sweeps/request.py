@@ -398,9 +398,11 @@ def require_accuracy(agent: Algorithm, grid: Mapping[str, Any], models: Sequence
     for model in (x for x in models if not is_traced(x)):
         ridge = grid.get("ridge", getattr(agent.in_units(model.task), "ridge", None))
         if not is_traced(ridge) and 0 < np.min(ridge) < (least := least_ridge(model)) * 0.999999:
+            default = "ridge" in agent._defaults and "ridge" not in grid
+            whence = ", its default for these rewards," * default
             raise ValueError(
-                f"{type(agent).__name__} has ridge {np.min(ridge):.3g} and the features reach "
-                f"‖φ‖ = {(least * MAX_CONDITION) ** 0.5:.3g}. Q is accurate only while "
+                f"{type(agent).__name__} has ridge {np.min(ridge):.3g}{whence} and the features "
+                f"reach ‖φ‖ = {(least * MAX_CONDITION) ** 0.5:.3g}. Q is accurate only while "
                 f"‖φ‖²/ridge is at most {MAX_CONDITION:g}: scale the features down, or use a "
                 f"ridge of at least {least * 1.01:.3g}"
             )
