@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import xarray as xr
 from jax import lax
-from support import DENSE, MANY_STATES, RIVER, finish, laid_out, python, sweep
+from support import DENSE, MANY_STATES, RIVER, finish, laid_out, python, sweep, table_of
 
 import lsvi_jax as lj
 from lsvi_jax.backends import draws, lanes, layouts, xla
@@ -211,11 +211,13 @@ def test_a_sparse_table_goes_in_lanes_while_its_runs_share_it(width, monkeypatch
     assert laid_out([large] * 32, lj.LSVIUCB(), 10**5, 1, machine)[1].tiling.layout == "serial"
 
 
-@pytest.mark.parametrize(("pairs", "dim", "layout"), [(10_000, 16, "serial"), (3000, 52, "tiled")])
-def test_a_tile_shares_a_table_of_features_only_if_they_are_long(pairs, dim, layout, monkeypatch):
-    monkeypatch.setattr(tiling, "cache_bytes", lambda: 2**20)
-    mdp = lj.envs.random_linear(pairs // 10, 10, dim, 2)
-    assert laid_out(mdp, lj.LSVIUCB(), 10**4, 64)[1].tiling.layout == layout
+@pytest.mark.parametrize(("states", "dim", "layout"), [(300, 16, "serial"), (100, 52, "tiled")])
+def test_a_tile_shares_many_features_or_those_of_factors(states, dim, layout, monkeypatch):
+    monkeypatch.setattr(tiling, "cache_bytes", lambda: 2**19)
+    factors = lj.envs.random_linear(states, 16, dim, 2)
+    tables = lj.from_tables(table_of(factors), factors.rewards, features=factors.features)
+    for mdp, expected in (factors, "tiled"), (tables, layout):
+        assert laid_out(mdp, lj.LSVIUCB(), 10**4, 64)[1].tiling.layout == expected
 
 
 @pytest.mark.parametrize(

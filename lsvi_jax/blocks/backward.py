@@ -11,7 +11,7 @@ from lsvi_jax.blocks.history import HistoryRegression, one_state
 from lsvi_jax.blocks.plan import Closure, FittedQ, Plan
 from lsvi_jax.blocks.regression import Elementwise, Points, Regression, checked_q, tabulate
 from lsvi_jax.kernels.policy import Greedy, Soft, backward, follow, greedy, masked
-from lsvi_jax.primitives.indexing import once_known, take
+from lsvi_jax.primitives.indexing import take
 from lsvi_jax.primitives.precision import narrowed
 from lsvi_jax.task import Task
 
@@ -48,13 +48,14 @@ def backward_pass(
         raise ValueError("a simulator's states cannot be listed, so data must be a Regression")
     zero = jnp.zeros(task.states, jnp.float32) if data is None else data.zero_values()
 
-    def evaluate(h: Array, q_h: Callable[..., PyTree]) -> tuple[PyTree, Greedy | Soft | None]:
+    def evaluate(h: Array, fitted: PyTree) -> tuple[PyTree, Greedy | Soft | None]:
         """Return each table's V_h, and what a finite model's plan keeps of the step."""
+        q_h = (Elementwise if isinstance(q, Elementwise) else partial)(q, h, fitted)
         policy_h = None if policy is None else partial(policy, h)
         if isinstance(data, HistoryRegression):
             return data.values(task, h, q_h, policy_h), None
         if data is not None and policy is None:
-            qs = tabulate(q_h, data._pairs(task, h))
+            qs = tabulate(q_h, data._pairs(task, h, fitted))
         else:
             qs = q_h(None if data is None else data.points(task, h))
             qs = jax.tree.map(lambda x: checked_q(x, (task.states or 0, task.actions)), qs)
@@ -68,8 +69,7 @@ def backward_pass(
 
     def backup(next_values: PyTree, h: Array) -> tuple[PyTree, PyTree]:
         fitted = fit(h, next_values)
-        bind = Elementwise if isinstance(q, Elementwise) else partial
-        values, found = evaluate(once_known(fitted, h), bind(q, h, narrowed(fitted)))
+        values, found = evaluate(h, narrowed(fitted))
         if jax.tree.structure(values) != jax.tree.structure(next_values):
             wanted = "one array" if tables == 1 else f"a tuple of {tables} arrays"
             raise ValueError(f"with tables={tables}, q must return {wanted}")

@@ -25,7 +25,7 @@ from lsvi_jax.kernels.ridge import (
     table_variances,
     unwhiten,
 )
-from lsvi_jax.primitives.indexing import add_each, take, take_each
+from lsvi_jax.primitives.indexing import add_each, once_known, take, take_each
 from lsvi_jax.primitives.products import (
     FeatureTable,
     blocks,
@@ -245,13 +245,14 @@ class DenseRegression(FeatureRegression, form="dense"):
             later = arrived_sums(next_values, self.next_sums, self.arrivals, h)
         return self._with_rewards(h, later, rewards)
 
-    def _pairs(self, task: Task, h: ArrayLike) -> Pairs:
+    def _pairs(self, task: Task, h: ArrayLike, fitted: PyTree = None) -> Pairs:
         features = _features(task)
 
         def variances() -> Array:
             if self.variances is None:
                 return table_variances(self._width_root(h), take(features.columns, h))
-            return jnp.abs(narrow(take(self.variances, h)))  # 0 may round to below it
+            row = take(self.variances, once_known(fitted, h))
+            return jnp.abs(narrow(row))  # 0 may round to below it
 
         points = Points(lambda weights: features.predict(weights, h), variances)
         return Pairs(points, self.next_sums.shape[1], task.actions)

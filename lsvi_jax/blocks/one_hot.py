@@ -7,7 +7,7 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, Shaped
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree, Shaped
 
 from lsvi_jax.blocks.regression import Options, Pairs, Points, Regression
 from lsvi_jax.primitives.indexing import add_each, take, take_each, usually_shared
@@ -77,7 +77,7 @@ class OneHotRegression(Regression, form="one_hot"):
             return inverse
         return (read(self.squares) + self.ridge).astype(inverse.dtype) * inverse * inverse
 
-    def _pairs(self, task: Task, h: ArrayLike) -> Pairs:
+    def _pairs(self, task: Task, h: ArrayLike, fitted: PyTree = None) -> Pairs:
         actions, states = self.weight_shape
         points = Points(
             lambda weights: weights.astype(jnp.float32).reshape(-1),

@@ -233,7 +233,7 @@ class Regression:
         """Return all the pairs of a finite `task` at step `h`, with results of shape [S,A]."""
         return self._pairs(task, h).by_state()
 
-    def _pairs(self, task: Task, h: ArrayLike) -> Pairs:
+    def _pairs(self, task: Task, h: ArrayLike, fitted: PyTree = None) -> Pairs:
         raise ValueError("a simulator's pairs cannot be listed: backward_pass supplies its points")
 
     def along(self, task: Task, trajectory: Trajectory) -> Points:

@@ -103,7 +103,7 @@ def usually_shared(function: Callable[[Array], T], indices: Array) -> T:
 
 
 @replaceable
-def once_known(values: PyTree, index: Array) -> Array:
+def once_known(values: PyTree, index: ArrayLike) -> ArrayLike:
     """Return `index`. A layout may have whatever is read there wait for `values`."""
     return index
 

@@ -17,6 +17,7 @@ import proclimits
 import psutil
 
 from lsvi_jax.backends.hardware import cache_bytes, vector_lanes
+from lsvi_jax.models.loop import FactoredDynamics
 from lsvi_jax.primitives.pytrees import nbytes
 from lsvi_jax.runs.footprint import Footprint
 from lsvi_jax.runs.interaction import Run, hosts_in, models_in
@@ -206,8 +207,12 @@ def _cpu_layout(job: Job, workers: int | None) -> str:
     if lane * lanes <= (max(room, _SPARSE_VECTOR_BYTES) if sparse else room) and enough:
         return "lanes"
     tables = (x.columns for task in tasks if (x := task.features) is not None and x.own is None)
-    # A tile reads the features once for all its runs, which saves little if they are short.
-    large = any(nbytes(x) // x.shape[0] * min(x.shape[1], 64) > 32 * cache for x in tables)
+    # A tile reads the features once for all its runs. With few of them that saves little, unless
+    # the regret reads them too, as with factors.
+    nodes = jax.tree.leaves(job.run.env, is_leaf=lambda x: isinstance(x, FactoredDynamics))
+    factored = any(isinstance(x, FactoredDynamics) for x in nodes)
+    saved = (nbytes(x) // x.shape[0] * (1 if factored else min(x.shape[1] / 64, 1)) for x in tables)
+    large = 2 * max(saved, default=0) > cache
     return "tiled" if large and (job.each >= 8 or workers is None) else "serial"
 
 
