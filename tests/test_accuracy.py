@@ -3,12 +3,15 @@
 import itertools
 import math
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import DENSE, MANY_STATES, RIVER, final, history, rank_deficient, sweep, table_of
 
 import lsvi_jax as lj
 from lsvi_jax import reference
+from lsvi_jax.backends import late_regret
 
 pytestmark = pytest.mark.optimised
 RIDGES = [1e-4, 1e-2, 10.0]
@@ -98,8 +101,20 @@ def test_a_tile_of_many_states_with_long_features():
     replay(lj.envs.random_linear(260, 2, 48, 2), "tiled", episodes=25)
 
 
-def assert_exact_regret(mdp, layout):
-    options = {"episodes": 12, "seeds": 2, "keep": ["snapshots"], "layout": layout}
+def random_tables(steps, states, actions, successors):
+    rng = np.random.default_rng(0)
+    moves = rng.random((steps, states, actions, states))
+    moves *= moves >= np.sort(moves)[..., -successors, None]
+    return lj.from_tables(
+        np.broadcast_to(moves / moves.sum(axis=-1, keepdims=True), (3, states, actions, states)),
+        rng.random((states, actions)),
+        features=rng.dirichlet(np.ones(3), (states, actions)),
+        available=(rng.random((states, actions)) < 0.8) | (np.arange(actions) == actions - 1),
+    )
+
+
+def assert_exact_regret(mdp, layout, episodes):
+    options = {"episodes": episodes, "seeds": 2, "keep": ["snapshots"], "layout": layout}
     run = sweep(mdp, lj.LSVIUCB(0.3, 0.01), **options).sel(seed=1)
     policies = [reference.greedy_policy(q.astype(float)) for q in run["q_snapshots"].values[:-1]]
     assert (policies[0] > 0).sum(axis=2).max() > 2  # ties
@@ -107,36 +122,81 @@ def assert_exact_regret(mdp, layout):
     np.testing.assert_allclose(np.diff(run["regret"]), expected, rtol=1e-4)
 
 
+@pytest.fixture
+def scored_late(monkeypatch, uncached):
+    """Whether each program that was made puts off the scoring."""
+    choices, pays = [], late_regret._pays
+    monkeypatch.setattr(late_regret, "_pays", lambda *x: choices.append(pays(*x)) or choices[-1])
+    return choices
+
+
 @pytest.mark.parametrize(
-    ("shape", "successors", "layout"),
-    [((3, 70, 8), 8, "tiled"), ((1, 40, 34), 8, "serial"), ((3, 70, 8), 70, "serial")],
+    ("shape", "layout"),
+    [((3, 70, 8, 8), "tiled"), ((1, 40, 34, 8), "serial"), ((3, 70, 8, 70), "serial")],
 )
 @pytest.mark.slow
-def test_regret_from_the_whole_rows_of_a_table(shape, successors, layout):
-    rng, (steps, states, actions) = np.random.default_rng(0), shape
-    moves = rng.random((*shape, states))
-    moves *= moves >= np.sort(moves)[..., -successors, None]
-    allowed = (rng.random((states, actions)) < 0.8) | (np.arange(actions) == actions - 1)
-    mdp = lj.from_tables(
-        np.broadcast_to(moves / moves.sum(axis=-1, keepdims=True), (3, states, actions, states)),
-        rng.random((states, actions)),
-        features=rng.dirichlet(np.ones(3), (states, actions)),
-        available=allowed,
-    )
-    assert len(mdp._prepared._tables.dynamics.rows) == steps
-    assert_exact_regret(mdp, layout)
+def test_regret_from_the_whole_rows_of_a_table(shape, layout, scored_late):
+    mdp = random_tables(*shape)
+    assert len(mdp._prepared._tables.dynamics.rows) == shape[0]
+    assert_exact_regret(mdp, layout, episodes=12)
+    assert not any(scored_late)
+
+
+@pytest.mark.parametrize("shape", [(3, 130, 4, 19), (1, 40, 4, 40), (1, 600, 34, 2)])
+@pytest.mark.slow
+def test_regret_of_policies_that_are_scored_together(shape, scored_late):
+    assert_exact_regret(random_tables(*shape), "serial", episodes=37)
+    assert set(scored_late) == {True}
 
 
 @pytest.mark.slow
-def test_regret_from_the_diagonals_of_a_ring():
-    rng, moves, here = np.random.default_rng(0), np.zeros((3, 130, 3, 130)), np.arange(130)
-    for action, ways in enumerate([(-1, 0, 1), (1, 2, 3), (-1, 1, 40)]):
-        for way, chances in zip(ways, rng.dirichlet(np.ones(3), (130, 3)).T, strict=True):
-            moves[:, here, action, (here + way) % 130] = chances
-    features, start = rng.dirichlet(np.ones(3), (130, 3)), np.full(130, 1 / 130)
-    mdp = lj.from_tables(moves, rng.random((130, 3)), features=features, initial=start)
-    assert set(mdp._prepared._tables.dynamics.diagonals.offsets) == {0, 1, 2, 3, 40, 129}
-    assert_exact_regret(mdp, "serial")
+def test_scoring_together_does_not_depend_on_records_or_stops(tmp_path, scored_late):
+    family = [
+        random_tables(1, 130, 4, 10),
+        random_tables(1, 130, 4, 10).with_rewards(-np.eye(130, 4)),
+    ]
+    agent, options = lj.EpsilonGreedy(0.2), {"seeds": 2, "layout": "serial"}
+    whole = sweep(family, agent, episodes=70, **options)["regret"]
+    for episodes in (21, 70):
+        record_at = [k for k in (3, 16, 17, 21, 55, 70) if k <= episodes]
+        resumed = sweep(
+            family, agent, episodes=episodes, record_at=record_at, out=tmp_path, **options
+        )
+    np.testing.assert_array_equal(resumed["regret"], whole.sel(episode=record_at))
+    assert set(scored_late) == {True}
+    plain = sweep(family, agent, episodes=70, seeds=2, layout="plain")["regret"]
+    np.testing.assert_allclose(whole, plain, rtol=1e-5)
+
+
+class Sours(lj.Algorithm):
+    """Has a new mixed policy in each episode, and none from the episode `last` on."""
+
+    last: float = 21.0
+
+    def init(self, task, *, episodes):
+        return 0
+
+    def plan(self, task, done, key):
+        chances = jax.random.uniform(key, (task.horizon, task.states, task.actions), jnp.float32)
+        return lj.Plan.from_probabilities(chances * jnp.where(done < self.last, 1, jnp.nan))
+
+    def update(self, task, done, trajectory, plan):
+        return done + 1
+
+
+@pytest.mark.slow
+def test_a_failure_spares_the_episodes_that_are_scored_with_it(scored_late):
+    def regret(**options):
+        return lj.run(
+            random_tables(1, 130, 4, 10), Sours(), jax.random.key(0), episodes=40, **options
+        )
+
+    late = regret()["regret"]
+    assert scored_late[-1]
+    assert np.isfinite(late).tolist() == [True] * 21 + [False] * 19
+    # An observer is told each episode's regret at once.
+    seen = regret(observe=lambda episode: {"now": episode.regret})["now"]
+    np.testing.assert_allclose(late, np.cumsum(seen), rtol=1e-5)
 
 
 @pytest.mark.parametrize("layout", [None, "lanes"])

@@ -43,15 +43,24 @@ def add_each(table: Array, values: Array, *index: Array) -> Array:
 
 
 def expected(weights: Array, successors: Array | None, step: Array, values: Array) -> Array:
-    if successors is None or weights.shape[1] > _FEW:
+    """Each slot reads whole vectors of runs. Many slots go in groups, which compile quicker."""
+    if successors is None:
         return as_written(products.expected)(weights, successors, step, values)
-    values = fusion_barrier(values)
-    terms = [
-        take(weights, step, b).astype(values.dtype)
-        * indexing.gather(values, take(successors, step, b).astype(np.uint32))
-        for b in range(weights.shape[1])
-    ]
-    return functools.reduce(jnp.add, terms)
+    slots, values = weights.shape[1], fusion_barrier(values)
+    size = -(-slots // (groups := -(-slots // UNROLL)))
+
+    def term(b: Array | int) -> Array:
+        reached = indexing.gather(values, take(successors, step, b).astype(np.uint32))
+        return take(weights, step, b).astype(values.dtype) * reached
+
+    def add_group(g: Array, sofar: Array) -> Array:
+        group = [g * size + i for i in range(size)]
+        return sofar + add_up([jnp.where(b < slots, term(b), 0) for b in group])
+
+    if groups == 1:
+        return functools.reduce(jnp.add, map(term, range(slots)))
+    zeros = jnp.zeros(weights.shape[2:], values.dtype)
+    return lax.fori_loop(jnp.int32(0), jnp.int32(groups), add_group, zeros)
 
 
 def shrink_variances(table: Array, gains: Array, features: FeatureTable) -> Array:

@@ -14,7 +14,7 @@ from lsvi_jax.backends.xla import fusion_barrier
 from lsvi_jax.kernels.policy import WORD, GreedyPolicy, Policy, as_word
 from lsvi_jax.kernels.ridge import FREE, add_outer, values_at
 from lsvi_jax.models import loop
-from lsvi_jax.models.loop import FactoredDynamics, LoopTables, TabularDynamics
+from lsvi_jax.models.loop import FactoredDynamics, LoopTables
 from lsvi_jax.primitives import products
 from lsvi_jax.primitives.indexing import add, gather, put, take
 from lsvi_jax.primitives.products import FeatureTable
@@ -39,15 +39,6 @@ def expected(weights: Array, successors: Array | None, step: Array, values: Arra
         reached = jnp.where(listed == state, value, reached)
     terms = fusion_barrier(take(weights, step).ravel().astype(values.dtype) * reached)
     return total(terms.reshape(weights.shape[1:]))
-
-
-def expect(dynamics: TabularDynamics, features: FeatureTable | None, h: Array, v: Array) -> Array:
-    """Along a diagonal the successors are neighbours, so whole vectors of them are read at once."""
-    if (band := dynamics.diagonals) is None:
-        return as_written(TabularDynamics.expect)(dynamics, features, h, v)
-    twice = fusion_barrier(jnp.concatenate([v, v]))
-    shifted = (lax.dynamic_slice(twice, [k.astype(np.uint32)], v.shape) for k in band.offsets)
-    return add_up([take(band.probabilities, h, k) * x for k, x in enumerate(shifted)])
 
 
 def predict(features: FeatureTable, weights: Array, h: Array) -> Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import PyTree
 
-from lsvi_jax.backends import draws, many_runs, one_run, products, xla
+from lsvi_jax.backends import draws, late_regret, many_runs, one_run, products, xla
 from lsvi_jax.backends.lanes import Lanes, in_lanes, usually_shared
 from lsvi_jax.blocks import regression
 from lsvi_jax.kernels import policy, ridge, sampling
@@ -19,6 +19,7 @@ from lsvi_jax.primitives.indexing import put, take
 from lsvi_jax.primitives.products import FeatureTable
 from lsvi_jax.primitives.replaceable import Forms, replaced
 from lsvi_jax.runs.interaction import PADDING, Function, Run, vmapped
+from lsvi_jax.runs.loop import Loop
 
 _EVERYWHERE: Forms = {
     sampling.draw: draws.draw,
@@ -46,19 +47,28 @@ _WITHOUT_LANES: Forms = {
 }
 _PLAIN_BARRIER: Forms = {xla.fusion_barrier: lax.optimization_barrier}
 _NATIVE: Forms = {plain.project: products.project, FeatureTable.predict: products.predict}
+_LANES: Forms = {
+    **_CPU,
+    **_NATIVE,
+    **_PLAIN_BARRIER,
+    plain.expected: many_runs.expected,
+    indexing.add_each: many_runs.add_each,
+    indexing.usually_shared: usually_shared,
+    ridge.shrink_variances: functools.partial(products.shrink_variances, in_blocks=False),
+}
 FORMS: dict[str, Forms] = {
     "serial": {
         **_CPU,
         **_WITHOUT_LANES,
         **_NATIVE,
         plain.expected: one_run.expected,
-        loop.TabularDynamics.expect: one_run.expect,
         indexing.add_each: one_run.add_each,
         indexing.once_known: xla.once_known,
         FeatureTable.predict: one_run.predict,
         ridge.shrink_variances: one_run.shrink_variances,
         ridge.table_variances: one_run.table_variances,
         loop.episode_regret: one_run.episode_regret,
+        Loop.play_stretch: functools.partial(late_regret.play_stretch, side_by_side=_LANES),
     },
     "tiled": {
         **_CPU,
@@ -67,15 +77,7 @@ FORMS: dict[str, Forms] = {
         ridge.shrink_variances: many_runs.shrink_variances,
         loop.episode_regret: functools.partial(one_run.episode_regret, tiled=True),
     },
-    "lanes": {
-        **_CPU,
-        **_NATIVE,
-        **_PLAIN_BARRIER,
-        plain.expected: many_runs.expected,
-        indexing.add_each: many_runs.add_each,
-        indexing.usually_shared: usually_shared,
-        ridge.shrink_variances: functools.partial(products.shrink_variances, in_blocks=False),
-    },
+    "lanes": _LANES,
     "wide": {
         **_EVERYWHERE,
         **_PLAIN_BARRIER,

@@ -38,7 +38,7 @@ from lsvi_jax.task import Task, Trajectory
 Actor = Callable[[Array, PyTree, Array], Array]
 
 _FEW_STATES = 8  # among so few, counting moves to every state can beat looking up a list of them
-_MANY_MOVES, _MOST_ENTRIES, _MOST_ACTIONS, _MOST_DIAGONALS = 1024, 2**23, 128, 16
+_MANY_MOVES, _MOST_ENTRIES, _MOST_ACTIONS = 1024, 2**23, 128
 _LOOKUP_COST = 4  # a successor is looked up in the time that so many entries of a row are read
 _SPELT_OUT = 64  # up to this many states, a product with the whole table beats scattering
 
@@ -79,26 +79,6 @@ class FactoredDynamics:
 
 
 @pytree
-class Diagonals:
-    """Moves from s to s + offsets[k], modulo the states. A grid or a queue has few offsets."""
-
-    offsets: Int[Array, " diagonals"]
-    probabilities: Float[Array, "steps diagonals actions states"]  # float32
-
-    @classmethod
-    def of(cls, successors: np.ndarray, chances: np.ndarray) -> Self | None:
-        _, states, _, slots = chances.shape
-        moves = (successors - np.arange(states)[:, None, None]) % states
-        used = np.flatnonzero(np.bincount(np.where(chances != 0, moves, 0).ravel()))
-        # Their number follows the slots and not the data, so that a family shares a program.
-        if not len(used) <= (count := 2 * slots) <= _MOST_DIAGONALS:
-            return None
-        offsets = np.pad(used, (0, count - len(used)), constant_values=states).astype(np.int32)
-        each = [np.where(moves == k, chances, 0).sum(axis=3).mT for k in offsets]
-        return cls(as_jax(offsets), as_jax(np.stack(each, axis=1, dtype=np.float32)))
-
-
-@pytree
 class TabularDynamics:
     """A list of next states for each action. Without `successors`, slot b is state b."""
 
@@ -107,29 +87,25 @@ class TabularDynamics:
     cdfs: Float[Array, "steps actions states slots"]
     # P(·|s,a) in float32 and in whole vectors, where one such row beats all the actions' slots.
     rows: Float[Array, "steps actions states padded"] | None
-    diagonals: Diagonals | None  # known only of one concrete model
 
     @classmethod
     def of(cls, parts: Parts) -> Self:
         chances = as_jax(parts.probabilities)
         steps, states, actions, slots = chances.shape[-4:]
         moves, entries = states * actions * slots, steps * actions * states**2
-        many, fits = moves >= _MANY_MOVES, entries <= _MOST_ENTRIES and actions <= _MOST_ACTIONS
-        rows = diagonals = None
-        if many and fits and states <= _LOOKUP_COST * actions * slots:
+        worth = moves >= _MANY_MOVES and entries <= _MOST_ENTRIES
+        whole = worth and actions <= _MOST_ACTIONS and states <= _LOOKUP_COST * actions * slots
+        rows = None
+        if whole:
             rows = as_jax(parts.table()).swapaxes(-2, -3).astype(np.float32)
             rows = parts.xp.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, -states % 16)])
-        elif many and parts.successors is not None and parts.xp is np and not parts.stack:
-            diagonals = Diagonals.of(np.asarray(parts.successors), np.asarray(chances))
         return cls(
             None if parts.successors is None else as_jax(parts.successors).swapaxes(-1, -3),
             chances.swapaxes(-1, -3).astype(np.float32),
             chances.swapaxes(-2, -3).cumsum(axis=-1),
             rows,
-            diagonals,
         )
 
-    @replaceable
     def expect(self, features: FeatureTable | None, h: Array, values: Array) -> Array:
         return expected(self.probabilities, self.successors, h, values)
 

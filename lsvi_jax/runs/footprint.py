@@ -94,6 +94,7 @@ def _measured(run: Run, keep: frozenset[str], length: int, own: bool) -> Footpri
             return found | {"totals": state.totals}
         return found | {
             "plan": jax.tree.leaves(played.plan),
+            "policy": None if run.simulated else played.plan.policy,
             "kept": loop.of_trajectory(played, keep),
             "observed": loop.observed(run, state, played),
             "finals": loop.final_records(run, state, k, keep),
@@ -117,7 +118,8 @@ def _measured(run: Run, keep: frozenset[str], length: int, own: bool) -> Footpri
         except Exception:
             parts()  # names the method at fault, if it can
             raise
-        results = hashed(*(x for x in digest.results.items() if not x[0].startswith("plan.")))
+        passing = "plan.", "policy."  # only their shapes are wanted
+        results = hashed(*(x for x in digest.results.items() if not x[0].startswith(passing)))
         inputs = hashed(*((name, x.shape, x.dtype) for name, x in by_path(run).items()))
         program = results, digest.effects, inputs, *map(_Identity, digest.opaque)
         # An interaction that ignores an agent's optional methods has no trace of them.
@@ -127,9 +129,8 @@ def _measured(run: Run, keep: frozenset[str], length: int, own: bool) -> Footpri
     kept, observed, finals = (found.get(name, {}) for name in ("kept", "observed", "finals"))
     for name in observed.keys() & {*found["of_state"], *kept, *finals, "regret"}:
         raise ValueError(f"a result has its own {name!r}, so the observer needs another name")
-    functions = Loop(
-        length, keep, found["state"], found["of_state"], kept | observed, finals, one_block
-    )
+    shapes = found["state"], found["of_state"], kept | observed, finals, found.get("policy")
+    functions = Loop(length, keep, *shapes, one_block)
     totals = None
     if "totals" in found:
         totals, observed = tuple(found["totals"]), found["of_state"]

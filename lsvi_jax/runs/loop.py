@@ -19,15 +19,18 @@ from lsvi_jax.blocks.dense import FeatureRegression
 from lsvi_jax.blocks.plan import Plan
 from lsvi_jax.blocks.protocol import Algorithm, overrides
 from lsvi_jax.blocks.regression import Regression
+from lsvi_jax.kernels.policy import Policy
 from lsvi_jax.models.loop import Actor
 from lsvi_jax.models.switching import Switching
 from lsvi_jax.primitives.indexing import put, take, when
 from lsvi_jax.primitives.pytrees import Scalar, as_key_like, by_path, key_words, with_keys
+from lsvi_jax.primitives.replaceable import replaceable
 from lsvi_jax.runs import interaction
 from lsvi_jax.runs.interaction import Episode, Interaction, Records, Rounds, Run, as_arrays
 from lsvi_jax.task import Task, Trajectory, View
 
 Named = dict[str, PyTree]  # arrays, or only their shapes
+Stretch = tuple[Array, Int[Array, " stops+1"]]  # (stops, edges); the last edge fills any spare ones
 
 
 class Episodes(Interaction):
@@ -294,6 +297,7 @@ class Loop(NamedTuple):
     of_state: Records  # what is recorded of the state after a round
     of_episode: Records  # and of the round itself
     finals: Records
+    policy: Policy | None  # of a finite model's episode
     one_block: bool
 
     def start(self, run: Run) -> Named:
@@ -301,14 +305,18 @@ class Loop(NamedTuple):
         first = named(rules_of(run).start(opened(run, self.one_block), self.episodes))
         return {k: first[k] if k in first else _zeros(x) for k, x in self.state.items()}
 
-    def advance(
-        self, run: Run, arrays: Named, stretch: tuple[Array, Int[Array, " stops+1"]]
-    ) -> tuple[Named, Records]:
+    def advance(self, run: Run, arrays: Named, stretch: Stretch) -> tuple[Named, Records]:
         """Play from round edges[0] to edges[stops], and record at each of the edges on the way.
 
-        `stretch` is (stops, edges). It is traced, so one compilation serves every length.
+        `stretch` is traced, so one compilation serves every length.
         """
-        (stops, edges), run, rules = stretch, opened(run, self.one_block), rules_of(run)
+        run = opened(run, self.one_block)
+        state, records = self.play_stretch(run, self._restored(run, arrays), stretch)
+        return named(state), records
+
+    @replaceable
+    def play_stretch(self, run: Run, state: PyTree, stretch: Stretch) -> tuple[PyTree, Records]:
+        (stops, edges), rules = stretch, rules_of(run)
         blank = jax.tree.map(_zeros, self.of_episode)
 
         def one_round(
@@ -331,9 +339,7 @@ class Loop(NamedTuple):
             return state, {name: put(carry[1][name], x, i) for name, x in records.items()}
 
         empty = {k: _zeros(x, len(edges) - 1) for k, x in (self.of_state | blank).items()}
-        first = self._restored(run, arrays), empty
-        state, records = lax.fori_loop(jnp.int32(0), stops, to_next_edge, first)
-        return named(state), records
+        return lax.fori_loop(jnp.int32(0), stops, to_next_edge, (state, empty))
 
     def finish(self, run: Run, arrays: Named, done: Array) -> tuple[Named, Records]:
         """Return what is kept of the plan made from all the data."""

@@ -1,0 +1,97 @@
+"""Score a serial run's policies later, several episodes at once, with one in each SIMD lane.
+
+To score one policy on a table, each successor is looked up alone. Policies that lie side by side
+share the lookups. No agent sees its regret, so the run need not wait for it.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from lsvi_jax.backends import xla
+from lsvi_jax.backends.lanes import Lanes, in_lanes
+from lsvi_jax.blocks.plan import Plan
+from lsvi_jax.blocks.protocol import overrides
+from lsvi_jax.kernels.policy import WORD, Policy
+from lsvi_jax.models.finite import LinearMDP
+from lsvi_jax.models.loop import LoopTables, TabularDynamics, episode_regret
+from lsvi_jax.primitives.indexing import gather, put, when
+from lsvi_jax.primitives.pytrees import nbytes, static
+from lsvi_jax.primitives.replaceable import Forms, as_written, replaced
+from lsvi_jax.runs.interaction import Episode, Observer, Records, Run
+from lsvi_jax.runs.loop import Episodes, Loop, RunState, Stretch
+
+_TOGETHER = 16
+_MANY_MOVES = 4096  # with fewer, a sweep of usual length does not repay the longer compiling
+_SPARE_BYTES = 2**22  # which a run may use without a place in the memory budget
+Waiting = tuple[Policy, Float[Array, " stops"]]  # the last policies, and the regret at each edge
+
+
+class Unscored(Episodes):
+    def _plan_regret(self, plan: Plan, episode: Array) -> float:
+        return 0.0
+
+
+class Scorer(Observer):
+    tables: LoopTables
+    edges: Int[Array, " stops+1"]
+    forms: Forms = static()
+
+    def update(self, memory: Waiting, episode: Episode) -> Waiting:
+        place = (episode.number - 1 - self.edges[0]) % _TOGETHER
+        policies = jax.tree.map(lambda xs, x: put(xs, x, place), memory[0], episode.plan.policy)
+
+        def score(totals: Array) -> Array:
+            # In turn, so that a sum does not depend on where a call began.
+            running = lax.scan(lambda s, x: (s + x, s + x), totals[-1], self._regrets(policies))[1]
+            places = self.edges[1:] - (episode.number - place)
+            return jnp.where(places < 0, totals, gather(running, places.clip(0, place)))
+
+        due = (place == _TOGETHER - 1) | (episode.number == self.edges[-1])
+        return policies, when(due, score, memory[1])
+
+    def _regrets(self, policies: Policy) -> Array:
+        policies = xla.cpu_barrier(jax.tree.map(lambda x: xla.moveaxis(x, 0, -1), policies))
+        each = in_lanes(episode_regret, (None, -1), Lanes(_TOGETHER, xla.cpu_barrier, True))
+        with replaced(self.forms):
+            return each(self.tables, policies).astype(jnp.float64)
+
+    def record(self, memory: Waiting, episode: Episode) -> Records:
+        return {}
+
+
+def _can_wait(run: Run) -> bool:
+    """Say whether each episode follows a plan of its own, whose regret only the records read."""
+    plain = type(run.env) is Episodes and isinstance(run.env.env, LinearMDP)
+    own_way = run.agent.keeps_plans or overrides(run.agent, "act")
+    return plain and run.observer is None and not own_way
+
+
+def _pays(loop: Loop, model: LinearMDP) -> bool:
+    if not isinstance(dynamics := model._loop.dynamics, TabularDynamics):
+        return False
+    _, slots, actions, states = dynamics.probabilities.shape
+    fits = 2 * _TOGETHER * nbytes(loop.policy) <= _SPARE_BYTES + nbytes((loop.state, model._loop))
+    if slots == 1 or slots * actions * states < _MANY_MOVES or not fits:
+        return False
+    # The other way reads one whole row for each state, whatever the number of actions.
+    lookups = actions * slots * (1 if dynamics.successors is None else 2)
+    return dynamics.rows is None or (actions <= WORD and lookups <= 256 + states / 2)
+
+
+def play_stretch(
+    loop: Loop, run: Run, state: RunState, stretch: Stretch, *, side_by_side: Forms
+) -> tuple[RunState, Records]:
+    play, edges = as_written(Loop.play_stretch), stretch[1]
+    if not (_can_wait(run) and _pays(loop, model := run.env.env)):
+        return play(loop, run, state, stretch)
+    run = run._replace(env=Unscored(model), observer=Scorer(model._loop, edges, side_by_side))
+    policies = jax.tree.map(lambda x: jnp.zeros((_TOGETHER, *x.shape), x.dtype), loop.policy)
+    memory = policies, jnp.full(len(edges) - 1, state.regret)
+    # The run's own regret stays 0, or is NaN once it has failed.
+    state = state._replace(regret=0 * state.regret, memory=memory)
+    state, records = play(loop, run, state, stretch)
+    totals = state.memory[1]
+    state = state._replace(regret=state.regret + totals[-1], memory=None)
+    return state, records | {"regret": records["regret"] + totals}
