@@ -149,20 +149,27 @@ def test_regret_of_policies_that_are_scored_together(shape, scored_late):
     assert set(scored_late) == {True}
 
 
+class Adding(lj.Observer):
+    def init(self, task, agent, state):
+        return 0.0
+
+    def update(self, memory, episode):
+        return memory + episode.regret
+
+    def record(self, memory, episode):
+        return {"sum": memory, "now": episode.regret}
+
+
 @pytest.mark.slow
 def test_scoring_together_does_not_depend_on_records_or_stops(tmp_path, scored_late):
-    family = [
-        random_tables(1, 130, 4, 10),
-        random_tables(1, 130, 4, 10).with_rewards(-np.eye(130, 4)),
-    ]
+    family = [mdp := random_tables(1, 130, 4, 10), mdp.with_rewards(-np.eye(130, 4))]
     agent, options = lj.EpsilonGreedy(0.2), {"seeds": 2, "layout": "serial"}
     whole = sweep(family, agent, episodes=70, **options)["regret"]
-    for episodes in (21, 70):
-        record_at = [k for k in (3, 16, 17, 21, 55, 70) if k <= episodes]
-        resumed = sweep(
-            family, agent, episodes=episodes, record_at=record_at, out=tmp_path, **options
-        )
-    np.testing.assert_array_equal(resumed["regret"], whole.sel(episode=record_at))
+    options |= {"out": tmp_path, "keep": ["state"], "observe": Adding()}
+    sweep(family, agent, episodes=21, record_at=[3, 16, 17], **options)
+    resumed = sweep(family, agent, episodes=70, record_at=[3, 16, 17, 21, 55], **options)
+    np.testing.assert_array_equal(resumed["regret"], whole.sel(episode=resumed["episode"]))
+    np.testing.assert_allclose(resumed["sum"], resumed["regret"], rtol=1e-5)
     assert set(scored_late) == {True}
     plain = sweep(family, agent, episodes=70, seeds=2, layout="plain")["regret"]
     np.testing.assert_allclose(whole, plain, rtol=1e-5)
@@ -194,9 +201,10 @@ def test_a_failure_spares_the_episodes_that_are_scored_with_it(scored_late):
     late = regret()["regret"]
     assert scored_late[-1]
     assert np.isfinite(late).tolist() == [True] * 21 + [False] * 19
-    # An observer is told each episode's regret at once.
-    seen = regret(observe=lambda episode: {"now": episode.regret})["now"]
-    np.testing.assert_allclose(late, np.cumsum(seen), rtol=1e-5)
+    watched = regret(observe=Adding())
+    np.testing.assert_array_equal(watched["regret"], late)
+    np.testing.assert_allclose(watched["sum"], late, rtol=1e-5)
+    np.testing.assert_allclose(np.cumsum(watched["now"]), late, rtol=1e-5)
 
 
 @pytest.mark.parametrize("layout", [None, "lanes"])

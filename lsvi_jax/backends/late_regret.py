@@ -4,10 +4,13 @@ To score one policy on a table, each successor is looked up alone. Policies that
 share the lookups. No agent sees its regret, so the run need not wait for it.
 """
 
+from collections.abc import Mapping
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from lsvi_jax.backends import xla
 from lsvi_jax.backends.lanes import Lanes, in_lanes
@@ -25,7 +28,12 @@ from lsvi_jax.runs.loop import Episodes, Loop, RunState, Stretch
 _TOGETHER = 16
 _MANY_MOVES = 4096  # with fewer, a sweep of usual length does not repay the longer compiling
 _SPARE_BYTES = 2**22  # which a run may use without a place in the memory budget
-Waiting = tuple[Policy, Float[Array, " stops"]]  # the last policies, and the regret at each edge
+
+
+class Waiting(NamedTuple):
+    policies: Policy  # of the last episodes
+    totals: Float[Array, " stops"]  # the regret up to each edge
+    own: PyTree  # the memory of the run's own observer
 
 
 class Unscored(Episodes):
@@ -34,13 +42,17 @@ class Unscored(Episodes):
 
 
 class Scorer(Observer):
+    """Stands in for the run's own observer, if it has one, and passes the episodes on to it."""
+
+    observer: Observer | None
     tables: LoopTables
     edges: Int[Array, " stops+1"]
     forms: Forms = static()
 
     def update(self, memory: Waiting, episode: Episode) -> Waiting:
         place = (episode.number - 1 - self.edges[0]) % _TOGETHER
-        policies = jax.tree.map(lambda xs, x: put(xs, x, place), memory[0], episode.plan.policy)
+        policy = episode.plan.policy
+        policies = jax.tree.map(lambda xs, x: put(xs, x, place), memory.policies, policy)
 
         def score(totals: Array) -> Array:
             # In turn, so that a sum does not depend on where a call began.
@@ -49,7 +61,20 @@ class Scorer(Observer):
             return jnp.where(places < 0, totals, gather(running, places.clip(0, place)))
 
         due = (place == _TOGETHER - 1) | (episode.number == self.edges[-1])
-        return policies, when(due, score, memory[1])
+        own = memory.own
+        if self.observer is not None:
+            own = self.observer.update(own, self._scored(episode))
+        return Waiting(policies, when(due, score, memory.totals), own)
+
+    def record(self, memory: Waiting, episode: Episode) -> Mapping[str, ArrayLike]:
+        if self.observer is None:
+            return {}
+        return self.observer.record(memory.own, self._scored(episode))
+
+    def _scored(self, episode: Episode) -> Episode:
+        """XLA drops this regret unless the observer reads it."""
+        regret = episode_regret(self.tables, episode.plan.policy)
+        return episode._replace(regret=episode.regret + regret)
 
     def _regrets(self, policies: Policy) -> Array:
         policies = xla.cpu_barrier(jax.tree.map(lambda x: xla.moveaxis(x, 0, -1), policies))
@@ -57,15 +82,11 @@ class Scorer(Observer):
         with replaced(self.forms):
             return each(self.tables, policies).astype(jnp.float64)
 
-    def record(self, memory: Waiting, episode: Episode) -> Records:
-        return {}
-
 
 def _can_wait(run: Run) -> bool:
-    """Say whether each episode follows a plan of its own, whose regret only the records read."""
+    """Say whether each episode follows a plan of its own, whose regret decides nothing."""
     plain = type(run.env) is Episodes and isinstance(run.env.env, LinearMDP)
-    own_way = run.agent.keeps_plans or overrides(run.agent, "act")
-    return plain and run.observer is None and not own_way
+    return plain and not (run.agent.keeps_plans or overrides(run.agent, "act"))
 
 
 def _pays(loop: Loop, model: LinearMDP) -> bool:
@@ -86,12 +107,13 @@ def play_stretch(
     play, edges = as_written(Loop.play_stretch), stretch[1]
     if not (_can_wait(run) and _pays(loop, model := run.env.env)):
         return play(loop, run, state, stretch)
-    run = run._replace(env=Unscored(model), observer=Scorer(model._loop, edges, side_by_side))
+    scorer = Scorer(run.observer, model._loop, edges, side_by_side)
+    run = run._replace(env=Unscored(model), observer=scorer)
     policies = jax.tree.map(lambda x: jnp.zeros((_TOGETHER, *x.shape), x.dtype), loop.policy)
-    memory = policies, jnp.full(len(edges) - 1, state.regret)
+    memory = Waiting(policies, jnp.full(len(edges) - 1, state.regret), state.memory)
     # The run's own regret stays 0, or is NaN once it has failed.
     state = state._replace(regret=0 * state.regret, memory=memory)
     state, records = play(loop, run, state, stretch)
-    totals = state.memory[1]
-    state = state._replace(regret=state.regret + totals[-1], memory=None)
+    _, totals, memory = state.memory
+    state = state._replace(regret=state.regret + totals[-1], memory=memory)
     return state, records | {"regret": records["regret"] + totals}
