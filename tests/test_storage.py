@@ -67,6 +67,14 @@ def test_more_episodes_continue_runs_whose_state_was_kept(tmp_path, played, keep
     xr.testing.assert_equal(longer, run(episodes=2500))
 
 
+def test_states_outlast_a_call_that_does_not_ask_for_them(tmp_path, played):
+    run(tmp_path, keep="state")
+    run(tmp_path, episodes=40)
+    longer = run(tmp_path, episodes=50)
+    assert sum(played) == 6 * 50
+    xr.testing.assert_equal(longer, run(episodes=50))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

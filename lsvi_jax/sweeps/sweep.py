@@ -93,7 +93,10 @@ def sweep(
         `optimal_value`, `failed`, and whatever was kept. An interaction gives its own measures.
     """
     directory = None if out is None else Directory(out)
-    with with_defaults_of(directory and directory.stored()):
+    stored = directory and directory.stored()
+    if stored and "state" in stored.keep:  # or a longer sweep would throw the states away
+        keep = ["state", *([keep] if isinstance(keep, str) else keep or ())]
+    with with_defaults_of(stored):
         request = make_request(env, agent, episodes, seeds, grid, record_at, keep, observe)
     resources = Resources(max_memory, client, layout, device)
     config = request.traced
