@@ -278,6 +278,8 @@ def test_the_public_contract_catches_an_unsound_class():
     def overflowing(self, task, state, key):
         return lj.Plan.from_q(jnp.full((4, 5, 3), math.nan))
 
+    with pytest.raises(ValueError, match=r"same at every step\s+check_algorithm was trying"):
+        lj.check_algorithm(lj.LSVIUCB(pooled=True))
     with pytest.raises(AssertionError, match="must be pure"):
         lj.check_algorithm(broken(plan=impure), DENSE)
     with (

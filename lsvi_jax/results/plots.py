@@ -182,9 +182,10 @@ def _final_means(
     varied = [dim for dim in settings_of(final["mean"]) if dim != "agent" and final.sizes[dim] > 1]
     agents = final.sizes.get("agent", 1)
     if not (len(varied) == 1 or (len(varied) == 2 and agents == 1)):
+        many = f"varies {varied} for {counted(agents, 'agent')}. Narrow it with .sel(...)"
         raise ValueError(
-            f"plot_final needs a grid over one hyperparameter, or over two for one agent; this "
-            f"result varies {varied or 'none'} for {agents}. Narrow it with .sel(...)"
+            "plot_final needs a grid over one hyperparameter, or over two for one agent. This "
+            f"result {many if varied else 'has no grid, so use plot_regret or summary'}"
         )
     title = f"mean {found[0].measure.label} after {found[0].duration}{failures_note(found)}"
     return final.squeeze().sortby(varied), varied, title

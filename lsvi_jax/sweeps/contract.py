@@ -34,7 +34,11 @@ def check_algorithm(
     if models is None:
         models = random_linear(5, 3, 4, 4), river_swim(), continuous_linear(horizon=3)
     for model in models if isinstance(models, Iterable) else [models]:
-        _check_on(agent, members_of(model)[0], episodes)
+        try:
+            _check_on(agent, members_of(model)[0], episodes)
+        except ValueError as error:
+            error.add_note(f"check_algorithm was trying {model!r}. Choose others with models=")
+            raise
 
 
 def _check_on(agent: Algorithm, model: Model, episodes: int) -> None:
