@@ -26,7 +26,7 @@ from lsvi_jax.runs.interaction import Episode, Observer, Records, Run
 from lsvi_jax.runs.loop import Episodes, Loop, RunState, Stretch
 
 _TOGETHER = 16
-_MANY_MOVES = 4096  # with fewer, a sweep of usual length does not repay the longer compiling
+_LEAST_MOVES = 4096  # with fewer, a sweep of usual length does not repay the longer compiling
 _SPARE_BYTES = 2**22  # which a run may use without a place in the memory budget
 
 
@@ -78,7 +78,8 @@ class Scorer(Observer):
 
     def _regrets(self, policies: Policy) -> Array:
         policies = xla.cpu_barrier(jax.tree.map(lambda x: xla.moveaxis(x, 0, -1), policies))
-        each = in_lanes(episode_regret, (None, -1), Lanes(_TOGETHER, xla.cpu_barrier, True))
+        lanes = Lanes(_TOGETHER, xla.cpu_barrier, written_out=True)
+        each = in_lanes(episode_regret, (None, -1), lanes)
         with replaced(self.forms):
             return each(self.tables, policies).astype(jnp.float64)
 
@@ -94,9 +95,10 @@ def _pays(loop: Loop, model: LinearMDP) -> bool:
         return False
     _, slots, actions, states = dynamics.probabilities.shape
     fits = 2 * _TOGETHER * nbytes(loop.policy) <= _SPARE_BYTES + nbytes((loop.state, model._loop))
-    if slots == 1 or slots * actions * states < _MANY_MOVES or not fits:
+    if slots == 1 or slots * actions * states < _LEAST_MOVES or not fits:
         return False
-    # The other way reads one whole row for each state, whatever the number of actions.
+    # The other way reads one whole row for each state, whatever the number of actions. The
+    # bound is a rough fit to timings of the two.
     lookups = actions * slots * (1 if dynamics.successors is None else 2)
     return dynamics.rows is None or (actions <= WORD and lookups <= 256 + states / 2)
 

@@ -167,8 +167,12 @@ def _grid_of(
     return axes
 
 
+def names_in(keep: Sequence[str]) -> set[str]:
+    return {keep} if isinstance(keep, str) else set(keep or ())
+
+
 def _keep_of(keep: Sequence[str], problems: Problems) -> list[str]:
-    names = sorted({keep} if isinstance(keep, str) else set(keep or ()), key=str)
+    names = sorted(names_in(keep), key=str)
     for name in names:
         if name not in KEEP:
             raise ValueError(f"keep has no {name!r}; choose from {', '.join(KEEP)}")

@@ -32,7 +32,7 @@ from lsvi_jax.runs.footprint import unchanging_code
 from lsvi_jax.sweeps.driver import Driver, Resources
 from lsvi_jax.sweeps.problems import Env, with_defaults_of
 from lsvi_jax.sweeps.replay import replay
-from lsvi_jax.sweeps.request import Agents, Observe, Request, advise, make_request
+from lsvi_jax.sweeps.request import Agents, Observe, Request, advise, make_request, names_in
 from lsvi_jax.sweeps.tiling import Machine, free_memory
 from lsvi_jax.sweeps.workers import Threads, compiling_pool
 
@@ -95,7 +95,7 @@ def sweep(
     directory = None if out is None else Directory(out)
     stored = directory and directory.stored()
     if stored and "state" in stored.keep:  # or a longer sweep would throw the states away
-        keep = ["state", *([keep] if isinstance(keep, str) else keep or ())]
+        keep = ["state", *names_in(keep)]
     with with_defaults_of(stored):
         request = make_request(env, agent, episodes, seeds, grid, record_at, keep, observe)
     resources = Resources(max_memory, client, layout, device)
